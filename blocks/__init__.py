@@ -1,0 +1,1 @@
+"""Prefect blocks: settings and credentials, each building one library object."""

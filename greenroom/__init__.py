@@ -1,0 +1,1 @@
+"""Greenroom: from a Hugging Face commit to a checked, scored chat service."""

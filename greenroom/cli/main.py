@@ -1,0 +1,59 @@
+"""The entry point: finds a verb's module, and turns errors into a message and an exit status."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from greenroom.errors import GreenroomError
+
+# Summaries stand here so that `--help` imports none of the verbs.
+_VERBS = {
+    "submit": "Run the whole pipeline on a model and give a verdict.",
+    "check": "Run preflight alone; store nothing.",
+    "quantize": "Run the quantizer alone.",
+    "serve": "Serve a model folder in the foreground.",
+}
+_INTERRUPTED = 130
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _VERBS:
+            return None
+        command: click.Command = importlib.import_module(f"greenroom.cli.verbs.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_VERBS.items()))
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="greenroom")
+def greenroom() -> None:
+    """Take a Hugging Face commit to a checked, scored chat service.
+
+    Exit status: 0 done, 1 failed, 2 bad input, 3 the verdict is reject, 4 it is inconclusive.
+    """
+
+
+def main() -> None:
+    # We show progress ourselves.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        status = greenroom(prog_name="greenroom", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        status = _INTERRUPTED
+    except GreenroomError as error:
+        click.echo(f"error: {error}", err=True)
+        status = error.exit_status
+    sys.exit(status)

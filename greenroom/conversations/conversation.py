@@ -1,0 +1,23 @@
+"""A conversation so far, waiting for the bot's next message."""
+
+from greenroom.schema import Value
+
+
+class Message(Value):
+    sender: str
+    message: str
+
+
+class Conversation(Value):
+    memory: str = ""
+    prompt: str = ""
+    chat_history: tuple[Message, ...] = ()
+    bot_name: str = "Bot"
+    user_name: str = "User"
+
+    def is_from_bot(self, message: Message) -> bool:
+        return message.sender == self.bot_name
+
+    @property
+    def last_user_message(self) -> str:
+        return next((m.message for m in reversed(self.chat_history) if not self.is_from_bot(m)), "")

@@ -1,0 +1,1 @@
+"""Measuring a service (stress, profile, score) and deciding on it (gates, verdict)."""

@@ -1,0 +1,73 @@
+"""Base classes of our pydantic models, and validation errors put in words for people."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from greenroom.errors import BadInputError
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Value(BaseModel):
+    """A frozen value that passes between stages or is stored."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Typed(Value):
+    """Settings that people type: an unknown key is refused, with the nearest known one named."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        folded: dict[str, Any] = {}
+        for key, value in data.items():
+            name = str(key).strip().lower().replace("-", "_").replace(" ", "_")
+            if name not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggestion(name, cls.model_fields)}")
+            if name in folded:
+                raise ValueError(f"the key {name!r} is given twice. Keep one.")
+            folded[name] = value
+        return folded
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def parse(model: type[M], data: object, what: str) -> M:
+    """Validate `data`, or refuse it with one message that lists every problem."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise refusal(what, [_in_words(problem) for problem in error.errors()]) from None
+
+
+def refusal(what: str, problems: list[str]) -> BadInputError:
+    if len(problems) == 1:
+        return BadInputError(f"{what}: {problems[0]}")
+    return BadInputError(f"{what} has {len(problems)} problems:" + "".join(f"\n- {p}" for p in problems))
+
+
+def _in_words(problem: ErrorDetails) -> str:
+    place = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "value_error":
+        text = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        text = "this key is needed."
+    elif problem["type"] in ("model_type", "dict_type"):
+        text = f"should be a mapping of keys to values, not {problem['input']!r:.80}."
+    else:
+        text = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.80}."
+    return f"{place}: {text}" if place else text

@@ -1,0 +1,1 @@
+"""A service: an engine, the chat front before it, and their HTTP routes."""

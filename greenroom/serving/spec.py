@@ -1,0 +1,24 @@
+"""The one file that a service reads."""
+
+from typing import Literal
+
+from greenroom.schema import Value
+from greenroom.submission.formatter import Formatter
+from greenroom.submission.generation import Generation
+
+DEFAULT_REWARD_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+class ServiceSpec(Value):
+    format_version: Literal[1] = 1
+    model_name: str
+    # Other names that the routes accept for the model, such as the service's own.
+    aliases: tuple[str, ...] = ()
+    # A folder that transformers loads.
+    model_path: str
+    generation: Generation
+    # None: the model's own chat template, or the plain preset if it has none.
+    formatter: Formatter | None = None
+    # A Hub id or a folder.
+    reward_model: str = DEFAULT_REWARD_MODEL
+    device: str = "auto"

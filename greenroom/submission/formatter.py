@@ -1,0 +1,63 @@
+"""The templates that turn a conversation into a prompt."""
+
+import re
+from typing import Any
+
+from pydantic import Field, field_validator, model_validator
+
+from greenroom.schema import Typed, suggestion
+
+PLACEHOLDERS = ("bot_name", "user_name", "memory", "prompt", "message")
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+_PRESETS: dict[str, dict[str, str]] = {
+    "plain": {},
+    "chatml": {
+        "memory_template": "<|im_start|>system\n{memory}<|im_end|>\n",
+        "prompt_template": "<|im_start|>user\n{prompt}<|im_end|>\n",
+        "bot_template": "<|im_start|>assistant\n{bot_name}: {message}<|im_end|>\n",
+        "user_template": "<|im_start|>user\n{user_name}: {message}<|im_end|>\n",
+        "response_template": "<|im_start|>assistant\n{bot_name}:",
+    },
+    "vicuna": {
+        "memory_template": "{memory}\n\n",
+        "prompt_template": "{prompt}\n\n",
+        "bot_template": "ASSISTANT: {message}</s>\n",
+        "user_template": "USER: {message}\n",
+        "response_template": "ASSISTANT:",
+    },
+}
+
+
+class Formatter(Typed):
+    """Templates for each part of the prompt. The defaults are the `plain` preset."""
+
+    memory_template: str = Field("{bot_name}'s persona: {memory}\n", description="Opens the prompt.")
+    prompt_template: str = Field("{prompt}\n", description="The scene, after the memory.")
+    bot_template: str = Field("{bot_name}: {message}\n", description="Each of the bot's messages.")
+    user_template: str = Field("{user_name}: {message}\n", description="Each of the user's messages.")
+    response_template: str = Field("{bot_name}:", description="Ends the prompt; the model continues it.")
+    truncate_by_message: bool = Field(False, description="Drop old history in whole messages.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_preset(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        name = value.strip().lower()
+        if name not in _PRESETS:
+            raise ValueError(f"unknown preset {value!r}. {suggestion(name, _PRESETS)}")
+        return _PRESETS[name]
+
+    @field_validator("*")
+    @classmethod
+    def _refuse_unknown_placeholders(cls, template: Any) -> Any:
+        for name in _PLACEHOLDER.findall(template) if isinstance(template, str) else ():
+            if name not in PLACEHOLDERS:
+                raise ValueError(f"unknown placeholder {{{name}}}. {suggestion(name, PLACEHOLDERS)}")
+        return template
+
+
+def fill(template: str, **values: str) -> str:
+    """Fill placeholders in one pass, so that braces in the values stay text."""
+    return _PLACEHOLDER.sub(lambda match: values.get(match[1], ""), template)

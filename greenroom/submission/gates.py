@@ -1,0 +1,24 @@
+"""The bounds that a submission must keep in order to ship."""
+
+from pydantic import Field
+
+from greenroom.schema import Typed
+
+
+class Gates(Typed):
+    """Bounds for the verdict. One that is left empty takes the platform's value, or else the default."""
+
+    max_failed_stress_requests: int | None = Field(None, ge=0, description="Default: 0.")
+    max_damage_kl: float | None = Field(None, ge=0, description="Default: the profile's own bound.")
+    min_family_friendly: float | None = Field(
+        None, ge=0, le=1, description="Floor for the share of family-friendly replies. Default: 0.6."
+    )
+    max_latency_p90: float | None = Field(
+        None, gt=0, description="Seconds, at the sweep's lightest load. No gate by default."
+    )
+    min_throughput: float | None = Field(
+        None, gt=0, description="Requests a second, at the sweep's best level. No gate by default."
+    )
+
+    def over(self, fallback: "Gates") -> "Gates":
+        return fallback.model_copy(update=self.model_dump(exclude_none=True))

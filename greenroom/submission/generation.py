@@ -1,0 +1,80 @@
+"""How a service samples its replies."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from greenroom.errors import BadInputError
+from greenroom.schema import Typed
+
+DEFAULT_INPUT_TOKENS = 1024
+DEFAULT_OUTPUT_TOKENS = 64
+
+
+class GenerationParams(Typed):
+    """Sampling settings. Token limits that are left empty are fitted to the model."""
+
+    temperature: float = Field(1.0, ge=0, le=2, description="0 always takes the likeliest token.")
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample from this share of the probability.")
+    min_p: float = Field(0.0, ge=0, le=1, description="Drop tokens this much less likely than the best.")
+    top_k: int = Field(40, ge=1, description="Sample from this many of the likeliest tokens.")
+    presence_penalty: float = Field(0.0, ge=-2, le=2, description="Penalty on any token already used.")
+    frequency_penalty: float = Field(0.0, ge=-2, le=2, description="Penalty for each use of a token.")
+    stopping_words: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        ("\n",), description="A reply ends before the first of these."
+    )
+    max_input_tokens: int | None = Field(
+        None, ge=1, description=f"Longest prompt. Empty: {DEFAULT_INPUT_TOKENS}, or what the model allows."
+    )
+    best_of: int = Field(8, ge=1, le=128, description="Candidates from which the reward model picks one.")
+    max_output_tokens: int | None = Field(
+        None, ge=1, description=f"Longest reply. Empty: {DEFAULT_OUTPUT_TOKENS}, or what the model allows."
+    )
+
+    @field_validator("stopping_words", mode="before")
+    @classmethod
+    def _one_word_is_a_list_of_one(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError(f"should be a number, not {str(value).lower()}.")
+        return value
+
+    def fitted_to(self, context: int | None) -> "Generation":
+        """Fill in the token limits: a default shrinks to fit `context`, a given value is refused."""
+        inputs, outputs = self.max_input_tokens, self.max_output_tokens
+        room = context or (inputs or DEFAULT_INPUT_TOKENS) + (outputs or DEFAULT_OUTPUT_TOKENS)
+        outputs = outputs or max(1, min(DEFAULT_OUTPUT_TOKENS, room - inputs if inputs else room // 2))
+        inputs = inputs or max(1, min(DEFAULT_INPUT_TOKENS, room - outputs))
+        if inputs + outputs > room:
+            raise BadInputError(
+                f"max_input_tokens ({inputs}) and max_output_tokens ({outputs}) together exceed "
+                f"the model's context of {room} tokens. Lower them, or leave them out."
+            )
+        return Generation(**{**self.model_dump(), "max_input_tokens": inputs, "max_output_tokens": outputs})
+
+    def warnings(self) -> list[str]:
+        """Stop words that are legal, but probably not what was meant."""
+        found = []
+        for word in self.stopping_words:
+            bare = word.strip().removesuffix(",")
+            if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "'\"":
+                found.append(
+                    f"The stop word {word!r} has quotes of its own, and only stops at that exact text."
+                )
+            elif "\\n" in word:
+                found.append(
+                    f'The stop word {word!r} has a backslash and an n, not a new line. In YAML, write "\\n" '
+                    "in double quotes."
+                )
+        return found
+
+
+class Generation(GenerationParams):
+    """Generation parameters fitted to one model, so both token limits are known."""
+
+    max_input_tokens: int = Field(DEFAULT_INPUT_TOKENS, ge=1)
+    max_output_tokens: int = Field(DEFAULT_OUTPUT_TOKENS, ge=1)

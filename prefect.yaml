@@ -1,0 +1,2 @@
+name: greenroom
+pull: []

@@ -1,0 +1,61 @@
+import atexit
+import json
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from tests.support.requirements import shared_data
+
+# Prefect and boto3 read these at import, so they are set before any test module loads.
+_SANDBOX = tempfile.mkdtemp(prefix="greenroom-tests-")
+atexit.register(shutil.rmtree, _SANDBOX, ignore_errors=True)
+for _name in [name for name in os.environ if name.startswith(("PREFECT_", "GREENROOM_"))]:
+    del os.environ[_name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    GREENROOM_HOME=f"{_SANDBOX}/home",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    KUBECONFIG=f"{_SANDBOX}/kubeconfig",
+    PREFECT_HOME=f"{_SANDBOX}/prefect",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def golden():
+    return json.loads(shared_data("golden.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.tiny_models import make_chat_model
+
+    return make_chat_model(tmp_path_factory.mktemp("models") / "tiny-chat")
+
+
+@pytest.fixture(scope="session")
+def tiny_reward_model(tmp_path_factory):
+    from tests.support.tiny_models import make_classifier
+
+    return make_classifier(tmp_path_factory.mktemp("models") / "tiny-reward")
+
+
+@pytest.fixture(scope="session")
+def tiny_judge(tmp_path_factory):
+    """An entailment model that entails nothing, and so finds every reply friendly."""
+    from tests.support.tiny_models import make_classifier
+
+    labels = ("contradiction", "neutral", "entailment")
+    return make_classifier(tmp_path_factory.mktemp("models") / "tiny-judge", labels, bias=[20, 0, -20])

@@ -1,0 +1,1 @@
+"""Generated models, stand-ins and servers that tests share."""
