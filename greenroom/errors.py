@@ -1,9 +1,10 @@
 """Every error that Greenroom raises on purpose. Its message names the cause and the fix.
 
-GreenroomError          the work failed, and trying again as it is will not help
-├── BadInputError       something that a person gave is wrong; exit status 2
-├── TransientError      an outage that may pass; the only kind that is retried
-└── DeadlineError       a stage ran out of time; the message names what was awaited
+GreenroomError                  the work failed, and trying again as it is will not help
+├── BadInputError               something that a person gave is wrong; exit status 2
+│   └── IncompleteRepoError     files are missing, which a later commit may bring
+├── TransientError              an outage that may pass; the only kind that is retried
+└── DeadlineError               a stage ran out of time; the message names what was awaited
 """
 
 
@@ -13,6 +14,10 @@ class GreenroomError(Exception):
 
 class BadInputError(GreenroomError):
     exit_status = 2
+
+
+class IncompleteRepoError(BadInputError):
+    pass
 
 
 class TransientError(GreenroomError):

@@ -30,13 +30,18 @@ class Typed(Value):
             return data
         folded: dict[str, Any] = {}
         for key, value in data.items():
-            name = str(key).strip().lower().replace("-", "_").replace(" ", "_")
+            name = folded_key(key)
             if name not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}. {suggestion(name, cls.model_fields)}")
             if name in folded:
                 raise ValueError(f"the key {name!r} is given twice. Keep one.")
             folded[name] = value
         return folded
+
+
+def folded_key(key: object) -> str:
+    """Keys are the same in any letter case, and with `-` or a space for `_`."""
+    return str(key).strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

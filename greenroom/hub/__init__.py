@@ -1,0 +1,1 @@
+"""Where models come from: one commit of a Hub repo, or a folder."""

@@ -1,0 +1,15 @@
+"""Settings for the Hugging Face Hub. The token is not among them: it stays in its block or in HF_TOKEN."""
+
+from pydantic import Field
+
+from greenroom.schema import Typed
+
+
+class HubSettings(Typed):
+    internal_authors: tuple[str, ...] = Field(
+        (), description="Developers whose submissions count as internal."
+    )
+    mirror_namespace: str | None = Field(
+        None, description="The namespace of your own mirrors of models. Commits there never trigger a run."
+    )
+    preflight_deadline: float = Field(120, gt=0, description="Seconds for one attempt at preflight.")

@@ -1,0 +1,1 @@
+"""Packaging: from a source to a stored artifact."""

@@ -1,0 +1,1 @@
+"""Preflight: all that config, tokenizer and safetensors headers can tell, before any weight moves."""

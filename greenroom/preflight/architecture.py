@@ -1,0 +1,84 @@
+"""What kind of model a config describes, and whether the stored tensors agree with it."""
+
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from greenroom.errors import BadInputError
+from greenroom.preflight.headers import Shapes
+
+MAX_LAYERS = 2000
+
+
+def build_skeleton(config: dict[str, Any]) -> transformers.PreTrainedModel:
+    """The model on the meta device: every shape, and no weight."""
+    _refuse_other_kinds(config)
+    settings = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            described = transformers.AutoConfig.for_model(**settings)
+            if (layers := getattr(described.get_text_config(), "num_hidden_layers", 0)) > MAX_LAYERS:
+                raise ValueError(f"{layers:,} layers are over the limit of {MAX_LAYERS:,}")
+            # The config does not get to pick attention code, which could come from another repo.
+            skeleton: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
+                described, trust_remote_code=False, attn_implementation="eager"
+            )
+    except Exception as error:
+        raise BadInputError(
+            f"config.json does not describe a model that transformers can build: {error}"
+        ) from error
+    return skeleton
+
+
+def context_length(skeleton: transformers.PreTrainedModel) -> int | None:
+    return getattr(skeleton.config.get_text_config(), "max_position_embeddings", None)
+
+
+def embedding_rows(skeleton: transformers.PreTrainedModel) -> int:
+    return int(skeleton.get_input_embeddings().get_parameter("weight").shape[0])
+
+
+def shape_problems(skeleton: transformers.PreTrainedModel, shapes: Shapes) -> list[str]:
+    """Stored tensors of another shape than the config's. Ones that transformers renames are passed over."""
+    embedding = skeleton.get_input_embeddings().get_parameter("weight")
+    for name, parameter in skeleton.named_parameters():
+        stored = shapes.get(name) or shapes.get(name.removeprefix(f"{skeleton.base_model_prefix}."))
+        if stored is None or stored == tuple(parameter.shape):
+            continue
+        if parameter is embedding and stored[1:] == tuple(parameter.shape[1:]):
+            return [
+                f"config.json has a vocab_size of {len(parameter):,}, but {name} has {stored[0]:,} rows. "
+                "If tokens were added in training, correct vocab_size."
+            ]
+        return [f"{name} has the shape {list(stored)}, but config.json describes {list(parameter.shape)}."]
+    return []
+
+
+def _refuse_other_kinds(config: dict[str, Any]) -> None:
+    model_type = str(config.get("model_type"))
+    if model_type not in transformers.CONFIG_MAPPING:
+        if "auto_map" in config:
+            raise BadInputError(
+                f"The model type {model_type!r} needs the repo's own code, which Greenroom never runs. "
+                "Submit a model of a type that transformers has."
+            )
+        raise BadInputError(
+            f"transformers {transformers.__version__} does not know the model_type {model_type!r} of config.json."
+        )
+    listed = config.get("architectures")
+    architectures = [str(name) for name in listed] if isinstance(listed, list) else []
+    generates = not architectures or any(
+        name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in architectures
+    )
+    if (
+        model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        or config.get("is_encoder_decoder")
+        or not generates
+    ):
+        raise BadInputError(
+            f"This is a {', '.join(architectures) or model_type}, not a causal language model, so it cannot chat. "
+            "Submit a decoder-only model with its language-model head."
+        )

@@ -1,0 +1,33 @@
+"""A mistyped reward model or judge is found now, not after the weights are packaged."""
+
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+
+from greenroom.errors import BadInputError
+from greenroom.hub.pin import pin
+from greenroom.preflight.files import CONFIG, MAX_SMALL_FILE_BYTES, json_object
+from greenroom.submission.location import is_folder, is_hub_id
+
+
+def classifier_problems(location: str, role: str) -> list[str]:
+    try:
+        architectures = json_object(_config_of(location), CONFIG).get("architectures")
+    except BadInputError as error:
+        return [f"The {role}: {error}"]
+    if architectures and "ForSequenceClassification" not in str(architectures):
+        return [
+            f"The {role} {location} is not a sequence classifier (it is {architectures}). Name one that is."
+        ]
+    return []
+
+
+def _config_of(location: str) -> bytes:
+    if not is_folder(location) and is_hub_id(location):
+        cached = try_to_load_from_cache(location, CONFIG)
+        if isinstance(cached, str):
+            return Path(cached).read_bytes()
+    source = pin(location)
+    if CONFIG not in source.files:
+        raise BadInputError(f"{location} has no {CONFIG}.")
+    return source.read(CONFIG, 0, MAX_SMALL_FILE_BYTES)

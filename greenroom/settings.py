@@ -1,0 +1,23 @@
+"""The platform's settings: a section for each block. A submission keeps a copy, and holds no secret."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.home import home
+from greenroom.hub.settings import HubSettings
+from greenroom.schema import Typed
+from greenroom.store.settings import StoreSettings
+from greenroom.targets.settings import TargetSettings
+
+
+class Settings(Typed):
+    hub: HubSettings = Field(default_factory=HubSettings)
+    store: StoreSettings = Field(default_factory=StoreSettings)
+    target: TargetSettings = Field(default_factory=TargetSettings)
+    evaluation: EvaluationPolicy = Field(default_factory=EvaluationPolicy)
+
+    @property
+    def store_folder(self) -> Path:
+        return home() / Path(self.store.path or "store").expanduser()

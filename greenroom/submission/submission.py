@@ -1,0 +1,79 @@
+"""A submission: the model, and every setting that its developer may choose."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from greenroom.quantization.profiles import PROFILES, Profile
+from greenroom.schema import Typed, parse, suggestion
+from greenroom.submission import location
+from greenroom.submission.formatter import Formatter
+from greenroom.submission.gates import Gates
+from greenroom.submission.generation import GenerationParams
+
+_LONGEST_NAME = 200
+
+
+class Submission(Typed):
+    model_repo: str
+    revision: str | None = Field(None, max_length=_LONGEST_NAME, coerce_numbers_to_str=True)
+    subfolder: str | None = Field(None, max_length=_LONGEST_NAME, coerce_numbers_to_str=True)
+    profile: Profile = "s0"
+    display_name: str | None = Field(None, max_length=_LONGEST_NAME, coerce_numbers_to_str=True)
+    developer_uid: str | None = Field(None, max_length=_LONGEST_NAME, coerce_numbers_to_str=True)
+    generation_params: GenerationParams = Field(default_factory=GenerationParams)
+    formatter: Formatter | None = None
+    reward_model: str | None = None
+    gates: Gates = Field(default_factory=Gates)
+
+    @classmethod
+    def from_typed(cls, typed: Mapping[str, Any], what: str = "The submission", base: Path = Path()) -> Self:
+        """Check what a person gave. Empty values take their defaults, and folders become absolute paths."""
+        values = {key: value for key, value in typed.items() if value not in (None, "")}
+        for key in ("model_repo", "reward_model"):
+            if isinstance(values.get(key), str):
+                values[key] = location.anchored(values[key], base)
+        # A URL is split first, so that its revision and subfolder are checked like any other.
+        draft = parse(cls, values, what)
+        return parse(cls, _with_url_parts(draft, values["model_repo"]), what)
+
+    @property
+    def repo_id(self) -> str:
+        return location.repo_id(self.model_repo)
+
+    @property
+    def developer(self) -> str | None:
+        return self.developer_uid or self.repo_id.rpartition("/")[0] or None
+
+    @field_validator("model_repo", "reward_model")
+    @classmethod
+    def _hub_id_or_folder(cls, typed: str | None) -> str | None:
+        return None if typed is None else location.split_location(typed)["model_repo"]
+
+    @field_validator("subfolder")
+    @classmethod
+    def _stays_inside_the_repo(cls, typed: str | None) -> str | None:
+        parts = [part for part in (typed or "").split("/") if part not in ("", ".")]
+        if ".." in parts:
+            raise ValueError("should be a folder inside the repo, without `..`.")
+        return "/".join(parts) or None
+
+    @field_validator("profile", mode="before")
+    @classmethod
+    def _known_profile(cls, typed: Any) -> Any:
+        name = str(typed).strip().lower()
+        if name not in PROFILES:
+            raise ValueError(f"unknown profile {typed!r}. {suggestion(name, PROFILES)}")
+        return name
+
+    @model_validator(mode="after")
+    def _folders_have_no_revisions(self) -> Self:
+        if self.revision and location.is_folder(self.model_repo):
+            raise ValueError("a folder has no revisions. Leave `revision` out, or name a Hub repo.")
+        return self
+
+
+def _with_url_parts(submission: Submission, typed_location: str) -> dict[str, Any]:
+    return location.split_location(typed_location) | submission.model_dump(exclude_none=True)

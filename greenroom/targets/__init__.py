@@ -1,0 +1,1 @@
+"""Targets: where jobs and services run."""

@@ -1,0 +1,78 @@
+"""YAML as people type it, with errors that name the line."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from greenroom.errors import BadInputError
+from greenroom.schema import folded_key
+from greenroom.textfiles import read_text
+
+MAX_BYTES = 1_000_000
+MAX_NESTING = 20
+MAX_ALIASES = 20
+
+_TAG = "tag:yaml.org,2002:"
+# YAML 1.2's scalars. Under PyYAML's own, `no` is false, `1e-3` is text, and `0123456` is octal.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"-?(0|[1-9][0-9]{0,17})",
+    "float": r"-?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE]-[0-9]+",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
+        None: [(_TAG + kind, re.compile(f"^({pattern})$")) for kind, pattern in _SCALARS.items()]
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _problem("a key should be plain text. Put quotes around a value that has { or }", key)
+            if (name := folded_key(key.value)) in seen:
+                raise _problem(f"the key {key.value!r} is given twice. Keep one", key)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def load_yaml(text: str, what: str) -> Any:
+    try:
+        _check_limits(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "Indent with spaces." if "'\\t'" in str(error.problem) else "Check the quotes and indentation."
+        hint = f" {hint}" if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError) else ""
+        raise BadInputError(f"{what}{line}: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise BadInputError(f"{what} is not YAML: {str(error).splitlines()[0]}.") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML or JSON file of keys and values."""
+    text = read_text(path, max_bytes=MAX_BYTES)
+    # YAML allows no tab where JSON does, and JSON has no bare tab inside a string.
+    document = load_yaml(text.replace("\t", " ") if text.lstrip().startswith("{") else text, str(path))
+    if not isinstance(document, dict | None):
+        raise BadInputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
+    return {folded_key(key): value for key, value in (document or {}).items()}
+
+
+def _check_limits(text: str) -> None:
+    depth = aliases = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_NESTING:
+            raise _problem(f"nested deeper than the limit of {MAX_NESTING} levels", event)
+        if aliases > MAX_ALIASES:
+            raise _problem(f"more aliases than the limit of {MAX_ALIASES}", event)
+
+
+def _problem(text: str, where: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=where.start_mark)
