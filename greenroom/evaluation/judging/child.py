@@ -1,0 +1,97 @@
+"""A judge in a child process, so that this one never holds weights. `worker.py` is the other end."""
+
+import contextlib
+import json
+import logging
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from greenroom.errors import GreenroomError
+from greenroom.evaluation.deadline import Deadline
+from greenroom.evaluation.judging.judge import Judge, Remark
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def start_judge(model: str, deadline: Deadline) -> Iterator[Judge]:
+    """Returns at once: the model loads while the first replies are being collected."""
+    with tempfile.TemporaryFile() as stderr:
+        process = subprocess.Popen(
+            # -P keeps files in the working directory from shadowing modules.
+            [sys.executable, "-P", "-m", "greenroom.evaluation.judging.worker", model],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            bufsize=0,
+            # Ctrl-C is for the parent, which would otherwise take the child's death for the cause.
+            start_new_session=True,
+        )
+        with process:
+            try:
+                yield _ChildJudge(model, process, stderr, deadline)
+            finally:
+                process.kill()
+                process.wait()
+
+
+class _ChildJudge:
+    def __init__(
+        self, model: str, process: subprocess.Popen[bytes], stderr: IO[bytes], deadline: Deadline
+    ) -> None:
+        assert process.stdin and process.stdout
+        self.name = model  # The child adds the version once it has loaded the model.
+        self._model = model
+        self._process = process
+        self._requests = process.stdin
+        self._answers = process.stdout
+        self._stderr = stderr
+        self._deadline = deadline
+        self._unread = b""
+        self._awaited = f"the judge {model} to download and load"
+
+    def friendliness(self, remarks: Sequence[Remark]) -> list[float]:
+        request = json.dumps(remarks).encode() + b"\n"
+        # A child that has died says why in what it left to read.
+        with contextlib.suppress(BrokenPipeError):
+            while request:
+                request = request[self._requests.write(request) :]
+        while True:
+            match self._next_message():
+                case {"note": note}:
+                    logger.info("%s", note)
+                case {"name": name}:
+                    self.name = name
+                    self._awaited = f"the judge {self._model} to read the replies"
+                case {"friendliness": probabilities}:
+                    return list(probabilities)
+                case {"error": error}:
+                    raise GreenroomError(f"The judge {self._model} failed: {error}")
+
+    def _next_message(self) -> Any:
+        poller = select.poll()
+        poller.register(self._answers, select.POLLIN)
+        while b"\n" not in self._unread:
+            if poller.poll(1000 * self._deadline.next_wait(self._awaited)):
+                if not (chunk := self._answers.read(65536)):
+                    raise GreenroomError(f"The judge {self._model} {self._how_it_died()}")
+                self._unread += chunk
+        line, _, self._unread = self._unread.partition(b"\n")
+        return json.loads(line)
+
+    def _how_it_died(self) -> str:
+        status = self._process.wait()
+        if status == -signal.SIGKILL:
+            return (
+                "was killed (SIGKILL), most likely for lack of memory. Free some, or choose a smaller judge."
+            )
+        self._stderr.seek(max(0, self._stderr.seek(0, os.SEEK_END) - 1000))
+        last_lines = self._stderr.read().decode(errors="replace").strip()
+        how = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        return f"{how}. Its last lines:\n{last_lines}" if last_lines else f"{how}."

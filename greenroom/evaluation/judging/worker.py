@@ -1,0 +1,49 @@
+"""The judge's process: `python -m greenroom.evaluation.judging.worker MODEL`.
+
+Each line of stdin is a JSON list of [context, reply] pairs. Each line of stdout is a JSON object with
+one key: `note`, `name` once the model is loaded, `friendliness` for each request, or a last `error`.
+"""
+
+import json
+import os
+import queue
+import sys
+import threading
+
+from greenroom.errors import describe
+from greenroom.evaluation.judging.judge import Remark
+
+
+def main(model: str) -> None:
+    # Whatever libraries print goes to stderr, and stdout carries messages alone.
+    messages = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def send(**message: object) -> None:
+        print(json.dumps(message), file=messages, flush=True)
+
+    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_read_until_orphaned, args=(requests,), daemon=True).start()
+    try:
+        # Imported late, so that the parent's death is noticed during these slow imports too.
+        from greenroom.evaluation.judging.entailment import EntailmentJudge
+        from greenroom.evaluation.judging.source import fetch_judge
+
+        judge = EntailmentJudge(fetch_judge(model, notify=lambda note: send(note=note)))
+        send(name=judge.name)
+        while True:
+            send(friendliness=judge.friendliness([Remark(*pair) for pair in json.loads(requests.get())]))
+    except Exception as error:
+        send(error=describe(error))
+        os._exit(1)
+
+
+def _read_until_orphaned(requests: queue.SimpleQueue[str]) -> None:
+    """However the parent ends, even by SIGKILL, its end of the pipe closes."""
+    for line in sys.stdin:
+        requests.put(line)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
