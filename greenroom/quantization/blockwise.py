@@ -1,0 +1,154 @@
+"""A forward pass that holds one block's weights at a time.
+
+The model is transformers' own, built without weights. Its blocks are swapped for stand-ins that note
+their arguments, so masks, rotary positions, scaling and soft caps are each family's own.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from greenroom.errors import BadInputError
+from greenroom.quantization import codes, families
+from greenroom.quantization.checkpoint import Checkpoint, row_runs
+from greenroom.quantization.experts import Experts
+from greenroom.quantization.schemes import scheme_in
+from greenroom.quantization.shards import embedding_among, head_among
+
+_EMBEDDING_ELEMENTS = 1 << 21
+_HEAD_ROWS = 2048
+
+
+class _StandIn(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self.answer: Tensor | None = None
+
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.answer is not None:
+            return self.answer
+        self.calls.append((args, kwargs))
+        return hidden
+
+
+class BlockwiseModel:
+    """Runs a checkpoint, quantized or not, on token sequences. `hidden` is their state between blocks."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, sequences: Sequence[Sequence[int]], device: torch.device
+    ) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        self._scheme = scheme_in(checkpoint.config)
+        self._sequences = [torch.tensor([sequence], device="cpu") for sequence in sequences]
+        self._model = _without_weights(checkpoint.config, device)
+        self._decoder = self._model.base_model
+        self._blocks = self._decoder.layers
+        self._stand_ins = [_StandIn() for _ in self._blocks]
+        self._decoder.layers = nn.ModuleList(self._stand_ins)
+        self._norm, self._decoder.norm = self._decoder.norm, nn.Identity()
+        self.hidden: list[Tensor] = []
+        for sequence in self._sequences:
+            blank = torch.zeros(*sequence.shape, self._model.config.hidden_size, device=device)
+            self._decoder(inputs_embeds=blank, use_cache=False)
+
+    def has_block(self, number: int) -> bool:
+        return number < len(self._blocks)
+
+    def embed(self) -> None:
+        """Start the pass, keeping only those rows of the embedding that the sequences use."""
+        name = embedding_among(list(self._checkpoint.tensors))
+        used, positions = torch.cat(self._sequences, dim=1).unique(return_inverse=True)
+        rows = [
+            self._checkpoint.read(name, used.device, run)[
+                used[(used >= run.start) & (used < run.stop)] - run.start
+            ]
+            for run in row_runs(self._checkpoint.tensors[name], _EMBEDDING_ELEMENTS)
+        ]
+        embedding = self._model.get_input_embeddings()
+        embedding.padding_idx = None
+        with _holding(embedding, {"weight": torch.cat(rows).to(self._device, torch.float32)}):
+            parts = positions.to(self._device).split([s.shape[1] for s in self._sequences], dim=1)
+            self.hidden = [self._decoder(input_ids=part, use_cache=False).last_hidden_state for part in parts]
+        for stand_in in self._stand_ins:
+            del stand_in.calls[len(self._sequences) :]
+
+    @contextmanager
+    def block(self, number: int, names: Iterable[str]) -> Iterator[nn.Module]:
+        """The block, holding the weights of these names (the original's) while the context lasts."""
+        block = self._blocks[number]
+        needed = block.state_dict().keys()
+        stored = {families.name_in_block(name): name for name in names}
+        if missing := sorted(needed - stored.keys()):
+            raise BadInputError(f"Block {number} has no tensor {missing[0]}. Save the whole model again.")
+        with _holding(block, {name: self._weight(stored[name]) for name in needed}):
+            yield block
+
+    def advance(self, number: int, sequence: int) -> None:
+        """Take one sequence through a block that holds its weights."""
+        args, kwargs = self._stand_ins[number].calls[sequence]
+        self.hidden[sequence] = self._blocks[number](self.hidden[sequence], *args, **kwargs)
+
+    def logits(self) -> Iterator[Tensor]:
+        """End the pass: every token's logits, for one slice of the vocabulary after another."""
+        names = list(self._checkpoint.tensors)
+        norm = {part.removeprefix("norm."): n for n in names if (part := families.name_in_final_norm(n))}
+        with _holding(self._norm, {part: self._weight(name) for part, name in norm.items()}):
+            self._stand_ins[-1].answer = self._norm(torch.cat(self.hidden, dim=1))
+        head = self._checkpoint.tensors[head_among(names)]
+        blank = torch.zeros(1, 1, head.shape[1], device=self._device)
+        for rows in row_runs(head, _HEAD_ROWS * head.shape[1]):
+            weight = self._checkpoint.read(head.name, self._device, rows).float()
+            with _holding(self._model.get_output_embeddings(), {"weight": weight}):
+                yield self._model(inputs_embeds=blank, use_cache=False).logits[0]
+
+    def _weight(self, name: str) -> Tensor:
+        if self._scheme is None or not families.is_projection(name):
+            return self._checkpoint.read(name, self._device).float()
+        stored = self._checkpoint.read(name if self._scheme.floating else f"{name}_packed", self._device)
+        return codes.decode(
+            stored, self._checkpoint.read(f"{name}_scale", self._device), self._scheme
+        ).float()
+
+
+def _without_weights(config: dict[str, Any], device: torch.device) -> Any:
+    settings = {k: v for k, v in families.text_config(config).items() if k != "quantization_config"}
+    parsed = transformers.AutoConfig.for_model(**settings)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(parsed, dtype=torch.float32)
+    # Buffers that no checkpoint holds, such as rotary frequencies, are computed as when transformers loads.
+    for module in model.modules():
+        if buffers := dict(module.named_buffers(recurse=False)):
+            for name, buffer in buffers.items():
+                setattr(module, name, torch.empty_like(buffer, device=device))
+            model._init_weights(module)
+    scheme = scheme_in(config)
+    for block in model.base_model.layers:
+        if fused := getattr(block.mlp, "experts", None):
+            block.mlp.experts = Experts(fused.down_proj, fused.act_fn, parsed.model_type)
+        for name, module in block.named_modules():
+            if scheme and scheme.floating and families.is_projection(f"layers.0.{name}.weight"):
+                module.register_forward_pre_hook(lambda _, inputs: codes.round_activations(inputs[0]))
+    return model.eval().requires_grad_(False)
+
+
+@contextmanager
+def _holding(module: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    empty = {name: module.get_parameter(name) for name in weights}
+    for name, weight in weights.items():
+        _set_parameter(module, name, nn.Parameter(weight, requires_grad=False))
+    try:
+        yield
+    finally:
+        weights.clear()
+        for name, parameter in empty.items():
+            _set_parameter(module, name, parameter)
+
+
+def _set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, parameter)

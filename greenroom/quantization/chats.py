@@ -1,0 +1,48 @@
+"""Chat-shaped text for calibration and for the damage measure, and its tokens."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+Chat = Sequence[dict[str, str]]
+"""Messages with a `role` and a `content`, as a chat template takes them."""
+
+_TEXTS = Path(__file__).parent / "texts"
+
+
+def damage_chats() -> list[Chat]:
+    return _read("damage.jsonl")
+
+
+def tokenize(folder: Path, chats: Sequence[Chat], max_tokens: int) -> list[list[int]]:
+    """Each chat as the model in `folder` would meet it, cut to `max_tokens` and to the model's context."""
+    import transformers  # Takes seconds, which the 8-bit profiles need not spend.
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    context = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings") or max_tokens
+    return [_tokens(tokenizer, chat)[: min(max_tokens, context)] for chat in chats]
+
+
+def _tokens(tokenizer: Any, chat: Chat) -> list[int]:
+    for messages in (chat, _without_system_turn(chat)) if tokenizer.chat_template else ():
+        try:
+            text = tokenizer.apply_chat_template(list(messages), tokenize=False)
+        except Exception:  # A template refuses a chat by raising whatever it likes.
+            continue
+        if tokens := tokenizer.encode(text, add_special_tokens=False, verbose=False):
+            return list(tokens)
+    plain = "\n".join(f"{message['role'].title()}: {message['content']}" for message in chat)
+    return list(tokenizer.encode(plain, verbose=False))
+
+
+def _without_system_turn(chat: Chat) -> Chat:
+    if len(chat) < 2 or chat[0]["role"] != "system":
+        return chat
+    if chat[1]["role"] != "user":
+        return [{"role": "user", "content": chat[0]["content"]}, *chat[1:]]
+    return [{"role": "user", "content": f"{chat[0]['content']}\n\n{chat[1]['content']}"}, *chat[2:]]
+
+
+def _read(name: str) -> list[Chat]:
+    return [json.loads(line)["messages"] for line in (_TEXTS / name).read_bytes().splitlines()]

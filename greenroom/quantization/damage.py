@@ -1,0 +1,85 @@
+"""Damage: how far the written files' next-token distributions are from the original's."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from greenroom.errors import GreenroomError
+from greenroom.progress import report
+from greenroom.quantization.blockwise import BlockwiseModel
+from greenroom.quantization.chats import damage_chats, tokenize
+from greenroom.quantization.checkpoint import Checkpoint
+from greenroom.quantization.profiles import Damage
+from greenroom.quantization.shards import Step, plan_steps
+from greenroom.quantization.workers import explaining_gpu_memory
+
+_MAX_TOKENS_PER_CHAT = 256
+
+
+class DamageMeter:
+    """Runs both models side by side, a step at a time, so it needs a step's files only during that step."""
+
+    def __init__(
+        self,
+        original: Checkpoint,
+        quantized: Checkpoint,
+        sequences: Sequence[Sequence[int]],
+        device: torch.device,
+    ) -> None:
+        self.models = [BlockwiseModel(checkpoint, sequences, device) for checkpoint in (original, quantized)]
+        self._device = device
+
+    def take(self, step: Step) -> None:
+        def advance(model: BlockwiseModel) -> None:
+            if not model.hidden:
+                model.embed()
+            elif step.block is not None and model.has_block(step.block):
+                with model.block(step.block, step.tensors):
+                    for sequence in range(len(model.hidden)):
+                        model.advance(step.block, sequence)
+
+        for model in self.models:
+            advance(model)
+
+    def result(self) -> Damage:
+        kl, agrees = compare(zip(*(model.logits() for model in self.models), strict=True))
+        if not kl.isfinite().all():
+            raise GreenroomError(
+                "The model's logits are not finite, so its weights are broken. Check the source."
+            )
+        return Damage(kl=max(0.0, kl.mean().item()), top1_agreement=agrees.float().mean().item())
+
+
+def measure_damage(original: Path, quantized: Path, device: torch.device) -> Damage:
+    """On our own chats, which are never used for calibration."""
+    source = Checkpoint.from_folder(original)
+    sequences = tokenize(original, damage_chats(), _MAX_TOKENS_PER_CHAT)
+    steps = plan_steps(list(source.tensors))
+    with explaining_gpu_memory(device):
+        meter = DamageMeter(source, Checkpoint.from_folder(quantized), sequences, device)
+        for done, step in enumerate(steps, start=1):
+            meter.take(step)
+            report("measure damage", done, len(steps))
+        return meter.result()
+
+
+def compare(slices: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
+    """Each token's KL divergence, and whether the likeliest token agrees, from slices of both logits."""
+    log_masses, mean_gaps, peaks, places = [], [], [], []
+    for original, quantized in slices:
+        both = torch.stack((original, quantized))
+        peak, place = both.max(dim=-1)
+        masses = both.sub_(peak.unsqueeze(-1)).exp_()
+        mass = masses.sum(dim=-1)
+        log_masses.append(mass.double().log() + peak)
+        mean_gaps.append(torch.linalg.vecdot(masses[0], original - quantized) / mass[0])
+        peaks.append(peak)
+        places.append(place)
+    by_slice = torch.stack(log_masses)  # (slices, 2, tokens)
+    log_totals = by_slice.logsumexp(dim=0)
+    kl = (by_slice[:, 0].softmax(dim=0) * torch.stack(mean_gaps)).sum(dim=0) - log_totals[0] + log_totals[1]
+    best_slice = torch.stack(peaks).argmax(dim=0)
+    best_place = torch.stack(places).gather(0, best_slice.unsqueeze(0))[0]
+    return kl, (best_slice[0] == best_slice[1]) & (best_place[0] == best_place[1])

@@ -1,0 +1,71 @@
+"""What a profile would make of a model, known from its config and tensor shapes alone. Needs no torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from greenroom.quantization import families
+from greenroom.quantization.headers import TensorSpec
+from greenroom.quantization.profiles import Profile
+from greenroom.quantization.schemes import Scheme
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_AS_IT_IS = "Use --profile none to serve it as it is."
+_CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")
+
+
+def refusals(config: dict[str, Any], shapes: Shapes, profile: Profile) -> list[str]:
+    """Why the profile cannot quantize this model; empty if it can."""
+    if profile == "none":
+        return []
+    reason = _unknown_model(config) or _unknown_tensors(shapes) or _odd_columns(shapes, profile)
+    return [f"The profile {profile} cannot quantize this model: {reason}. {_AS_IT_IS}"] if reason else []
+
+
+def estimated_bytes(config: dict[str, Any], shapes: Shapes, profile: Profile) -> int:
+    """The size of the weights that the profile writes, taking every tensor to have the config's dtype."""
+    dtype = "F32" if (config.get("dtype") or config.get("torch_dtype")) == "float32" else "BF16"
+    specs = [TensorSpec(name, dtype, tuple(shape)) for name, shape in shapes.items()]
+    if profile != "none" and not refusals(config, shapes, profile):
+        scheme = choose_scheme(shapes, profile)
+        specs = [output for spec in specs for output in outputs_of(spec, scheme)]
+    return sum(spec.nbytes for spec in specs)
+
+
+def choose_scheme(shapes: Shapes, profile: Profile) -> Scheme:
+    return Scheme(bits=8)
+
+
+def outputs_of(spec: TensorSpec, scheme: Scheme) -> list[TensorSpec]:
+    return scheme.stored_as(spec) if families.is_projection(spec.name) else [spec]
+
+
+def _unknown_model(config: dict[str, Any]) -> str | None:
+    family = config.get("model_type")
+    if config.get("quantization_config"):
+        return "it is already quantized"
+    if family in _CONV1D_FAMILIES:
+        return f"{family} keeps its weights in Conv1D layers, which compressed-tensors cannot hold"
+    if family not in families.FAMILIES:
+        return f"its family, {family}, is not one that the quantizer knows ({', '.join(families.FAMILIES)})"
+    return None
+
+
+def _unknown_tensors(shapes: Shapes) -> str | None:
+    for name, shape in shapes.items():
+        is_matrix = families.is_projection(name) or families.is_router(name)
+        if families.block_of(name) is not None and (len(shape) != 2 if is_matrix else len(shape) > 1):
+            return f"the tensor {name}, of shape {list(shape)}, is not laid out as its family's are"
+    if not any(map(families.is_projection, shapes)):
+        return "no tensor is named like a decoder's projection (model.layers.0.self_attn.o_proj.weight)"
+    if not any(families.is_embedding(name) or families.is_head(name) for name in shapes):
+        return "its embedding (model.embed_tokens.weight) is missing"
+    return None
+
+
+def _odd_columns(shapes: Shapes, profile: Profile) -> str | None:
+    multiple = 4
+    for name in filter(families.is_projection, shapes):
+        if shapes[name][1] % multiple:
+            return f"{name} has {shapes[name][1]} columns, which is not a multiple of {multiple}"
+    return None
