@@ -22,16 +22,20 @@ DIE = object()
 
 
 class StandInChatService(ThreadingHTTPServer):
-    """Gives `answers` in turn, again and again, each after `delay` seconds. Text is a reply."""
+    """Gives `answers` in turn, again and again, each after `delay` seconds. Text is a reply.
+
+    With `hold_until`, nothing is answered before that many requests are in flight at once.
+    """
 
     request_queue_size = 512
     daemon_threads = False
 
-    def __init__(self, *answers, delay=0.0):
+    def __init__(self, *answers, delay=0.0, hold_until=1):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.answers = answers or ("What a lovely day for a walk.",)
         self.delay = delay
+        self.hold_until = hold_until
         self.requests = []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
@@ -54,6 +58,8 @@ class StandInChatService(ThreadingHTTPServer):
             self.requests.append(request)
             self.in_flight += 1
             self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        while self.most_in_flight < self.hold_until and not self.closing.wait(0.1):
+            pass
         self.closing.wait(None if answer is HANG else self.delay)
         with self.lock:
             self.in_flight -= 1

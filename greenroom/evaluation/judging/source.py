@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
 from greenroom.errors import BadInputError
+from greenroom.hub.failures import explaining_hub_errors
 
 _NEEDED = [
     "config.json",
@@ -33,6 +33,8 @@ class JudgeSource:
 def fetch_judge(model: str, notify: Callable[[str], None]) -> JudgeSource:
     is_local = (folder := Path(model).expanduser()).is_dir()
     if not is_local:
+        if model.startswith(("/", ".", "~")):
+            raise BadInputError("there is no such folder. Check evaluation.judge.")
         folder = _download(model, notify)
     if not any(folder.glob("model*.safetensors")):
         raise BadInputError("it has no safetensors weights, and no other kind is read. Choose another judge.")
@@ -42,15 +44,10 @@ def fetch_judge(model: str, notify: Callable[[str], None]) -> JudgeSource:
 
 
 def _download(repo: str, notify: Callable[[str], None]) -> Path:
-    try:
+    with explaining_hub_errors(repo):
         if not isinstance(hub.try_to_load_from_cache(repo, "config.json"), str):
             notify(f"Downloading the judge {repo} into the Hub cache, this once.")
         return Path(hub.snapshot_download(repo, allow_patterns=_NEEDED, ignore_patterns=["*/*"]))
-    except (HFValidationError, RepositoryNotFoundError):
-        raise BadInputError(
-            "it is neither a folder nor a Hub repo that can be read. Check evaluation.judge, and set "
-            "HF_TOKEN if the repo is private or gated."
-        ) from None
 
 
 def _content_hash(folder: Path) -> str:

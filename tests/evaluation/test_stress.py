@@ -1,0 +1,80 @@
+from statistics import fmean
+
+import pytest
+
+from greenroom.errors import BadInputError
+from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.evaluation.statistics import percentiles
+from greenroom.evaluation.stress import check_stress
+from tests.support.chat_service import DROP, HANG, Raw, StandInChatService, refusing_url
+
+ONCE = EvaluationPolicy(stress_requests=1)
+
+
+def test_requests_go_one_after_another_and_are_timed(golden):
+    with StandInChatService(delay=0.02) as service:
+        stress = check_stress(service.url + "/", EvaluationPolicy())
+    assert (stress.requests, stress.failed, stress.errors, service.most_in_flight) == (5, 0, (), 1)
+    assert min(stress.latencies) >= 0.02
+    assert (stress.mean, stress.percentiles) == (fmean(stress.latencies), percentiles(stress.latencies))
+    assert list(stress.percentiles) == list(golden["stress"][0]["percentiles"])
+    assert set(service.requests[0]) == {"memory", "prompt", "chat_history", "bot_name", "user_name"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "error"),
+    [
+        ("", "an empty reply"),
+        (" \n", "an empty reply"),
+        ("!!!!!!!!", "a reply without words: '!!!!!!!!'"),
+        ("\ufffd\ufffd", "a reply without words"),
+        ("<|im_end|></s>", "a reply without words"),
+        ("<think>Let me see", "a reply without words"),
+        (Raw(500, "CUDA out\nof \x1bmemory"), "HTTP 500: CUDA out of memory"),
+        (Raw(503), "HTTP 503: Service Unavailable"),
+        (Raw(200, "<html>"), "no model_output text in the answer '<html>'"),
+        (Raw(200, "[]"), "no model_output text"),
+        (Raw(200, '{"model_output": null}'), "no model_output text"),
+        (DROP, "RemoteProtocolError: Server disconnected"),
+    ],
+)
+def test_what_is_not_text_fails_with_its_cause(answer, error):
+    with StandInChatService(answer) as service:
+        stress = check_stress(service.url, ONCE)
+    assert (stress.failed, stress.latencies, stress.percentiles, stress.mean) == (1, (), None, None)
+    assert stress.errors[0].startswith(error)
+
+
+@pytest.mark.parametrize(
+    "reply", ["No.", "42", "こんにちは", "🙂", "<b>Hi</b>", "<think></think>Hi", "<waves at you>"]
+)
+def test_any_words_are_text(reply):
+    with StandInChatService(reply) as service:
+        assert check_stress(service.url, ONCE).failed == 0
+
+
+def test_a_request_that_hangs_fails_at_its_timeout():
+    with StandInChatService(HANG) as service:
+        stress = check_stress(service.url, EvaluationPolicy(stress_requests=1, request_timeout=0.1))
+    assert stress.errors == ("no answer within 0.1 s",)
+
+
+def test_failures_stay_out_of_the_latencies():
+    with StandInChatService("Hello.", Raw(500)) as service:
+        stress = check_stress(service.url, EvaluationPolicy())
+    assert (stress.requests, stress.failed, len(stress.latencies)) == (5, 2, 3)
+
+
+def test_proxy_variables_are_ignored_for_loopback(monkeypatch):
+    with refusing_url() as proxy, StandInChatService() as service:
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+            monkeypatch.setenv(name, proxy)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert check_stress(service.url, ONCE).failed == 0
+
+
+@pytest.mark.parametrize("url", ["", "not a url", "http://", "http://127.0.0.1:port"])
+def test_a_bad_url_is_refused(url):
+    with pytest.raises(BadInputError, match="is not a service's URL"):
+        check_stress(url, ONCE)

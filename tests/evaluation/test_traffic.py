@@ -1,0 +1,117 @@
+"""What every stage owes its caller: deadlines, progress, and a prompt, clean end."""
+
+import contextlib
+import ctypes
+import logging
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from greenroom.errors import DeadlineError, GreenroomError
+from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.evaluation.score import score_replies
+from greenroom.evaluation.stress import check_stress
+from greenroom.evaluation.sweep import sweep_load
+from greenroom.progress import progress_of
+from tests.support.chat_service import DIE, HANG, StandInChatService, refusing_url
+
+STAGES = {"stress": check_stress, "profile": sweep_load, "score": score_replies}
+each_stage = pytest.mark.parametrize("stage", STAGES)
+
+
+class Cancelled(BaseException):
+    pass
+
+
+@pytest.fixture
+def policy(tiny_judge):
+    return EvaluationPolicy(judge=str(tiny_judge))
+
+
+def wait_for_a_request(service):
+    while not service.requests and not service.closing.is_set():
+        time.sleep(0.01)
+
+
+@each_stage
+def test_the_deadline_names_what_was_awaited(stage, policy):
+    policy = policy.model_copy(update={f"{stage}_deadline": 0.3})
+    message = (
+        rf"{stage} stage ran out of its 0.3 s while waiting for the service's reply 1 of .*{stage}_deadline"
+    )
+    with StandInChatService(HANG) as service, pytest.raises(DeadlineError, match=message):
+        STAGES[stage](service.url, policy)
+
+
+@each_stage
+def test_a_dead_service_ends_the_stage_with_the_cause(stage, policy):
+    with (
+        refusing_url() as url,
+        pytest.raises(GreenroomError, match=r"stopped answering: .*Connection refused"),
+    ):
+        STAGES[stage](url, policy)
+
+
+def test_a_service_that_dies_midway_ends_the_stage():
+    with (
+        StandInChatService("Hello.", DIE) as service,
+        pytest.raises(GreenroomError, match="Connection refused"),
+    ):
+        check_stress(service.url, EvaluationPolicy(stress_requests=5000))
+
+
+def test_a_frozen_service_ends_the_stage():
+    with (
+        StandInChatService(HANG) as service,
+        pytest.raises(GreenroomError, match=r"no answer within 0\.05 s"),
+    ):
+        check_stress(service.url, EvaluationPolicy(stress_requests=5000, request_timeout=0.05))
+
+
+@each_stage
+def test_ctrl_c_ends_the_stage(stage, policy):
+    def interrupt():
+        wait_for_a_request(service)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with contextlib.ExitStack() as stack:
+        # A shell starts background jobs with SIGINT ignored.
+        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+        pool = stack.enter_context(ThreadPoolExecutor())
+        service = stack.enter_context(StandInChatService(HANG))
+        with pytest.raises(KeyboardInterrupt):
+            pool.submit(interrupt)
+            STAGES[stage](service.url, policy)
+
+
+@each_stage
+def test_an_exception_sent_to_a_worker_thread_ends_the_stage(stage, policy):
+    with ThreadPoolExecutor(1) as pool, StandInChatService(HANG) as service:
+        thread = pool.submit(threading.get_ident).result()
+        running = pool.submit(STAGES[stage], service.url, policy)
+        wait_for_a_request(service)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Cancelled))
+        assert isinstance(running.exception(timeout=10), Cancelled)
+
+
+def test_progress_counts_every_request(caplog):
+    with caplog.at_level(logging.DEBUG, "greenroom"), StandInChatService() as service:
+        check_stress(service.url, EvaluationPolicy(stress_requests=2))
+    assert [(p.done, p.total) for p in map(progress_of, caplog.records) if p] == [(0, 2), (1, 2), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("modules", "heavy"),
+    [
+        (["stress", "sweep", "score", "verdict"], {"torch", "transformers", "prefect"}),
+        (["policy", "results", "verdict"], {"numpy", "scipy", "httpx"}),
+    ],
+)
+def test_imports_stay_light(modules, heavy):
+    code = f"import sys, {', '.join(f'greenroom.evaluation.{name}' for name in modules)}; print(*sys.modules)"
+    assert not heavy & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
