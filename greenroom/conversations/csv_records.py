@@ -1,7 +1,10 @@
 """The records of a CSV file, with their lines. A row is a whole conversation, or one message of one."""
 
+import ast
+import contextlib
 import csv
 import io
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,17 +15,27 @@ from greenroom.conversations.records import (
     SETTING_KEYS,
     TEXT_KEYS,
     RecordError,
+    Row,
     first_of,
     fold,
 )
 
+logger = logging.getLogger(__name__)
+
 MAX_CELL_CHARACTERS = 1_000_000
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
-_ID_KEYS = ("conversation_id", "chat_id", "conversation", "id")
+_ID_KEYS = (
+    "conversation_id",
+    "chat_id",
+    "dialogue_id",
+    "dialog_id",
+    "thread_id",
+    "session_id",
+    "conversation",
+    "id",
+)
 _KNOWN = {*HISTORY_KEYS, *SENDER_KEYS, *TEXT_KEYS, *SETTING_KEYS, *_ID_KEYS}
-
-_Rows = Iterator[tuple[int, dict[str, str]]]
 
 
 def csv_records(text: str) -> Iterator[tuple[int, object]]:
@@ -30,10 +43,12 @@ def csv_records(text: str) -> Iterator[tuple[int, object]]:
         return iter(())
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     header_line, separator, columns = _find_header(text)
+    if unknown := [column for column in columns if column and column not in _KNOWN]:
+        logger.warning("These CSV columns mean nothing here and are left out: %.200s", ", ".join(unknown))
     rows = _rows(text, header_line, separator, columns)
     if first_of(SENDER_KEYS, columns) and first_of(TEXT_KEYS, columns):
         return _from_message_rows(rows, first_of(_ID_KEYS, columns))
-    return ((line, _from_conversation_row(row, line)) for line, row in rows)
+    return ((row.line, _from_conversation_row(row)) for row in rows)
 
 
 def _find_header(text: str) -> tuple[int, str, list[str]]:
@@ -55,13 +70,13 @@ def _find_header(text: str) -> tuple[int, str, list[str]]:
     return line, separator, columns
 
 
-def _rows(text: str, header_line: int, separator: str, columns: list[str]) -> _Rows:
-    body = "".join(text.rstrip("\x1a").split("\n", header_line)[header_line:])
+def _rows(text: str, header_line: int, separator: str, columns: list[str]) -> Iterator[Row]:
+    body = "".join(text.rstrip("\x1a\n ").removesuffix("\n```").split("\n", header_line)[header_line:])
     reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True)
     line = header_line + 1
     try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
+        for raw in reader:
+            cells = [cell.strip() for cell in raw]
             if any(cells[len(columns) :]):
                 raise RecordError(
                     f"this row has {len(cells)} cells, but the header has {len(columns)}. "
@@ -69,9 +84,13 @@ def _rows(text: str, header_line: int, separator: str, columns: list[str]) -> _R
                     line,
                 )
             cells += [""] * (len(columns) - len(cells))
-            is_header_again = len(columns) > 1 and all(map(_is_named, cells, columns))
+            is_header_again = len(columns) > 1 and all(
+                fold(cell[:40]) == column for cell, column in zip(cells, columns, strict=False)
+            )
             if any(cells) and not is_header_again:
-                yield line, dict(zip(columns, cells, strict=False))
+                row = Row(zip(columns, cells, strict=False))
+                row.line = line
+                yield row
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise RecordError(
@@ -79,33 +98,46 @@ def _rows(text: str, header_line: int, separator: str, columns: list[str]) -> _R
         ) from None
 
 
-def _is_named(cell: str, column: str) -> bool:
-    return fold(cell) == column
-
-
-def _from_conversation_row(row: dict[str, str], line: int) -> dict[str, object]:
+def _from_conversation_row(row: Row) -> dict[str, object]:
     settings = {key: row.get(key) for key in SETTING_KEYS}
     if key := first_of(HISTORY_KEYS, row):
-        try:
-            history, end = parse_json(row[key])
-        except RecordError as error:
-            raise RecordError(
-                f"the cell {key} should hold a JSON list of messages, but {error}", line
-            ) from None
-        if row[key][end:]:
-            raise RecordError(f"the cell {key} has text after its JSON list. Remove it.", line)
-        return {**settings, key: history}
+        return {**settings, key: _list_in_cell(row, key)}
     return {**settings, "messages": [{**row, "sender": row.get("user_name") or "user"}]}
 
 
-def _from_message_rows(rows: _Rows, id_key: str | None) -> Iterator[tuple[int, object]]:
+def _list_in_cell(row: Row, key: str) -> object:
+    try:
+        value, end = parse_json(row[key])
+    except RecordError as error:
+        # pandas saves a list as Python prints it.
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(row[key])
+        raise RecordError(
+            f"the cell {key} should hold a JSON list of messages, but {error}", row.line
+        ) from None
+    if row[key][end:]:
+        raise RecordError(f"the cell {key} has text after its JSON list. Remove it.", row.line)
+    return value
+
+
+def _from_message_rows(rows: Iterator[Row], id_key: str | None) -> Iterator[tuple[int, object]]:
     """A row without an id goes on with the conversation above it, as under a merged cell."""
-    conversations: dict[str, tuple[int, dict[str, Any]]] = {}
+    records: dict[str, dict[str, Any]] = {}
     current = ""
-    for line, row in rows:
-        current = row[id_key] or current if id_key else current
-        _, record = conversations.setdefault(current, (line, {"messages": []}))
+    for row in rows:
+        if id_key and row[id_key]:
+            current = row[id_key]
+        record = records.setdefault(current, {"messages": []})
         record["messages"].append(row)
         for key in SETTING_KEYS:
             record[key] = record.get(key) or row.get(key)
-    yield from conversations.values()
+    if (
+        id_key == "id"
+        and len(records) > 1
+        and all(len(record["messages"]) == 1 for record in records.values())
+    ):
+        raise RecordError(
+            "every row has an id of its own. If each is a conversation, call that column conversation_id; "
+            "if not, add a conversation_id column."
+        )
+    return ((record["messages"][0].line, record) for record in records.values())

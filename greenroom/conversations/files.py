@@ -4,7 +4,7 @@ from pathlib import Path
 
 from greenroom.conversations.conversation import Conversation
 from greenroom.conversations.csv_records import csv_records
-from greenroom.conversations.json_records import json_records
+from greenroom.conversations.json_records import json_records, looks_like_json
 from greenroom.conversations.records import RecordError, to_conversation
 from greenroom.errors import BadInputError
 from greenroom.textfiles import read_text
@@ -16,7 +16,7 @@ MAX_CONVERSATIONS = 200_000
 def read_conversations(path: Path) -> list[Conversation]:
     """The form is told from the content, and each conversation is kept whole, whoever speaks last."""
     text = read_text(path, max_bytes=MAX_BYTES)
-    is_json = text.lstrip().startswith(("{", "[")) or path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    is_json = looks_like_json(text) or path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     conversations: list[Conversation] = []
     line = 1
     try:

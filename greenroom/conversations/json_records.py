@@ -8,8 +8,12 @@ from greenroom.conversations.records import RecordError, is_message
 
 # Numbers stay as they were typed, since a message may be just "42".
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
-# Files joined with `cat` have byte-order marks inside, and lines cut from an array keep their commas.
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+# Between records: comments, Markdown's fences, commas, and the byte-order marks of files joined with `cat`.
+_GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*)*+")
+
+
+def looks_like_json(text: str) -> bool:
+    return text.startswith(("{", "["), _skip_gap(text, 0))
 
 
 def json_records(text: str) -> Iterator[tuple[int, object]]:

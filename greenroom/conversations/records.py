@@ -1,6 +1,8 @@
 """Turns one record of a file, in any of the shapes that we read, into a conversation."""
 
+import functools
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from greenroom.conversations.conversation import Conversation, Message
@@ -12,7 +14,7 @@ TEXT_KEYS = ("message", "content", "value", "text")
 SETTING_KEYS = ("memory", "system", "prompt", "bot_name", "user_name")
 
 _USER_ROLES = {"user", "human"}
-_BOT_ROLES = {"bot", "assistant", "gpt", "chatgpt", "model", "ai", "bing", "bard"}
+_BOT_ROLES = {"bot", "assistant", "gpt", "chatgpt", "chat_gpt", "model", "ai", "bing", "bard"}
 _SYSTEM_ROLES = {"system", "developer"}
 _TOOL_ROLES = {"tool", "function", "function_call", "observation"}
 
@@ -25,9 +27,17 @@ class RecordError(Exception):
         self.line = line
 
 
+class Row(dict[str, str]):
+    """A table's row, which knows its own line."""
+
+    line: int
+
+
+@functools.lru_cache(maxsize=1024)
 def fold(key: str) -> str:
     """`Bot Name`, `bot-name` and `botName` are all `bot_name`."""
-    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key))).lower()
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", key))
+    return "_".join(re.findall(r"[^\W_]+", spaced)).lower()
 
 
 def first_of(keys: Iterable[str], present: Iterable[str]) -> str | None:
@@ -36,7 +46,8 @@ def first_of(keys: Iterable[str], present: Iterable[str]) -> str | None:
 
 
 def is_message(item: object) -> bool:
-    return isinstance(item, dict) and first_of(SENDER_KEYS, map(fold, item)) is not None
+    keys = set(map(fold, item)) if isinstance(item, dict) else set()
+    return not keys.isdisjoint(SENDER_KEYS) and keys.isdisjoint(HISTORY_KEYS)
 
 
 def to_conversation(record: object) -> Conversation:
@@ -60,12 +71,13 @@ def to_conversation(record: object) -> Conversation:
         if name := _name_of(sender, bot, user):
             if text.strip():
                 history.append(Message(sender=name, message=text))
-        elif sender.lower() in _SYSTEM_ROLES:
+        elif fold(sender) in _SYSTEM_ROLES:
             memories.append(text)
-        elif sender.lower() not in _TOOL_ROLES:
+        elif fold(sender) not in _TOOL_ROLES:
             raise RecordError(
                 f"message {number} is from {sender!r:.60}, who is neither the bot ({bot!r}) nor the user "
-                f"({user!r}). Set bot_name and user_name, or use the roles user, assistant and system."
+                f"({user!r}). Set bot_name and user_name, or use the roles user, assistant and system.",
+                turn.line if isinstance(turn, Row) else None,
             )
     if not history:
         raise RecordError("this conversation has no message from the user or the bot. Add one, or remove it.")
@@ -78,12 +90,8 @@ def to_conversation(record: object) -> Conversation:
 def _name_of(sender: str, bot: str, user: str) -> str | None:
     if sender in (bot, user):
         return sender
-    names = (
-        dict.fromkeys(_BOT_ROLES, bot)
-        | dict.fromkeys(_USER_ROLES, user)
-        | {bot.lower(): bot, user.lower(): user}
-    )
-    return names.get(sender.lower())
+    roles = dict.fromkeys(_BOT_ROLES, bot) | dict.fromkeys(_USER_ROLES, user)
+    return {bot.lower(): bot, user.lower(): user}.get(sender.lower()) or roles.get(fold(sender))
 
 
 def _sender_and_text(turn: object, what: str) -> tuple[str, str]:
@@ -102,7 +110,7 @@ def _sender_and_text(turn: object, what: str) -> tuple[str, str]:
 def _fields(item: object, what: str) -> dict[str, object]:
     if not isinstance(item, dict):
         raise RecordError(f"{what} should be a JSON object, not {item!r:.60}.")
-    return {fold(key): value for key, value in item.items()}
+    return {fold(str(key)): value for key, value in item.items()}
 
 
 def _text(value: object, what: str) -> str:

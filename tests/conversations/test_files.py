@@ -57,6 +57,9 @@ FORMS = {
     "sharegpt": lambda chats: lines(map(sharegpt, chats)),
     "array": lambda chats: json.dumps([sharegpt(c) for c in chats], indent=2),
     "pretty objects": lambda chats: "\n".join(c.model_dump_json(indent=1) for c in chats),
+    "fenced": lambda chats: f"```json\n// Our chats\n{lines(map(openai, chats))}```",
+    "fenced rows": lambda chats: f"```csv\n{table(message_rows(chats))}```",
+    "pandas": lambda chats: table([["", "messages"], *([0, openai(c)["messages"]] for c in chats)]),
     "message rows": lambda chats: table(message_rows(chats)),
     "semicolons": lambda chats: "sep=;\n" + table(message_rows(chats), ";"),
     "titled tabs": lambda chats: "Our chats\n\n" + table(message_rows(chats), "\t"),
@@ -109,6 +112,8 @@ def test_a_damaged_file_is_read_or_refused_with_its_name(read, form):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ("role,text\n\uff35ser,Hi\nBot:,Yes\n", [chat("Hi", "Yes")]),
+        ('[{"role": "pirate", "messages": [{"role": "user", "content": "Hi"}]}]', [chat("Hi")]),
         ("Message\nHi\nBye\n", [chat("Hi"), chat("Bye")]),
         ("botName,User Name,text\nAda,Sam,Hi\n", [chat("Hi", bot_name="Ada", user_name="Sam")]),
         ("role,content\nUSER,Hi\n,\nAssistant,Yes\n", [chat("Hi", "Yes")]),
@@ -158,6 +163,8 @@ GOOD = '{"messages": [{"role": "user", "content": "Hi"}]}\n'
         (GOOD.replace("user", "Ada"), "message 1 is from 'Ada', who is neither"),
         ('{"bot_name": "User", "messages": []}', "both 'User'"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        ("role,text\nuser,Hi\nAda,Yes\n", "line 3: message 2 is from 'Ada'"),
+        ("id,role,text\n1,user,Hi\n2,bot,Yes\n", "every row has an id of its own"),
         ("name,age\nAda,36\n", "neither JSON nor CSV with a header"),
         ("message,Message\na,b\n", "line 1: the column message is there twice"),
         ('role,text\nuser,"a\nb"\nuser,Hi, there\n', "line 4: this row has 3 cells"),
@@ -177,6 +184,11 @@ def test_limits(read, monkeypatch, limit, message):
     monkeypatch.setattr(f"greenroom.conversations.files.{limit}", 2)
     with pytest.raises(BadInputError, match=message):
         read(GOOD * 3)
+
+
+def test_columns_that_are_left_out_are_named(read, caplog):
+    assert read("topic,role,text\nsea,user,Hi\n") == [chat("Hi")]
+    assert "left out: topic" in caplog.text
 
 
 def test_a_public_data_set_reads_as_it_is():
