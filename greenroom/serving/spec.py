@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from greenroom.schema import Value
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.generation import Generation
@@ -22,3 +24,5 @@ class ServiceSpec(Value):
     # A Hub id or a folder.
     reward_model: str = DEFAULT_REWARD_MODEL
     device: str = "auto"
+    # Requests held at once, running or waiting. One more is answered 429.
+    max_requests: int = Field(64, ge=1)

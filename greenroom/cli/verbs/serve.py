@@ -1,0 +1,33 @@
+"""`greenroom serve`: a service in the foreground."""
+
+import logging
+
+import click
+
+from greenroom.serving.folder import find_folder, read_context
+from greenroom.serving.server import bind, serve
+from greenroom.serving.spec import DEFAULT_REWARD_MODEL, ServiceSpec
+from greenroom.submission.generation import GenerationParams
+
+
+@click.command("serve")
+@click.argument("path")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any free.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Off loopback, set GREENROOM_API_KEY.")
+@click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+@click.option("--reward-model", default=DEFAULT_REWARD_MODEL, show_default=True, help="A Hub id or a folder.")
+def command(path: str, port: int, host: str, device: str, reward_model: str) -> None:
+    """Serve the model at PATH, a folder or a file:// URI, until Ctrl-C. It is named as its folder is."""
+    folder = find_folder(path)
+    spec = ServiceSpec(
+        model_name=folder.name,
+        aliases=(path,),
+        model_path=str(folder),
+        generation=GenerationParams().fitted_to(read_context(folder)),
+        reward_model=reward_model,
+        device=device,
+    )
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("greenroom").setLevel(logging.INFO)
+    with bind(host, port) as listener:
+        serve(spec, listener)

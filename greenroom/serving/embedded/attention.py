@@ -1,0 +1,78 @@
+"""Attention over one request's tokens, stored once in the order in which they came.
+
+The prompt comes first, then each step's token of each live candidate. A mask lets a token see the
+prompt and its own candidate. So the prompt's keys and values are never copied, and a candidate
+leaves by adding no more.
+"""
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from greenroom.serving.embedded.runner import Feed
+
+_PROMPT = -1
+_SPARE_TOKENS = 256
+
+
+class SharedCache:
+    def __init__(self, device: torch.device) -> None:
+        self._owners = torch.empty(0, dtype=torch.long, device=device)
+        self._positions = torch.empty(0, dtype=torch.long, device=device)
+        self._start = 0
+        self._keys: dict[int, torch.Tensor] = {}
+        self._values: dict[int, torch.Tensor] = {}
+        self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
+
+    def begin(self, feed: Feed) -> torch.Tensor:
+        """Make the feed's tokens the ones that attend in this pass. Returns their positions."""
+        count = len(feed.tokens)
+        if feed.candidates is None:
+            owners, positions = [_PROMPT] * count, list(range(feed.position, feed.position + count))
+        else:
+            owners, positions = list(feed.candidates), [feed.position] * count
+        self._start = len(self._owners)
+        self._owners = torch.cat([self._owners, self._owners.new_tensor(owners)])
+        self._positions = torch.cat([self._positions, self._positions.new_tensor(positions)])
+        self._masks.clear()
+        return self._positions[self._start :]
+
+    def attend(
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> torch.Tensor:
+        """Tensors are [1, heads, new tokens, head size], in and out."""
+        keys, values = self._store(self._keys, layer, key), self._store(self._values, layer, value)
+        _, heads, count, size = query.shape
+        # Heads that share keys become rows of one head, so that the keys are read once.
+        group = heads // key.shape[1]
+        rows = query.reshape(1, key.shape[1], group * count, size)
+        mask = self._mask(window, group, query.dtype)
+        output = scaled_dot_product_attention(rows, keys, values, attn_mask=mask, scale=scale)
+        return output.reshape(1, heads, count, -1)
+
+    def _store(self, layers: dict[int, torch.Tensor], layer: int, new: torch.Tensor) -> torch.Tensor:
+        start, end = self._start, self._start + new.shape[2]
+        buffer = layers.get(layer)
+        if buffer is None or buffer.shape[2] < end:
+            grown = new.new_empty(1, new.shape[1], end + max(_SPARE_TOKENS, end // 4), new.shape[3])
+            if buffer is not None:
+                grown[:, :, :start] = buffer[:, :, :start]
+            buffer = layers[layer] = grown
+        buffer[:, :, start:end] = new
+        return buffer[:, :, :end]
+
+    def _mask(self, window: int | None, group: int, dtype: torch.dtype) -> torch.Tensor:
+        if (window, group) not in self._masks:
+            age = self._positions[self._start :, None] - self._positions
+            related = (self._owners == _PROMPT) | (self._owners == self._owners[self._start :, None])
+            visible = related & (age >= 0)
+            if window:
+                visible &= age < window
+            mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+            self._masks[window, group] = mask.repeat(group, 1)
+        return self._masks[window, group]

@@ -1,0 +1,32 @@
+"""From a stream of tokens to a stream of whole characters."""
+
+from collections.abc import Sequence
+
+from transformers import PreTrainedTokenizerBase
+
+# A token's text can depend on those before it: some tokenizers drop the space that opens a text.
+_CONTEXT_TOKENS = 4
+_BROKEN_CHARACTER = "\ufffd"
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> None:
+        self._pending.append(token)
+
+    def take(self, *, last: bool = False) -> str:
+        """The text of the tokens added since it last gave any; nothing while a character is incomplete."""
+        if not self._pending:
+            return ""
+        text = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+        if not last and (not text or text.endswith(_BROKEN_CHARACTER)):
+            return ""
+        self._context, self._pending = self._pending, []
+        return text
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

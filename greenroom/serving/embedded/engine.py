@@ -1,0 +1,125 @@
+"""The scheduler: requests join and leave one running batch between passes.
+
+Who waits and who runs is decided on the event loop, and passes run on the one compute thread,
+so nothing needs a lock.
+"""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+import torch
+
+from greenroom.errors import BadInputError, GreenroomError, describe
+from greenroom.serving.embedded.model import Vocabulary
+from greenroom.serving.embedded.request import Request
+from greenroom.serving.embedded.runner import Runner
+from greenroom.serving.engine import Delta, Deltas, Sampling
+
+logger = logging.getLogger(__name__)
+
+Outcome = list[Delta] | Exception
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int | None
+    # Keys and values that the running requests may come to hold, together.
+    cache_tokens: int = 32768
+    # Candidates in a pass. A request with more runs alone.
+    candidates: int = 64
+    # Longer prompts are read over several passes, so that running requests keep moving.
+    prompt_tokens_per_pass: int = 512
+
+
+class EmbeddedEngine:
+    def __init__(self, runner: Runner, vocabulary: Vocabulary, limits: Limits, compute: Executor) -> None:
+        self._runner = runner
+        self._vocabulary = vocabulary
+        self._limits = limits
+        self._compute = compute
+        # In order of arrival.
+        self._outcomes: dict[Request, asyncio.Queue[Outcome]] = {}
+        self._loop: asyncio.Task[None] | None = None
+
+    async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
+        request = Request(prompt, sampling, self._vocabulary, self._runner.new_cache())
+        self._check(prompt, sampling, request.most_tokens)
+        outcomes = self._outcomes[request] = asyncio.Queue()
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._run_until_idle())
+        try:
+            unfinished = sampling.n
+            while unfinished:
+                outcome = await outcomes.get()
+                if isinstance(outcome, Exception):
+                    raise GreenroomError(f"Generation failed: {describe(outcome)}") from outcome
+                for delta in outcome:
+                    unfinished -= bool(delta.finish_reason)
+                    yield delta
+        finally:
+            self._outcomes.pop(request, None)
+
+    def _check(self, prompt: Sequence[int], sampling: Sampling, most_tokens: int) -> None:
+        if not prompt:
+            raise BadInputError("The prompt is empty. Give at least one token.")
+        if self._limits.context and len(prompt) + sampling.max_tokens > self._limits.context:
+            raise BadInputError(
+                f"The prompt's {len(prompt)} tokens and max_tokens ({sampling.max_tokens}) together exceed "
+                f"the model's context of {self._limits.context} tokens. Shorten one of them."
+            )
+        if most_tokens > self._limits.cache_tokens:
+            raise BadInputError(
+                f"The prompt and {sampling.n} candidates of {sampling.max_tokens} tokens exceed the "
+                f"{self._limits.cache_tokens} tokens that the engine holds. Ask for fewer or shorter ones."
+            )
+        for token in (*prompt, *sampling.logit_bias, *sampling.stop_token_ids):
+            if not 0 <= token < self._vocabulary.size:
+                raise BadInputError(f"There is no token {token}. Use 0 to {self._vocabulary.size - 1}.")
+
+    async def _run_until_idle(self) -> None:
+        while batch := self._next_batch():
+            outcomes = await asyncio.get_running_loop().run_in_executor(self._compute, self._step, batch)
+            for request, outcome in outcomes.items():
+                if request in self._outcomes:
+                    self._outcomes[request].put_nowait(outcome)
+                    if isinstance(outcome, Exception) or not request.live:
+                        del self._outcomes[request]
+
+    def _next_batch(self) -> list[Request]:
+        """The oldest requests that fit. Their needs only shrink, so one that has started stays in."""
+        batch: list[Request] = []
+        candidates = tokens = 0
+        for request in self._outcomes:
+            candidates += len(request.live)
+            tokens += request.most_tokens
+            if batch and (candidates > self._limits.candidates or tokens > self._limits.cache_tokens):
+                break
+            batch.append(request)
+        return batch
+
+    @torch.inference_mode()
+    def _step(self, batch: list[Request]) -> dict[Request, Outcome]:
+        feeds = {}
+        budget = self._limits.prompt_tokens_per_pass
+        for request in batch:
+            unread = request.unread
+            if budget or not unread:
+                feeds[request] = request.next_feed(budget)
+                budget -= unread - request.unread
+        try:
+            logits = self._runner.run([(feed, request.cache) for request, feed in feeds.items()])
+        except Exception as error:
+            logger.exception("A pass over %d requests failed.", len(feeds))
+            return dict.fromkeys(feeds, error)
+        return {request: _advance(request, rows) for request, rows in zip(feeds, logits, strict=True)}
+
+
+def _advance(request: Request, logits: torch.Tensor) -> Outcome:
+    try:
+        return request.advance(logits)
+    except Exception as error:  # It fails alone; the rest of its batch goes on.
+        logger.exception("A request failed.")
+        return error

@@ -1,0 +1,94 @@
+"""One prompt and its candidates, as they advance through the engine."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from greenroom.errors import GreenroomError
+from greenroom.serving.embedded import sampler
+from greenroom.serving.embedded.detokenizer import Detokenizer
+from greenroom.serving.embedded.model import Vocabulary
+from greenroom.serving.embedded.runner import Feed
+from greenroom.serving.engine import Delta, FinishReason, Sampling
+from greenroom.serving.stops import StopScanner
+
+
+@dataclass
+class _Candidate:
+    index: int
+    chance: random.Random
+    detokenizer: Detokenizer
+    scanner: StopScanner
+    tokens: list[int] = field(default_factory=list)
+
+
+class Request:
+    def __init__(self, prompt: Sequence[int], sampling: Sampling, vocabulary: Vocabulary, cache: Any) -> None:
+        self.cache = cache
+        self._prompt = prompt
+        self._sampling = sampling
+        self._fed = 0
+        self._end_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else vocabulary.end_tokens)}
+        # Special tokens have no text, unless a stop string is waiting for it.
+        self._silent = self._end_tokens | {
+            token
+            for token, text in vocabulary.special_tokens.items()
+            if not any(text in stop for stop in sampling.stop)
+        }
+        self.live = [
+            _Candidate(
+                index,
+                random.Random(None if sampling.seed is None else f"{sampling.seed}/{index}"),
+                Detokenizer(vocabulary.tokenizer, prompt),
+                StopScanner(sampling.stop),
+            )
+            for index in range(sampling.n)
+        ]
+
+    @property
+    def most_tokens(self) -> int:
+        """The most that its cache can come to hold."""
+        return len(self._prompt) + self._sampling.n * self._sampling.max_tokens
+
+    @property
+    def unread(self) -> int:
+        return len(self._prompt) - self._fed
+
+    def next_feed(self, prompt_budget: int) -> Feed:
+        if self.unread:
+            feed = Feed(self._prompt[self._fed : self._fed + prompt_budget], self._fed)
+            self._fed += len(feed.tokens)
+            return feed
+        position = self._fed + len(self.live[0].tokens) - 1
+        return Feed([c.tokens[-1] for c in self.live], position, [c.index for c in self.live])
+
+    def advance(self, logits: torch.Tensor) -> list[Delta]:
+        """Give each live candidate its next token, once the whole prompt has been read."""
+        if self.unread:
+            return []
+        if logits.amax().isnan():
+            raise GreenroomError("The model's output is not a number. Check its weights.")
+        outputs = [candidate.tokens for candidate in self.live]
+        logits = logits.expand(len(self.live), -1)
+        logits = sampler.adjust(logits, self._sampling, self._prompt, outputs, self._end_tokens)
+        tokens = sampler.draw(logits, self._sampling, [c.chance.random() for c in self.live]).tolist()
+        deltas = [self._extend(candidate, token) for candidate, token in zip(self.live, tokens, strict=True)]
+        self.live = [c for c, delta in zip(self.live, deltas, strict=True) if not delta.finish_reason]
+        return deltas
+
+    def _extend(self, candidate: _Candidate, token: int) -> Delta:
+        candidate.tokens.append(token)
+        reason: FinishReason | None = None
+        if token in self._end_tokens:
+            reason = "stop"
+        elif len(candidate.tokens) == self._sampling.max_tokens:
+            reason = "length"
+        if token not in self._silent:
+            candidate.detokenizer.add(token)
+        text = candidate.detokenizer.take(last=bool(reason))
+        if len(candidate.tokens) > self._sampling.min_tokens:
+            text = candidate.scanner.feed(text, last=bool(reason))
+        return Delta(candidate.index, text, 1, "stop" if candidate.scanner.stopped else reason)

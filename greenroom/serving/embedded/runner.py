@@ -1,0 +1,59 @@
+"""One forward pass for a batch of requests, and the way of running it that suits any model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from transformers import PreTrainedModel
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One request's share of a pass: a stretch of its prompt, or a token for each live candidate."""
+
+    tokens: Sequence[int]
+    # Of the first token in a stretch of prompt; of every token otherwise.
+    position: int
+    # Whose each token is. None for the prompt, which all candidates share.
+    candidates: Sequence[int] | None = None
+
+
+class Runner(Protocol):
+    def new_cache(self) -> Any:
+        """Where one request's keys and values are kept between passes."""
+
+    def run(self, batch: Sequence[tuple[Feed, Any]]) -> Sequence[torch.Tensor]:
+        """For each feed and its cache, the next logits: a row for the prompt, or one for each candidate."""
+
+
+@dataclass
+class _OwnCache:
+    state: Any = None
+    candidates: list[int] = field(default_factory=list)
+
+
+class PlainRunner:
+    """A pass for each request, on the model's own attention and cache."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+
+    def new_cache(self) -> _OwnCache:
+        return _OwnCache()
+
+    def run(self, batch: Sequence[tuple[Feed, _OwnCache]]) -> Sequence[torch.Tensor]:
+        return [self._run_one(feed, cache) for feed, cache in batch]
+
+    def _run_one(self, feed: Feed, cache: _OwnCache) -> torch.Tensor:
+        tokens = torch.tensor([feed.tokens], device=self._model.device)
+        if feed.candidates is not None:
+            tokens = tokens.T
+            if list(feed.candidates) != cache.candidates:
+                rows = [cache.candidates.index(c) if cache.candidates else 0 for c in feed.candidates]
+                cache.state.reorder_cache(tokens.new_tensor(rows))
+                cache.candidates = list(feed.candidates)
+        output = self._model(input_ids=tokens, cache=cache.state, use_cache=True, logits_to_keep=1)
+        cache.state = output.cache
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits

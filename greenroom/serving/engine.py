@@ -1,0 +1,62 @@
+"""The seam between the routes and whatever generates text. It mirrors OpenAI's completions."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to continue one prompt. Names, meanings and defaults are vLLM's."""
+
+    n: int = 1
+    max_tokens: int = 16
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # Below 1: no limit.
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What candidate `index` has gained. Its last delta, and only that, has a finish reason."""
+
+    index: int
+    text: str
+    tokens: int
+    finish_reason: FinishReason | None = None
+
+
+Deltas = AsyncGenerator[Delta, None]
+
+
+class Engine(Protocol):
+    def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
+        """Stream `sampling.n` continuations. Closing the stream abandons them.
+
+        A request that cannot be served raises BadInputError before the first delta.
+        """
+
+
+async def collect(deltas: Deltas) -> list[Delta]:
+    """Each candidate as one delta, in order of index."""
+    parts: dict[int, list[Delta]] = {}
+    async with aclosing(deltas):
+        async for delta in deltas:
+            parts.setdefault(delta.index, []).append(delta)
+    return [
+        Delta(index, "".join(d.text for d in own), sum(d.tokens for d in own), own[-1].finish_reason)
+        for index, own in sorted(parts.items())
+    ]

@@ -1,0 +1,36 @@
+"""What can be known of a model folder without loading anything."""
+
+import json
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from greenroom.errors import BadInputError
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+def find_folder(location: str) -> Path:
+    """The model folder at a path or a file:// URI."""
+    if location.startswith("file://"):
+        location = url2pathname(urlsplit(location).path)
+    folder = Path(location).expanduser()
+    if not folder.is_dir():
+        raise BadInputError(f"There is no folder {location}. Give a model's folder, or its file:// URI.")
+    if not (folder / "config.json").is_file():
+        raise BadInputError(f"{folder} has no config.json. Give the folder that holds the model's files.")
+    if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
+        raise BadInputError(f"{folder} has no weights. Give a folder with *.safetensors files.")
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise BadInputError(f"{folder} has no tokenizer. Copy the model's tokenizer.json into it.")
+    return folder.resolve()
+
+
+def read_context(folder: Path) -> int | None:
+    """The most tokens that the model takes, if its config says."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        config = config.get("text_config") or config
+        return next((int(config[key]) for key in _CONTEXT_KEYS if config.get(key)), None)
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise BadInputError(f"Cannot read {folder / 'config.json'} ({error}). Restore the file.") from None

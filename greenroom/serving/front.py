@@ -1,0 +1,84 @@
+"""The chat front: format a conversation, sample candidates, let the reward model pick."""
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from greenroom.conversations.conversation import Conversation
+from greenroom.serving.candidates import Flaw, flaws
+from greenroom.serving.engine import Deltas, Engine, Sampling, collect
+from greenroom.serving.prompt import Prompt, PromptBuilder
+from greenroom.serving.reward import RewardModel
+from greenroom.submission.generation import Generation
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A conversation, ready to be answered."""
+
+    conversation: Conversation
+    prompt: Prompt
+    reward_input: str
+
+
+class ChatFront:
+    def __init__(
+        self, prompts: PromptBuilder, engine: Engine, reward: RewardModel | None, generation: Generation
+    ) -> None:
+        self._prompts = prompts
+        self._engine = engine
+        self._reward = reward
+        self._best_of = generation.best_of
+        self.sampling = Sampling(
+            max_tokens=generation.max_output_tokens,
+            temperature=generation.temperature,
+            top_p=generation.top_p,
+            top_k=generation.top_k,
+            min_p=generation.min_p,
+            presence_penalty=generation.presence_penalty,
+            frequency_penalty=generation.frequency_penalty,
+            stop=generation.stopping_words,
+        )
+
+    async def prepare(self, conversation: Conversation) -> Turn:
+        prompt = await asyncio.to_thread(self._prompts.build, conversation)
+        lines = [f"{message.sender}: {message.message}" for message in conversation.chat_history]
+        parts = [conversation.memory, conversation.prompt, *lines, f"{conversation.bot_name}: "]
+        return Turn(conversation, prompt, "\n".join(filter(None, parts)))
+
+    async def prepare_text(self, text: str) -> Turn:
+        """A turn whose prompt the caller has formatted."""
+        return Turn(Conversation(), await asyncio.to_thread(self._prompts.from_text, text), text)
+
+    def answer(self, turn: Turn, sampling: Sampling, best_of: int | None = None) -> Deltas:
+        """The best `sampling.n` replies. With nothing to choose, the one reply streams as it is written."""
+        choosing = self._reward is not None and sampling.temperature > 0
+        count = max(sampling.n, (best_of or self._best_of) if choosing else 1)
+        candidates = self._engine.generate(turn.prompt.token_ids, replace(sampling, n=count))
+        return _stripped(candidates) if count == 1 else self._best(turn, candidates, sampling.n)
+
+    async def _best(self, turn: Turn, deltas: Deltas, wanted: int) -> Deltas:
+        candidates = [replace(whole, text=whole.text.strip()) for whole in await collect(deltas)]
+        texts = list(dict.fromkeys(candidate.text for candidate in candidates))
+        flaw = dict(zip(texts, await asyncio.to_thread(flaws, texts, turn.conversation), strict=True))
+        worst_needed = sorted(flaw[candidate.text] for candidate in candidates)[wanted - 1]
+        contenders = [text for text in texts if flaw[text] <= worst_needed and flaw[text] != Flaw.EMPTY]
+        score: dict[str, float] = {}
+        if self._reward and len(contenders) > 1 and wanted < len(candidates):
+            score = dict(
+                zip(contenders, await self._reward.score(turn.reward_input, contenders), strict=True)
+            )
+        candidates.sort(key=lambda candidate: (flaw[candidate.text], -score.get(candidate.text, 0)))
+        for index, candidate in enumerate(candidates[:wanted]):
+            yield replace(candidate, index=index)
+
+
+async def _stripped(deltas: Deltas) -> Deltas:
+    """One candidate's stream, without the white space at either end."""
+    text, sent = "", 0
+    async with aclosing(deltas):
+        async for delta in deltas:
+            text += delta.text
+            part = text.strip()[sent:]
+            sent += len(part)
+            yield replace(delta, text=part)

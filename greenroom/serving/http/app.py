@@ -1,0 +1,37 @@
+"""All of a service's routes, as one application."""
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from greenroom.errors import BadInputError, GreenroomError, describe
+from greenroom.serving.http.chat import chat_routes
+from greenroom.serving.http.door import Door
+from greenroom.serving.http.errors import error_response
+from greenroom.serving.http.openai import openai_routes
+from greenroom.serving.service import Service
+
+
+def create_app(service: Service, api_key: str | None) -> Door:
+    app = FastAPI(openapi_url=None)
+    app.include_router(chat_routes(service))
+    app.include_router(openai_routes(service))
+    for kind in (HTTPException, GreenroomError, Exception):
+        app.add_exception_handler(kind, _refuse)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return Door(app, api_key, service.spec.max_requests, service.metrics)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        return error_response(path, error.status_code, error.detail, error.headers)
+    return error_response(path, 400 if isinstance(error, BadInputError) else 500, describe(error))

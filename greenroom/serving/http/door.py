@@ -1,0 +1,81 @@
+"""What every request passes first: the key, the size limit, the bounded queue, and a watch for leavers."""
+
+import asyncio
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from greenroom.serving.http.errors import error_response
+from greenroom.serving.metrics import Metrics
+
+MAX_BODY_BYTES = 2**20
+_RETRY_AFTER_SECONDS = 2
+
+
+class Door:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_requests: int, metrics: Metrics) -> None:
+        self._app = app
+        self._api_key = api_key
+        self._max_requests = max_requests
+        self._metrics = metrics
+        self._inside = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health":
+            await self._app(scope, receive, send)
+            return
+
+        async def send_counted(message: Message) -> None:
+            if message["type"] == "http.response.start" and scope["method"] == "POST":
+                self._metrics.responses.labels(message["status"]).inc()
+            await send(message)
+
+        try:
+            self._check_key(Headers(scope=scope))
+            if scope["method"] == "POST":
+                await self._admit(scope, await _read_body(Request(scope, receive)), receive, send_counted)
+            else:
+                await self._app(scope, receive, send)
+        except HTTPException as refusal:
+            response = error_response(scope["path"], refusal.status_code, refusal.detail, refusal.headers)
+            await response(scope, receive, send_counted)
+        except ClientDisconnect:
+            pass
+
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if self._api_key and not hmac.compare_digest(given, self._api_key.encode()):
+            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+    async def _admit(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        if self._inside >= self._max_requests:
+            message = f"The service already holds {self._max_requests} requests. Try again shortly."
+            raise HTTPException(429, message, {"Retry-After": str(_RETRY_AFTER_SECONDS)})
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        replay.put_nowait({"type": "http.request", "body": body})
+        self._inside += 1
+        work = asyncio.ensure_future(self._app(scope, replay.get, send))
+        # After the body, the only thing left to receive is that the client has gone.
+        gone = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            self._inside -= 1
+            work.cancel()
+            gone.cancel()
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES} bytes. Send less.")
+    return bytes(body)

@@ -1,0 +1,27 @@
+"""Reading what a request asks for."""
+
+import codecs
+
+from fastapi import HTTPException, Request
+from pydantic_core import from_json
+
+from greenroom.errors import BadInputError
+from greenroom.schema import M, parse
+from greenroom.serving.spec import ServiceSpec
+
+MAX_PROMPTS = 64
+
+
+async def read_body(request: Request, shape: type[M]) -> M:
+    """The body as JSON, whatever its content type says."""
+    try:
+        # Unlike the standard parser, this one refuses deep nesting and halves of surrogate pairs.
+        data = from_json((await request.body()).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise BadInputError(f"The body is not valid JSON in UTF-8: {error}.") from None
+    return parse(shape, data, "The request")
+
+
+def check_model(spec: ServiceSpec, name: str | None) -> None:
+    if name and name not in (spec.model_name, *spec.aliases):
+        raise HTTPException(404, f"There is no model {name!r:.200} here. Ask for {spec.model_name!r}.")

@@ -1,0 +1,51 @@
+"""What a service tells Prometheus, whichever engine it has."""
+
+import time
+from collections.abc import Sequence
+from contextlib import aclosing
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from greenroom.serving.engine import Deltas, Engine, Sampling
+
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.queue_depth = Gauge(
+            "greenroom_queue_depth", "Prompts that wait for their first token.", registry=registry
+        )
+        self.running = Gauge("greenroom_running", "Prompts that are being continued.", registry=registry)
+        self.first_token = Histogram(
+            "greenroom_time_to_first_token_seconds",
+            "From a prompt's arrival at the engine to its first token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.prompt_tokens = Counter("greenroom_prompt_tokens", "Tokens read.", registry=registry)
+        self.generated_tokens = Counter(
+            "greenroom_generated_tokens", "Tokens written, in losing candidates too.", registry=registry
+        )
+        self.responses = Counter("greenroom_responses", "Answers to POSTs.", ["status"], registry=registry)
+
+
+class MeteredEngine:
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self._engine = engine
+        self._metrics = metrics
+
+    async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
+        metrics, arrived = self._metrics, time.perf_counter()
+        async with aclosing(self._engine.generate(prompt, sampling)) as deltas:
+            with metrics.queue_depth.track_inprogress():
+                delta = await anext(deltas, None)
+            metrics.first_token.observe(time.perf_counter() - arrived)
+            metrics.prompt_tokens.inc(len(prompt))
+            with metrics.running.track_inprogress():
+                while delta:
+                    metrics.generated_tokens.inc(delta.tokens)
+                    yield delta
+                    delta = await anext(deltas, None)

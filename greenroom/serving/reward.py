@@ -1,0 +1,9 @@
+"""The seam between the chat front and whatever ranks its candidates."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class RewardModel(Protocol):
+    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
+        """How good each candidate is as the next message after `context`. Higher is better."""

@@ -1,0 +1,84 @@
+"""Running a service on a socket until it is told to stop."""
+
+import gc
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import sys
+
+from greenroom.errors import BadInputError
+from greenroom.serving.folder import find_folder
+from greenroom.serving.spec import ServiceSpec
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 5
+# Longer than clients keep an idle connection, so that we never close one just as they reuse it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A socket that holds the port, and refuses connections until `serve` listens on it."""
+    listener = None
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        raise _cannot_listen(host, port, error) from None
+    return listener
+
+
+def serve(spec: ServiceSpec, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    api_key = required_key(host)
+    find_folder(spec.model_path)
+    # uvicorn drains first, and then passes the signal on to this handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    # These imports take seconds, so they follow the checks. They make many objects and little garbage.
+    gc.disable()
+    import uvicorn
+
+    from greenroom.serving.http.app import create_app
+    from greenroom.serving.loading import load_service
+
+    app = create_app(load_service(spec), api_key)
+    gc.freeze()
+    gc.enable()
+    try:
+        listener.listen()
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from None
+    logger.info("Serving %s at http://%s:%d", spec.model_name, f"[{host}]" if ":" in host else host, port)
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    uvicorn.Server(config).run([listener])
+
+
+def required_key(address: str) -> str | None:
+    """The key that clients must send. Only a service on loopback may go without."""
+    key = os.environ.get("GREENROOM_API_KEY", "").strip()
+    if not key and not ipaddress.ip_address(address).is_loopback:
+        raise BadInputError(
+            f"Other machines can reach {address}. Set GREENROOM_API_KEY to the key that clients must send, "
+            "or serve on 127.0.0.1."
+        )
+    return key or None
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> BadInputError:
+    cause = getattr(error, "strerror", None) or error
+    return BadInputError(f"Cannot listen on {host}, port {port}: {cause}. Choose another port or host.")

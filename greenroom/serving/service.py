@@ -1,0 +1,27 @@
+"""The parts that the routes work with."""
+
+from dataclasses import dataclass
+
+from greenroom.serving.engine import Engine
+from greenroom.serving.front import ChatFront
+from greenroom.serving.metrics import MeteredEngine, Metrics
+from greenroom.serving.prompt import PromptBuilder
+from greenroom.serving.reward import RewardModel
+from greenroom.serving.spec import ServiceSpec
+
+
+@dataclass(frozen=True)
+class Service:
+    spec: ServiceSpec
+    prompts: PromptBuilder
+    engine: Engine
+    front: ChatFront
+    metrics: Metrics
+
+    @classmethod
+    def assemble(
+        cls, spec: ServiceSpec, prompts: PromptBuilder, engine: Engine, reward: RewardModel | None
+    ) -> "Service":
+        metrics = Metrics()
+        engine = MeteredEngine(engine, metrics)
+        return cls(spec, prompts, engine, ChatFront(prompts, engine, reward, spec.generation), metrics)
