@@ -5,6 +5,7 @@ import logging
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 
+import torch
 import transformers
 
 from greenroom.conversations.conversation import Conversation
@@ -26,20 +27,24 @@ logger = logging.getLogger(__name__)
 
 def load_service(spec: ServiceSpec) -> Service:
     transformers.logging.disable_progress_bar()
+    device = choose_device(spec.device)
     # Both models compute on one thread: two would each start a team of workers on the same cores.
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
     try:
-        prompts, engine, reward = _load_parts(spec, compute)
+        prompts, engine, reward = _load_parts(spec, device, compute)
         asyncio.run(_try_out(prompts, engine, reward))
     except GreenroomError:
         raise
     except Exception as error:
         raise GreenroomError(f"Cannot load the model in {spec.model_path}: {describe(error)}") from error
-    return Service.assemble(spec, prompts, engine, reward)
+    gpu_counts = {torch.cuda.get_device_name(device): 1} if device.type == "cuda" else {}
+    return Service.assemble(spec, prompts, engine, reward, gpu_counts)
 
 
-def _load_parts(spec: ServiceSpec, compute: Executor) -> tuple[PromptBuilder, Engine, RewardModel | None]:
-    folder, device, generation = find_folder(spec.model_path), choose_device(spec.device), spec.generation
+def _load_parts(
+    spec: ServiceSpec, device: torch.device, compute: Executor
+) -> tuple[PromptBuilder, Engine, RewardModel | None]:
+    folder, generation = find_folder(spec.model_path), spec.generation
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     prompts = PromptBuilder(tokenizer, spec.formatter, generation.max_input_tokens)
     choosing = generation.best_of > 1 and generation.temperature > 0

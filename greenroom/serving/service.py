@@ -17,11 +17,20 @@ class Service:
     engine: Engine
     front: ChatFront
     metrics: Metrics
+    # How many GPUs of each name it holds.
+    gpu_counts: dict[str, int]
 
     @classmethod
     def assemble(
-        cls, spec: ServiceSpec, prompts: PromptBuilder, engine: Engine, reward: RewardModel | None
+        cls,
+        spec: ServiceSpec,
+        prompts: PromptBuilder,
+        engine: Engine,
+        reward: RewardModel | None,
+        gpu_counts: dict[str, int],
     ) -> "Service":
         metrics = Metrics()
         engine = MeteredEngine(engine, metrics)
-        return cls(spec, prompts, engine, ChatFront(prompts, engine, reward, spec.generation), metrics)
+        return cls(
+            spec, prompts, engine, ChatFront(prompts, engine, reward, spec.generation), metrics, gpu_counts
+        )

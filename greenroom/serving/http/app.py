@@ -20,8 +20,8 @@ def create_app(service: Service, api_key: str | None) -> Door:
         app.add_exception_handler(kind, _refuse)
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def health() -> dict[str, object]:
+        return {"status": "ok", "gpu_counts": service.gpu_counts}
 
     @app.get("/metrics")
     async def metrics() -> Response:
