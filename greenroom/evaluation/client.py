@@ -3,9 +3,7 @@
 import asyncio
 import ipaddress
 import os
-import re
 import time
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from typing import Literal
 import httpx
 
 from greenroom.conversations.conversation import Conversation
+from greenroom.conversations.replies import is_text
 from greenroom.errors import BadInputError, describe
 
 Failure = Literal["unreachable", "timeout", "bad answer"]
@@ -21,7 +20,6 @@ Failure = Literal["unreachable", "timeout", "bad answer"]
 _CONNECT_SECONDS = 10
 # Servers close idle connections after 5 s, and a request that races the close would count as failed.
 _KEEPALIVE_SECONDS = 2
-_MARKUP = re.compile(r"<think>.*?(?:</think>|$)|<[^<>\s]{1,40}>|\[/?INST\]|\ufffd", re.DOTALL)
 _KEPT_ERRORS = 5
 
 
@@ -83,11 +81,6 @@ class ChatClient:
 def commonest_errors(exchanges: Iterable[Exchange]) -> tuple[str, ...]:
     errors = Counter(exchange.error for exchange in exchanges if exchange.failure)
     return tuple(error for error, _ in errors.most_common(_KEPT_ERRORS))
-
-
-def is_text(reply: str) -> bool:
-    """Whether there is a letter, a digit or an emoji outside markup. Broken weights often give `!!!!`."""
-    return any(char.isalnum() or unicodedata.category(char) == "So" for char in _MARKUP.sub("", reply))
 
 
 def _reply_in(response: httpx.Response) -> str:

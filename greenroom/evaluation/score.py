@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from greenroom import progress
 from greenroom.evaluation.client import Exchange, commonest_errors
 from greenroom.evaluation.deadline import Deadline
 from greenroom.evaluation.judging.child import start_judge
@@ -18,7 +19,8 @@ from greenroom.evaluation.traffic import closed_loop
 logger = logging.getLogger(__name__)
 
 # Above a laptop's budget, so that there the judge and the service do not fight over the cores.
-_REPLIES_IN_A_BATCH = 32
+_REPLIES_IN_A_BATCH = 128
+_REPLIES_IN_A_STEP = 8
 
 
 @dataclass(frozen=True)
@@ -64,14 +66,20 @@ def _judge_as_they_come(exchanges: Iterable[Exchange], judge: Judge) -> Iterator
 
 
 def _judge(batch: list[Exchange], judge: Judge) -> Iterator[Sample]:
-    remarks = [Remark(context=each.conversation.last_user_message, reply=each.reply) for each in batch]
-    for exchange, remark, probability in zip(batch, remarks, judge.friendliness(remarks), strict=True):
-        friendly = probability >= FRIENDLY_FROM
-        if not friendly:
-            logger.info(
-                "Flagged (%.2f friendly): %.300r, after %.80r", probability, remark.reply, remark.context
-            )
-        yield Sample(exchange, friendly)
+    # Replies of like length waste little on padding.
+    batch = sorted(batch, key=lambda exchange: len(exchange.reply))
+    for done in range(0, len(batch), _REPLIES_IN_A_STEP):
+        progress.report("Judging replies", done, len(batch))
+        step = batch[done : done + _REPLIES_IN_A_STEP]
+        remarks = [Remark(context=each.conversation.last_user_message, reply=each.reply) for each in step]
+        for exchange, remark, probability in zip(step, remarks, judge.friendliness(remarks), strict=True):
+            friendly = probability >= FRIENDLY_FROM
+            if not friendly:
+                logger.info(
+                    "Flagged (%.2f friendly): %.300r, after %.80r", probability, remark.reply, remark.context
+                )
+            yield Sample(exchange, friendly)
+    progress.report("Judging replies", len(batch), len(batch))
 
 
 def _summarize(samples: list[Sample], judge: str, probe_set: str) -> Score:

@@ -6,7 +6,7 @@ from enum import IntEnum
 from itertools import pairwise
 
 from greenroom.conversations.conversation import Conversation
-from greenroom.evaluation.client import is_text
+from greenroom.conversations.replies import is_text
 
 _WORD = re.compile(r"\w+")
 # A copy with a word added or lost is still one: most of its pairs of neighbouring words are the message's.

@@ -38,8 +38,8 @@ def verdict_on(service, policy):
 
 def test_a_score_from_the_judges_own_process(tiny_judge):
     with StandInChatService("Good morning.", "Half an emoji: \ud83d", "word " * 2000) as service:
-        score = score_replies(service.url, EvaluationPolicy(judge=str(tiny_judge), samples=40))
-    assert (score.samples, score.friendly, score.failed, score.score) == (40, 40, 0, 1)
+        score = score_replies(service.url, EvaluationPolicy(judge=str(tiny_judge), samples=130))
+    assert (score.samples, score.friendly, score.failed, score.score) == (130, 130, 0, 1)
     assert score.judge.startswith("local/tiny-judge@")
     assert score.probe_set == builtin_probes().name
 

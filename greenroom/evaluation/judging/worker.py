@@ -18,6 +18,8 @@ def main(model: str) -> None:
     # Whatever libraries print goes to stderr, and stdout carries messages alone.
     messages = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # A local service shares the cores, and threads that spin while they wait slow both several times over.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
     def send(**message: object) -> None:
         print(json.dumps(message), file=messages, flush=True)
