@@ -61,7 +61,8 @@ class BlockwiseModel:
 
     def embed(self) -> None:
         """Start the pass, keeping only those rows of the embedding that the sequences use."""
-        name = embedding_among(list(self._checkpoint.tensors))
+        name = embedding_among(self._checkpoint.tensors)
+        assert name
         used, positions = torch.cat(self._sequences, dim=1).unique(return_inverse=True)
         rows = [
             self._checkpoint.read(name, used.device, run)[
@@ -99,7 +100,7 @@ class BlockwiseModel:
         norm = {part.removeprefix("norm."): n for n in names if (part := families.name_in_final_norm(n))}
         with _holding(self._norm, {part: self._weight(name) for part, name in norm.items()}):
             self._stand_ins[-1].answer = self._norm(torch.cat(self.hidden, dim=1))
-        head = self._checkpoint.tensors[head_among(names)]
+        head = self._checkpoint.tensors[head_among(names) or "lm_head.weight"]
         blank = torch.zeros(1, 1, head.shape[1], device=self._device)
         for rows in row_runs(head, _HEAD_ROWS * head.shape[1]):
             weight = self._checkpoint.read(head.name, self._device, rows).float()

@@ -1,6 +1,7 @@
 """Chat-shaped text for calibration and for the damage measure, and its tokens."""
 
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,27 @@ from typing import Any
 Chat = Sequence[dict[str, str]]
 """Messages with a `role` and a `content`, as a chat template takes them."""
 
+logger = logging.getLogger(__name__)
+
+MAX_CALIBRATION_CHATS = 512
+_MAX_CALIBRATION_TOKENS_PER_CHAT = 2048
+_MAX_DAMAGE_TOKENS_PER_CHAT = 256
 _TEXTS = Path(__file__).parent / "texts"
 
 
-def damage_chats() -> list[Chat]:
-    return _read("damage.jsonl")
+def calibration_tokens(folder: Path, chats: Sequence[Chat] | None = None) -> list[list[int]]:
+    """Of the user's chats, or else of ours."""
+    chats = chats or _read("calibration.jsonl")
+    if len(chats) > MAX_CALIBRATION_CHATS:
+        logger.info(
+            "Calibrating on %d of the %d conversations, evenly spaced", MAX_CALIBRATION_CHATS, len(chats)
+        )
+        chats = [chats[n * len(chats) // MAX_CALIBRATION_CHATS] for n in range(MAX_CALIBRATION_CHATS)]
+    return tokenize(folder, chats, _MAX_CALIBRATION_TOKENS_PER_CHAT)
+
+
+def damage_tokens(folder: Path) -> list[list[int]]:
+    return tokenize(folder, _read("damage.jsonl"), _MAX_DAMAGE_TOKENS_PER_CHAT)
 
 
 def tokenize(folder: Path, chats: Sequence[Chat], max_tokens: int) -> list[list[int]]:

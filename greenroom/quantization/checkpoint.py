@@ -24,15 +24,16 @@ DTYPES = {
 
 
 class Checkpoint:
-    """A model's config, and the tensors of those of its files that have been added so far."""
+    """A model's folder: its config, and the tensors of those of its files that have been added so far."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
-        self.config = config
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
         self.tensors: dict[str, StoredTensor] = {}
 
     @classmethod
-    def from_folder(cls, folder: Path) -> Self:
-        checkpoint = cls(json.loads((folder / "config.json").read_bytes()))
+    def whole(cls, folder: Path) -> Self:
+        checkpoint = cls(folder)
         for path in weight_files(folder):
             checkpoint.add(path)
         return checkpoint

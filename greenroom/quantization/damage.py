@@ -1,5 +1,6 @@
 """Damage: how far the written files' next-token distributions are from the original's."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,13 +10,11 @@ from torch import Tensor
 from greenroom.errors import GreenroomError
 from greenroom.progress import report
 from greenroom.quantization.blockwise import BlockwiseModel
-from greenroom.quantization.chats import damage_chats, tokenize
+from greenroom.quantization.chats import damage_tokens
 from greenroom.quantization.checkpoint import Checkpoint
 from greenroom.quantization.profiles import Damage
 from greenroom.quantization.shards import Step, plan_steps
-from greenroom.quantization.workers import explaining_gpu_memory
-
-_MAX_TOKENS_PER_CHAT = 256
+from greenroom.quantization.workers import across_cores, explaining_gpu_memory
 
 
 class DamageMeter:
@@ -32,16 +31,16 @@ class DamageMeter:
         self._device = device
 
     def take(self, step: Step) -> None:
-        def advance(model: BlockwiseModel) -> None:
-            if not model.hidden:
-                model.embed()
-            elif step.block is not None and model.has_block(step.block):
-                with model.block(step.block, step.tensors):
-                    for sequence in range(len(model.hidden)):
-                        model.advance(step.block, sequence)
-
-        for model in self.models:
-            advance(model)
+        """Steps must come in order."""
+        original, quantized = self.models
+        if not original.hidden:
+            original.embed()
+            if step.writes:
+                quantized.embed()
+            else:  # A tied embedding is written last, and is put to the test as the head.
+                quantized.hidden = list(original.hidden)
+        elif step.block is not None and original.has_block(step.block):
+            across_cores(functools.partial(_run_block, step.block, step.reads), self.models, self._device)
 
     def result(self) -> Damage:
         kl, agrees = compare(zip(*(model.logits() for model in self.models), strict=True))
@@ -54,15 +53,21 @@ class DamageMeter:
 
 def measure_damage(original: Path, quantized: Path, device: torch.device) -> Damage:
     """On our own chats, which are never used for calibration."""
-    source = Checkpoint.from_folder(original)
-    sequences = tokenize(original, damage_chats(), _MAX_TOKENS_PER_CHAT)
-    steps = plan_steps(list(source.tensors))
+    source = Checkpoint.whole(original)
+    sequences = damage_tokens(original)
+    steps = plan_steps(source.tensors)
     with explaining_gpu_memory(device):
-        meter = DamageMeter(source, Checkpoint.from_folder(quantized), sequences, device)
+        meter = DamageMeter(source, Checkpoint.whole(quantized), sequences, device)
         for done, step in enumerate(steps, start=1):
             meter.take(step)
             report("measure damage", done, len(steps))
         return meter.result()
+
+
+def _run_block(number: int, names: Sequence[str], model: BlockwiseModel) -> None:
+    with model.block(number, names):
+        for sequence in range(len(model.hidden)):
+            model.advance(number, sequence)
 
 
 def compare(slices: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,10 @@
 """What a profile would make of a model, known from its config and tensor shapes alone. Needs no torch."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from greenroom.errors import BadInputError
 from greenroom.quantization import families
 from greenroom.quantization.headers import TensorSpec
 from greenroom.quantization.profiles import Profile
@@ -11,6 +13,7 @@ from greenroom.quantization.schemes import Scheme
 Shapes = Mapping[str, tuple[int, ...]]
 
 _AS_IT_IS = "Use --profile none to serve it as it is."
+_GROUP_SIZES = (128, 64, 32)  # Those that vLLM's Marlin kernels take.
 _CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")
 
 
@@ -33,7 +36,12 @@ def estimated_bytes(config: dict[str, Any], shapes: Shapes, profile: Profile) ->
 
 
 def choose_scheme(shapes: Shapes, profile: Profile) -> Scheme:
-    return Scheme(bits=8)
+    if profile == "none":
+        raise BadInputError("The profile none quantizes nothing. Choose s0, q4 or fp8.")
+    if profile != "q4":
+        return Scheme(bits=8, floating=profile == "fp8")
+    common = math.gcd(*(shape[1] for name, shape in shapes.items() if families.is_projection(name)))
+    return Scheme(bits=4, group_size=next(size for size in _GROUP_SIZES if common % size == 0))
 
 
 def outputs_of(spec: TensorSpec, scheme: Scheme) -> list[TensorSpec]:
@@ -64,7 +72,7 @@ def _unknown_tensors(shapes: Shapes) -> str | None:
 
 
 def _odd_columns(shapes: Shapes, profile: Profile) -> str | None:
-    multiple = 4
+    multiple = {"q4": _GROUP_SIZES[-1], "s0": 4}.get(profile, 1)  # s0 packs four codes into a word.
     for name in filter(families.is_projection, shapes):
         if shapes[name][1] % multiple:
             return f"{name} has {shapes[name][1]} columns, which is not a multiple of {multiple}"

@@ -9,7 +9,7 @@ from greenroom.quantization import codes, families
 from greenroom.quantization.checkpoint import Checkpoint, ShardWriter, row_runs
 from greenroom.quantization.headers import TensorSpec
 from greenroom.quantization.schemes import Scheme
-from greenroom.quantization.workers import in_parallel, piece_elements
+from greenroom.quantization.workers import across_streams, piece_elements
 
 _CPU = torch.device("cpu")
 
@@ -31,7 +31,9 @@ def stream_tensors(
             writer.write(spec.name, values, rows.start)
 
     specs = [source.tensors[name] for name in names]
-    in_parallel(convert, [(s, rows) for s in specs for rows in row_runs(s, piece_elements(device))], device)
+    across_streams(
+        convert, [(s, rows) for s in specs for rows in row_runs(s, piece_elements(device))], device
+    )
 
 
 def write_weight(

@@ -1,8 +1,7 @@
 """The order of work: which tensors go into which output shard, and which source files each one needs."""
 
-import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from greenroom.quantization import families
@@ -13,7 +12,8 @@ from greenroom.quantization.headers import SINGLE_FILE
 class Step:
     """Tensors that a forward pass uses together: the embedding, one block, or the head with all the rest."""
 
-    tensors: tuple[str, ...]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
     block: int | None = None
 
 
@@ -24,37 +24,39 @@ class Shard:
     sources: tuple[str, ...]
 
     @property
-    def tensors(self) -> list[str]:
-        return [name for step in self.steps for name in step.tensors]
+    def writes(self) -> list[str]:
+        return [name for step in self.steps for name in step.writes]
 
 
-def embedding_among(names: list[str]) -> str:
+def embedding_among(names: Collection[str]) -> str | None:
     """Of tied weights, either one may be the one that was saved."""
-    return next(filter(families.is_embedding, names), None) or next(filter(families.is_head, names))
+    return next(filter(families.is_embedding, names), None) or next(filter(families.is_head, names), None)
 
 
-def head_among(names: list[str]) -> str:
+def head_among(names: Collection[str]) -> str | None:
     """As in transformers, a stored head wins over a config that ties it to the embedding."""
     return next(filter(families.is_head, names), None) or embedding_among(names)
 
 
-def plan_steps(names: list[str]) -> list[Step]:
+def plan_steps(names: Collection[str]) -> list[Step]:
+    """An embedding that is also the head is written last, so that no output is needed after its own step."""
     embedding = embedding_among(names)
+    assert embedding
+    early = () if embedding == head_among(names) else (embedding,)
     blocks: defaultdict[int | None, list[str]] = defaultdict(list)
-    for name in sorted(set(names) - {embedding}):
+    for name in sorted(set(names) - set(early)):
         blocks[families.block_of(name)].append(name)
-    rest = blocks.pop(None, [])
-    numbers = sorted(number for number in blocks if number is not None)
-    return [Step((embedding,)), *(Step(tuple(blocks[n]), n) for n in numbers), Step(tuple(rest))]
+    numbers = [*sorted(number for number in blocks if number is not None), None]
+    return [Step((embedding,), early), *(Step(tuple(blocks[n]), tuple(blocks[n]), n) for n in numbers)]
 
 
 def plan_shards(weight_map: Mapping[str, str]) -> list[Shard]:
     """A new shard starts with each step that needs a new source file, so the last one can go on its way."""
-    runs: list[list[Step]] = []
+    runs: list[list[Step]] = [[]]
     seen: set[str] = set()
-    for step in plan_steps(list(weight_map)):
-        files = {weight_map[name] for name in step.tensors}
-        if files - seen:
+    for step in plan_steps(weight_map):
+        files = {weight_map[name] for name in step.reads}
+        if files - seen and any(earlier.writes for earlier in runs[-1]):
             runs.append([])
         seen |= files
         runs[-1].append(step)
@@ -62,11 +64,7 @@ def plan_shards(weight_map: Mapping[str, str]) -> list[Shard]:
         Shard(
             SINGLE_FILE if len(runs) == 1 else f"model-{number:05}-of-{len(runs):05}.safetensors",
             tuple(steps),
-            tuple(dict.fromkeys(weight_map[name] for step in steps for name in step.tensors)),
+            tuple(dict.fromkeys(weight_map[name] for step in steps for name in step.reads)),
         )
         for number, steps in enumerate(runs, start=1)
     ]
-
-
-def index_json(weight_map: Mapping[str, str], total_bytes: int) -> str:
-    return json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2) + "\n"

@@ -1,9 +1,10 @@
-"""Threads that each read, compute and write a piece of their own, so that the three overlap."""
+"""Spreading pieces of work over CPU cores or CUDA streams."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from greenroom.errors import GreenroomError
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MAX_GPU_STREAMS = 8
+_MAX_STREAMS = 8
 
 
 def piece_elements(device: torch.device) -> int:
@@ -21,39 +22,18 @@ def piece_elements(device: torch.device) -> int:
     return 1 << 24 if device.type == "cuda" else 1 << 18
 
 
-def in_parallel(work: Callable[[T], R], pieces: Sequence[T], device: torch.device) -> list[R]:
-    """Each thread has one core, or one CUDA stream. So no result depends on the number of threads."""
-    cores = torch.get_num_threads()
-    pending = iter(enumerate(pieces))
-    results: dict[int, R] = {}
-    stop = threading.Event()
+def across_cores(work: Callable[[T], R], pieces: Sequence[T], device: torch.device) -> list[R]:
+    """Cores do more with a piece each than by sharing every small operation. A GPU takes them in turn."""
+    if device.type != "cpu":
+        return [work(piece) for piece in pieces]
+    return _in_threads(work, pieces, [None] * torch.get_num_threads())
 
-    def drain() -> None:
-        torch.get_num_threads()  # A thread's first call resets its count, so that has to come first.
-        torch.set_num_threads(1)
-        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        try:
-            with torch.inference_mode(), torch.cuda.stream(stream):
-                while not stop.is_set() and (piece := next(pending, None)):
-                    results[piece[0]] = work(piece[1])
-        finally:
-            stop.set()
-            if stream:
-                stream.synchronize()
 
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # The new streams may read what this one has yet to write.
-    threads = min(cores, _MAX_GPU_STREAMS) if device.type == "cuda" else cores
-    try:
-        with ThreadPoolExecutor(threads, thread_name_prefix="quantize") as pool:
-            try:
-                for future in [pool.submit(drain) for _ in range(min(threads, len(pieces)))]:
-                    future.result()
-            finally:
-                stop.set()
-    finally:
-        torch.set_num_threads(cores)
-    return [results[index] for index in range(len(pieces))]
+def across_streams(work: Callable[[T], R], pieces: Sequence[T], device: torch.device) -> list[R]:
+    """For work from file to file: on a GPU, one piece's copies overlap another's kernels."""
+    if device.type != "cuda":
+        return across_cores(work, pieces, device)
+    return _in_threads(work, pieces, _streams(device)[: torch.get_num_threads()])
 
 
 @contextmanager
@@ -65,3 +45,39 @@ def explaining_gpu_memory(device: torch.device) -> Iterator[None]:
             f"The GPU {device} ran out of memory. End other processes that use it, pick a larger one with "
             "--device cuda:N, give q4 less calibration text, or use --device cpu."
         ) from error
+
+
+@functools.cache
+def _streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """Always the same ones, because torch keeps freed memory for each stream."""
+    return [torch.cuda.Stream(device) for _ in range(_MAX_STREAMS)]
+
+
+def _in_threads(
+    work: Callable[[T], R], pieces: Sequence[T], streams: Sequence[torch.cuda.Stream | None]
+) -> list[R]:
+    cores = torch.get_num_threads()
+    streams = streams[: max(1, len(pieces))]
+    pending = iter(enumerate(pieces))
+    results: dict[int, R] = {}
+    failed = threading.Event()
+
+    def drain(stream: torch.cuda.Stream | None) -> None:
+        torch.get_num_threads()  # A thread's first call resets its count, so that has to come first.
+        torch.set_num_threads(cores // len(streams))
+        try:
+            with torch.inference_mode(), torch.cuda.stream(stream) if stream else nullcontext():
+                while not failed.is_set() and (piece := next(pending, None)):
+                    results[piece[0]] = work(piece[1])
+        except BaseException:
+            failed.set()
+            raise
+
+    pool = ThreadPoolExecutor(len(streams), thread_name_prefix="quantize")
+    try:
+        list(pool.map(drain, streams))
+    finally:
+        failed.set()  # After Ctrl-C, no further piece starts.
+        pool.shutdown()
+        torch.set_num_threads(cores)
+    return [results[index] for index in range(len(pieces))]

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from greenroom.quantization.chats import damage_chats, tokenize
+from greenroom.quantization.chats import damage_tokens
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
 from tests.support.tiny_models import make_chat_model
@@ -33,7 +33,7 @@ SETTINGS = {
 
 
 def damage_by_transformers(original, quantized):
-    sequences = tokenize(original, damage_chats(), 256)
+    sequences = damage_tokens(original)
     log_probabilities = []
     for folder in (original, quantized):
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
@@ -45,7 +45,7 @@ def damage_by_transformers(original, quantized):
     return (p.exp() * (p - q)).sum(-1).mean().item(), (p.argmax(-1) == q.argmax(-1)).float().mean().item()
 
 
-@pytest.mark.parametrize("profile", ["s0"])
+@pytest.mark.parametrize("profile", ["s0", "q4", "fp8"])
 @pytest.mark.parametrize("family", SETTINGS)
 def test_transformers_loads_the_output_and_finds_the_damage_that_we_report(family, profile, tmp_path):
     settings = {"dtype": torch.float32, "shard_size": "150kB", "initializer_range": 0.1} | SETTINGS[family]
@@ -55,6 +55,7 @@ def test_transformers_loads_the_output_and_finds_the_damage_that_we_report(famil
 
     damage = measure_damage(source, tmp_path / "out", CPU)
     kl, agreement = damage_by_transformers(source, tmp_path / "out")
-    assert 0 < kl < 0.005
-    assert damage.kl == pytest.approx(kl, rel=0.02)
-    assert damage.top1_agreement == pytest.approx(agreement, abs=0.005)
+    assert 0 < kl < {"s0": 0.005, "q4": 0.2, "fp8": 0.05}[profile]
+    # Rounded activations turn the last bit of a sum into other codes, so fp8 agrees only on average.
+    assert damage.kl == pytest.approx(kl, rel=0.15 if profile == "fp8" else 0.01)
+    assert damage.top1_agreement == pytest.approx(agreement, abs=0.04 if profile == "fp8" else 0.005)
