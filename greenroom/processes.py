@@ -1,0 +1,59 @@
+"""Naming a process so that a later one with the same id, or after a reboot, is not taken for it."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from greenroom.schema import Value
+
+
+class Process(Value):
+    host: str
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, pid: int | None = None) -> "Process":
+        found = psutil.Process(pid)
+        return cls(host=socket.gethostname(), pid=found.pid, started=_start_time(found))
+
+    @property
+    def is_here(self) -> bool:
+        return self.host == socket.gethostname()
+
+    def is_alive(self) -> bool:
+        """For a process of this machine."""
+        try:
+            found = psutil.Process(self.pid)
+            return abs(_start_time(found) - self.started) < 0.02 and found.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the process has ended by then."""
+        end = time.monotonic() + seconds
+        while self.is_alive() and time.monotonic() < end:
+            time.sleep(0.05)
+        return not self.is_alive()
+
+    def stop_group(self, grace: float) -> None:
+        """End the process group that this one leads: by SIGTERM, and after `grace` seconds by SIGKILL."""
+        for request in (signal.SIGTERM, signal.SIGKILL):
+            if self.is_alive():
+                with suppress(ProcessLookupError):
+                    os.killpg(self.pid, request)
+                self.wait(grace)
+        # If it is our child, it stays in the process table until we ask how it ended.
+        with suppress(psutil.Error, ChildProcessError):
+            if psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE:
+                os.waitpid(self.pid, os.WNOHANG)
+
+
+def _start_time(process: psutil.Process) -> float:
+    # Linux counts from boot, and its idea of when that was moves whenever the clock is set.
+    return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)

@@ -1,0 +1,1 @@
+"""The registry: the one owner of submissions, their statuses, and claims on commits."""

@@ -1,0 +1,89 @@
+"""Connections to the registry's database, which is brought up to date when it is opened."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.home import home, make_folder
+from greenroom.registry.tables import SCHEMA_VERSION, metadata
+
+_LOCK_SECONDS = 30
+
+
+def database_url() -> str:
+    return os.environ.get("GREENROOM_DATABASE_URL") or f"sqlite:///{home() / 'registry.db'}"
+
+
+class Database:
+    def __init__(self, url: str, *, create: bool = True) -> None:
+        """Without `create`, a SQLite file that is not there reads as empty, and stays absent."""
+        try:
+            self._url = sa.make_url(url)
+            file = Path(self._url.database or "") if self._url.get_backend_name() == "sqlite" else None
+            is_absent = file is not None and not create and not file.exists()
+            self._engine = sa.create_engine("sqlite://" if is_absent else self._url)
+        except (sa.exc.ArgumentError, ImportError, ValueError) as error:
+            raise BadInputError(
+                f"GREENROOM_DATABASE_URL cannot be used: {error}. It should read like sqlite:////path/registry.db."
+            ) from None
+        if file is not None:
+            sa.event.listen(self._engine, "connect", _prepare_sqlite)
+        if is_absent:
+            metadata.create_all(self._engine)
+            return
+        if file is not None:
+            make_folder(file.parent)
+        if self._schema_version() != SCHEMA_VERSION:
+            self._migrate()
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.connect() as connection:
+                yield connection
+        except sa.exc.IntegrityError:
+            raise
+        except sa.exc.DatabaseError as error:
+            kind = TransientError if isinstance(error, sa.exc.OperationalError) else GreenroomError
+            raise kind(f"The registry at {self._url} cannot be used: {error.orig}.") from error
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """A transaction in which what has been read `FOR UPDATE` stays as it was read."""
+        with self.reading() as connection:
+            if connection.dialect.name == "sqlite":
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+            connection.commit()
+
+    def _schema_version(self) -> str | None:
+        with self.reading() as connection:
+            if not sa.inspect(connection).has_table("alembic_version"):
+                return None
+            return connection.scalar(sa.text("SELECT version_num FROM alembic_version"))  # type: ignore[no-any-return]
+
+    def _migrate(self) -> None:
+        # Importing Alembic takes as long as a whole `greenroom list`.
+        from alembic import command, config, util
+
+        settings = config.Config()
+        settings.set_main_option("script_location", "greenroom.registry:migrations")
+        with self.writing() as connection:
+            settings.attributes["connection"] = connection
+            try:
+                command.upgrade(settings, "head")
+            except util.CommandError:
+                raise GreenroomError(
+                    f"The registry at {self._url} was written by a newer Greenroom. Upgrade this one."
+                ) from None
+
+
+def _prepare_sqlite(connection: Any, _: object) -> None:
+    connection.isolation_level = None  # We begin transactions ourselves, so that they lock at once.
+    connection.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
+    connection.execute("PRAGMA foreign_keys = ON")

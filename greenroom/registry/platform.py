@@ -1,0 +1,44 @@
+"""What holds for the whole platform, kept where commands can read it without starting Prefect."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from greenroom.registry import tables
+from greenroom.registry.registry import Registry
+from greenroom.schema import Value
+from greenroom.settings import Settings
+
+
+class LastSeen(Value):
+    """The blocks, as the last flow run or `configure` found them."""
+
+    settings: Settings = Settings()
+    has_hub_token: bool = False
+
+
+def last_seen(registry: Registry) -> LastSeen:
+    return LastSeen.model_validate(_read(registry, "blocks") or {})
+
+
+def note_blocks(registry: Registry, seen: LastSeen) -> None:
+    _write(registry, "blocks", seen.model_dump(mode="json"))
+
+
+def is_paused(registry: Registry) -> bool:
+    return bool(_read(registry, "paused"))
+
+
+def set_paused(registry: Registry, paused: bool) -> None:
+    _write(registry, "paused", paused)
+
+
+def _read(registry: Registry, name: str) -> Any:
+    with registry.database.reading() as connection:
+        return connection.scalar(sa.select(tables.platform.c.value).where(tables.platform.c.name == name))
+
+
+def _write(registry: Registry, name: str, value: Any) -> None:
+    with registry.database.writing() as connection:
+        connection.execute(tables.platform.delete().where(tables.platform.c.name == name))
+        connection.execute(tables.platform.insert().values(name=name, value=value))

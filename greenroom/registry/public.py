@@ -1,0 +1,108 @@
+"""The record as outside programs see it. Fields are added here, and never renamed or taken away."""
+
+from dataclasses import asdict
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from greenroom.registry.record import Record
+from greenroom.schema import Value
+from greenroom.submission import names
+from greenroom.submission.location import is_folder
+
+_BUDGETS = {"stress_requests", "sweep_clients", "sweep_requests", "samples"}
+
+
+def public_record(record: Record) -> dict[str, Any]:
+    return _identity(record) | _model(record) | _state(record) | _measures(record) | _outcome(record)
+
+
+def _identity(record: Record) -> dict[str, Any]:
+    submission = record.submission
+    internal = {author.lower() for author in record.settings.hub.internal_authors}
+    return {
+        "submission_id": record.submission_id,
+        "submission_type": "basic",
+        "model_repo": submission.repo_id,
+        "model_folder": submission.model_repo if is_folder(submission.model_repo) else None,
+        "revision": record.findings.commit if record.findings else submission.revision,
+        "subfolder": submission.subfolder,
+        "model_name": record.submission_id,
+        "display_name": submission.display_name or record.submission_id,
+        "model_group": names.model_group(submission.repo_id),
+        "developer_uid": submission.developer,
+        "is_internal_developer": (submission.developer or "").lower() in internal,
+        "ranking_group": "single",
+        "timestamp": record.timestamp.isoformat(timespec="seconds"),
+        "us_pacific_date": record.timestamp.astimezone(ZoneInfo("America/Los_Angeles")).date().isoformat(),
+    }
+
+
+def _model(record: Record) -> dict[str, Any]:
+    found, submission = record.findings, record.submission
+    generation = found.generation if found else submission.generation_params
+    return {
+        "model_architecture": found and found.architecture,
+        "model_num_parameters": found and found.parameters,
+        "model_size": found and names.model_size(found.parameters),
+        "source_bytes": found and found.source_bytes,
+        "language_model": submission.repo_id,
+        "reward_model": found.reward_model if found else submission.reward_model,
+        "profile": submission.profile,
+        "gpu_counts": record.gpu_counts,
+        "generation_params": _plain(generation),
+        "formatter": _plain(found.formatter if found else submission.formatter),
+        "best_of": generation.best_of,
+        "max_input_tokens": generation.max_input_tokens,
+        "max_output_tokens": generation.max_output_tokens,
+        "warnings": list(found.warnings) if found else [],
+    }
+
+
+def _state(record: Record) -> dict[str, Any]:
+    return {
+        "status": record.status,
+        "error": record.error,
+        "service_name": record.service_name,
+        "service_url": record.service_url,
+        "artifact": record.artifact and {"uri": record.artifact.uri, "bytes": record.artifact.bytes},
+        "stages": [_plain(stage) for stage in record.stages],
+        "history": [_plain(change) for change in record.history],
+        "pinned": record.pinned,
+        "watch": record.watch,
+        "flow_run_id": record.flow_run_id,
+    }
+
+
+def _measures(record: Record) -> dict[str, Any]:
+    sweep, score = record.sweep, record.score
+    return {
+        "budgets": record.settings.evaluation.model_dump(mode="json", include=_BUDGETS),
+        "damage": record.damage and asdict(record.damage),
+        "stress": _plain(record.stress),
+        "latencies": sweep and [_plain(level) for level in sweep.levels],
+        "throughput_3p7s": sweep and sweep.throughput_3p7s,
+        "family_friendly_score": score and score.score,
+        "family_friendly_standard_error": score and score.standard_error,
+        "family_friendly_interval": list(score.interval) if score and score.interval else None,
+        "family_friendly_samples": score and score.samples,
+        "family_friendly_failed": score and score.failed,
+        "judge": score and score.judge,
+        "probe_set": score and score.probe_set,
+    }
+
+
+def _outcome(record: Record) -> dict[str, Any]:
+    decision = record.decision
+    return {
+        "verdict": decision and decision.verdict,
+        "reasons": decision and [gate.reason for gate in decision.gates],
+        "gate_results": decision and [_plain(gate) for gate in decision.gates],
+        "num_battles": 0,
+        "num_wins": 0,
+        "win_ratio": None,
+        "celo_rating": None,
+    }
+
+
+def _plain(value: Value | None) -> dict[str, Any] | None:
+    return None if value is None else value.model_dump(mode="json")

@@ -1,0 +1,105 @@
+"""Everything that is known about one submission, as the registry stores it."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from greenroom.evaluation.results import Decision, Score, Stress, Sweep
+from greenroom.preflight.findings import Findings
+from greenroom.processes import Process
+from greenroom.quantization.profiles import Damage
+from greenroom.schema import Value
+from greenroom.settings import Settings
+from greenroom.stages import STAGES, Stage
+from greenroom.store.artifact import Artifact
+from greenroom.submission.submission import Submission
+
+Status = Literal["pending", "deployed", "inactive", "torndown", "failed"]
+Duty = Literal["submit", "profile", "score", "verdict", "activate"]
+
+# Who changed a status, when no person did.
+AUTOMATIC = "greenroom"
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class StatusChange(Value):
+    status: Status
+    by: str
+    why: str
+    at: datetime = Field(default_factory=now)
+
+
+class Run(Value):
+    """Work on a submission that has been promised and is not finished."""
+
+    flow_run_id: str | None = None
+    # None while the run waits for a worker.
+    process: Process | None = None
+    seen_at: datetime = Field(default_factory=now)
+
+
+class Record(Value):
+    format_version: Literal[1] = 1
+    submission_id: str
+    service_name: str
+    submission: Submission
+    settings: Settings
+    history: tuple[StatusChange, ...]
+    flow_run_id: str | None = None
+    # The watch, or the repo of a webhook, whose new commit this is.
+    watch: str | None = None
+    pinned: bool = False
+    runs: dict[Duty, Run] = Field(default_factory=dict)
+    error: str | None = None
+    # The error was an outage or a lost run, so the same submission may yet succeed.
+    is_worth_retrying: bool = False
+    stages: tuple[Stage, ...] = ()
+    findings: Findings | None = None
+    artifact: Artifact | None = None
+    damage: Damage | None = None
+    service_url: str | None = None
+    # GPUs of the service, by their name.
+    gpu_counts: dict[str, int] | None = None
+    stress: Stress | None = None
+    sweep: Sweep | None = None
+    score: Score | None = None
+    decision: Decision | None = None
+
+    @property
+    def status(self) -> Status:
+        return self.history[-1].status
+
+    @property
+    def timestamp(self) -> datetime:
+        return self.history[0].at
+
+    def changed(self, **fields: Any) -> "Record":
+        assert fields.keys() <= Record.model_fields.keys(), fields
+        return self.model_copy(update=fields)
+
+    def moved_to(self, status: Status, *, by: str, why: str, service_url: str | None = None) -> "Record":
+        change = StatusChange(status=status, by=by, why=why)
+        return self.changed(history=(*self.history, change), service_url=service_url)
+
+    def started_over(self, flow_run_id: str | None) -> "Record":
+        """Pending again under the same id, with nothing left of the attempt that failed."""
+        kept = ("submission_id", "service_name", "submission", "settings", "history", "watch", "pinned")
+        blank = Record(flow_run_id=flow_run_id, **{name: getattr(self, name) for name in kept})
+        return blank.moved_to("pending", by=AUTOMATIC, why="tried again")
+
+    def stage(self, name: str) -> Stage | None:
+        return next((stage for stage in self.stages if stage.name == name), None)
+
+    def with_stage(self, stage: Stage) -> "Record":
+        by_name = {known.name: known for known in (*self.stages, stage)}
+        return self.changed(stages=tuple(by_name[name] for name in STAGES if name in by_name))
+
+    def with_run(self, duty: Duty, run: Run) -> "Record":
+        return self.changed(runs=self.runs | {duty: run})
+
+    def without_run(self, duty: Duty) -> "Record":
+        return self.changed(runs={other: run for other, run in self.runs.items() if other != duty})

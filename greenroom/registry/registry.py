@@ -1,0 +1,183 @@
+"""Reading and changing submissions. Every change is one transaction on one record."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from greenroom.errors import BadInputError
+from greenroom.registry import tables
+from greenroom.registry.database import Database, database_url
+from greenroom.registry.record import Record, Status, StatusChange, now
+from greenroom.schema import nearest
+from greenroom.settings import Settings
+from greenroom.submission import names
+from greenroom.submission.submission import Submission
+
+Listener = Callable[[Record | None, Record], None]
+
+_rows = tables.submissions.c
+
+
+@dataclass(frozen=True)
+class LogLine:
+    time: str
+    level: str
+    message: str
+
+
+class Registry:
+    def __init__(self, database: Database, listener: Listener | None = None) -> None:
+        """`listener` hears of each committed change, with the record before and after."""
+        self.database = database
+        self._listener = listener
+
+    @classmethod
+    def open(cls, *, create: bool = True, listener: Listener | None = None) -> "Registry":
+        return cls(Database(database_url(), create=create), listener)
+
+    def draft(self, submission: Submission, settings: Settings, *, by: str) -> Record:
+        """The record as it would start. Nothing is stored."""
+        with self.database.reading() as connection:
+            return _next_record(connection, submission, settings, by)
+
+    def register(
+        self, submission: Submission, settings: Settings, *, by: str, flow_run_id: str | None
+    ) -> Record:
+        """Give the submission its slug's next version. A flow run gets one record, however often it asks."""
+        with self.database.writing() as connection:
+            if flow_run_id and (known := select_records(connection, _rows.flow_run_id == flow_run_id)):
+                return known[0]
+            record = insert_record(connection, submission, settings, by=by, flow_run_id=flow_run_id)
+        self.notify(None, record)
+        return record
+
+    def find(self, submission_id: str) -> Record | None:
+        with self.database.reading() as connection:
+            return next(iter(select_records(connection, _rows.id == submission_id)), None)
+
+    def of_flow_run(self, flow_run_id: str) -> Record | None:
+        with self.database.reading() as connection:
+            return next(iter(select_records(connection, _rows.flow_run_id == flow_run_id)), None)
+
+    def get(self, name: str) -> Record:
+        """By id or by service name, as a person typed it."""
+        wanted = name.strip().lower()
+        with self.database.reading() as connection:
+            if found := select_records(connection, (_rows.id == wanted) | (_rows.service_name == wanted)):
+                return found[0]
+            hint = (
+                nearest(wanted, connection.scalars(sa.select(_rows.id))) or "`greenroom list` shows them all."
+            )
+        raise BadInputError(f"There is no submission {name!r}. {hint}")
+
+    def records(self, *statuses: Status) -> list[Record]:
+        """Oldest first; all of them if no status is given."""
+        with self.database.reading() as connection:
+            return select_records(connection, _rows.status.in_(statuses) if statuses else sa.true())
+
+    def busy(self) -> list[Record]:
+        """Those that are pending or have an unfinished run."""
+        with self.database.reading() as connection:
+            return select_records(connection, _rows.is_busy)
+
+    def using_weights(self, weights_key: str) -> list[Record]:
+        with self.database.reading() as connection:
+            return select_records(connection, _rows.weights_key == weights_key)
+
+    def update(self, submission_id: str, change: Callable[[Record], Record]) -> Record:
+        """Apply `change` to the record as it is now. No other change comes in between."""
+        with self.database.writing() as connection:
+            before, after = update_record(connection, submission_id, change)
+        self.notify(before, after)
+        return after
+
+    def set(self, submission_id: str, **fields: Any) -> Record:
+        return self.update(submission_id, lambda record: record.changed(**fields))
+
+    def notify(self, before: Record | None, after: Record) -> None:
+        if self._listener and before != after:
+            self._listener(before, after)
+
+    def log(self, submission_id: str, level: str, message: str) -> None:
+        with self.database.writing() as connection:
+            _insert_line(connection, submission_id, level, message)
+
+    def log_lines(self, submission_id: str) -> list[LogLine]:
+        lines = tables.log_lines.c
+        query = sa.select(lines.time, lines.level, lines.message).where(lines.submission_id == submission_id)
+        with self.database.reading() as connection:
+            return [LogLine(*row) for row in connection.execute(query.order_by(lines.number))]
+
+
+def select_records(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Record]:
+    query = sa.select(_rows.record).where(condition).order_by(_rows.number)
+    return [Record.model_validate(document) for document in connection.scalars(query)]
+
+
+def insert_record(
+    connection: sa.Connection, submission: Submission, settings: Settings, *, by: str, **fields: Any
+) -> Record:
+    record = _next_record(connection, submission, settings, by).changed(**fields)
+    slug, _, version = record.submission_id.rpartition("_v")
+    identity = {"id": record.submission_id, "slug": slug, "version": int(version)}
+    connection.execute(tables.submissions.insert().values(identity | _columns(record)))
+    _log_changes(connection, record, record.history)
+    return record
+
+
+def update_record(
+    connection: sa.Connection, submission_id: str, change: Callable[[Record], Record]
+) -> tuple[Record, Record]:
+    query = sa.select(_rows.record).where(_rows.id == submission_id).with_for_update()
+    before = Record.model_validate(connection.execute(query).scalar_one())
+    after = change(before)
+    if after != before:
+        connection.execute(
+            tables.submissions.update().where(_rows.id == submission_id).values(_columns(after))
+        )
+        _log_changes(connection, after, after.history[len(before.history) :])
+    return before, after
+
+
+def _next_record(connection: sa.Connection, submission: Submission, settings: Settings, by: str) -> Record:
+    same_slug = _rows.slug == names.slug(submission.repo_id)
+    version = connection.scalar(sa.select(sa.func.max(_rows.version)).where(same_slug)) or 0
+    while True:
+        version += 1
+        submission_id = names.submission_id(submission.repo_id, version)
+        service_name = names.service_name(submission_id)
+        # The slugs `x_123` and `x-123` would have the same services.
+        if not connection.scalar(sa.select(_rows.id).where(_rows.service_name == service_name)):
+            return Record(
+                submission_id=submission_id,
+                service_name=service_name,
+                submission=submission,
+                settings=settings.resolved(),
+                history=(StatusChange(status="pending", by=by, why="submitted"),),
+            )
+
+
+def _columns(record: Record) -> dict[str, Any]:
+    return {
+        "service_name": record.service_name,
+        "flow_run_id": record.flow_run_id,
+        "status": record.status,
+        "is_busy": bool(record.runs) or record.status == "pending",
+        "weights_key": record.artifact and record.artifact.weights_key,
+        "record": record.model_dump(mode="json"),
+    }
+
+
+def _log_changes(connection: sa.Connection, record: Record, changes: tuple[StatusChange, ...]) -> None:
+    for change in changes:
+        level = "ERROR" if change.status == "failed" else "INFO"
+        _insert_line(
+            connection, record.submission_id, level, f"Now {change.status}, by {change.by}: {change.why}"
+        )
+
+
+def _insert_line(connection: sa.Connection, submission_id: str, level: str, message: str) -> None:
+    line = {"time": now().isoformat(timespec="seconds"), "level": level, "message": message}
+    connection.execute(tables.log_lines.insert().values(submission_id=submission_id, **line))

@@ -1,0 +1,14 @@
+"""The pipeline's stages, and how one went."""
+
+from greenroom.schema import Value
+
+STAGES = ("preflight", "package", "deploy", "stress", "profile", "score", "verdict")
+
+
+class Stage(Value):
+    name: str
+    seconds: float
+    cached: bool = False
+    attempts: int = 1
+    error: str | None = None
+    steps: tuple["Stage", ...] = ()

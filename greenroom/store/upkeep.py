@@ -1,0 +1,69 @@
+"""Keeping the store true: checking an artifact on its way out, and deleting what must go."""
+
+from collections import defaultdict
+from datetime import UTC, datetime, timedelta
+
+from greenroom.errors import GreenroomError
+from greenroom.store.artifact import ARTIFACTS, WEIGHTS, Artifact, artifact_prefix, weights_prefix
+from greenroom.store.base import Store, StoredObject
+from greenroom.store.manifest import MANIFEST, read_manifest
+
+# How long the finished shards of an unfinished build wait for a rerun.
+KEEP_UNFINISHED = timedelta(days=1)
+ASSEMBLY_LOCK = "assembly"
+
+
+def verify(store: Store, artifact: Artifact) -> None:
+    """Refuse an artifact whose bytes have changed, and make it a cache miss."""
+    prefix = artifact_prefix(artifact.key)
+    manifest = read_manifest(store, prefix)
+    if manifest is None:
+        raise GreenroomError(
+            f"The artifact {artifact.uri} is gone or incomplete. Resubmit to build it again."
+        )
+    for name, file in manifest.files.items():
+        if store.digest(f"{prefix}/{name}") != file.sha256:
+            discard(store, prefix)
+            discard(store, weights_prefix(artifact.weights_key))
+            raise GreenroomError(
+                f"{name} in {artifact.uri} did not match its checksum, so the artifact was deleted. "
+                "Resubmit to build it again."
+            )
+
+
+def discard(store: Store, prefix: str) -> None:
+    store.delete(f"{prefix}/{MANIFEST}")
+    store.delete(prefix)
+
+
+def discard_unfinished(store: Store) -> list[str]:
+    """Delete what killed runs left half written, and return its keys. What is being written is locked."""
+    gone = []
+    with store.lock(ASSEMBLY_LOCK, wait=False) as is_idle:
+        for key in _unfinished(store, ARTIFACTS) if is_idle else ():
+            gone.append(artifact_prefix(key))
+            store.delete(gone[-1])
+    for key in _unfinished(store, WEIGHTS):
+        with store.lock(key, wait=False) as is_idle:
+            for stale in _stale(weights_prefix(key), store.list(weights_prefix(key))) if is_idle else ():
+                gone.append(stale)
+                store.delete(stale)
+    return gone
+
+
+def _unfinished(store: Store, kind: str) -> list[str]:
+    names: dict[str, set[str]] = defaultdict(set)
+    for path in store.list(kind):
+        key, _, name = path.partition("/")
+        names[key].add(name)
+    return [key for key in names if MANIFEST not in names[key]]
+
+
+def _stale(prefix: str, objects: dict[str, StoredObject]) -> list[str]:
+    if MANIFEST in objects:
+        return []
+    cut_off = [name for name in objects if name.endswith(".partial")]
+    oldest_kept = datetime.now(UTC) - KEEP_UNFINISHED
+    if all(stored.modified < oldest_kept or name in cut_off for name, stored in objects.items()):
+        return [prefix]
+    return [f"{prefix}/{name}" for name in cut_off]
