@@ -1,1 +1,8 @@
 """Prefect blocks: settings and credentials, each building one library object."""
+
+from greenroom.blocks.evaluation import EvaluationBlock
+from greenroom.blocks.hub import HubBlock
+from greenroom.blocks.store import StoreBlock
+from greenroom.blocks.target import TargetBlock
+
+__all__ = ["EvaluationBlock", "HubBlock", "StoreBlock", "TargetBlock"]

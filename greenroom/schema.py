@@ -1,7 +1,7 @@
 """Base classes of our pydantic models, and validation errors put in words for people."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -26,7 +26,7 @@ class Typed(Value):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
+        if not isinstance(data, dict) or cls.model_config["extra"] != "forbid":
             return data
         folded: dict[str, Any] = {}
         for key, value in data.items():
@@ -44,11 +44,13 @@ def folded_key(key: object) -> str:
     return str(key).strip().lower().replace("-", "_").replace(" ", "_")
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    choices = list(known)
-    if nearest := difflib.get_close_matches(word, choices, n=1):
-        return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(choices)}."
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f"Did you mean {matches[0]!r}?" if matches else None
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    return nearest(word, known) or f"Choose from: {', '.join(known)}."
 
 
 def parse(model: type[M], data: object, what: str) -> M:

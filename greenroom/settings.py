@@ -18,6 +18,7 @@ class Settings(Typed):
     target: TargetSettings = Field(default_factory=TargetSettings)
     evaluation: EvaluationPolicy = Field(default_factory=EvaluationPolicy)
 
-    @property
-    def store_folder(self) -> Path:
-        return home() / Path(self.store.path or "store").expanduser()
+    def resolved(self) -> "Settings":
+        """The same, with nothing left that depends on GREENROOM_HOME."""
+        folder = home() / Path(self.store.path or "store").expanduser()
+        return self.model_copy(update={"store": self.store.model_copy(update={"path": str(folder)})})

@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 
+from tests.support.hub import StandInHub
 from tests.support.requirements import shared_data
 
 # Prefect and boto3 read these at import, so they are set before any test module loads.
@@ -59,3 +60,36 @@ def tiny_judge(tmp_path_factory):
 
     labels = ("contradiction", "neutral", "entailment")
     return make_classifier(tmp_path_factory.mktemp("models") / "tiny-judge", labels, bias=[20, 0, -20])
+
+
+@pytest.fixture(scope="session")
+def hub_server():
+    with StandInHub() as server:
+        yield server
+
+
+@pytest.fixture
+def hub(hub_server, monkeypatch, tmp_path):
+    """The stand-in Hub, with this process's Hub client pointed at it."""
+    from huggingface_hub import constants
+
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub_server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", hub_server.url)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    yield hub_server
+    hub_server.heal()
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("GREENROOM_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def registry(home):
+    from greenroom.registry.registry import Registry
+
+    return Registry.open()

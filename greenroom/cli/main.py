@@ -6,6 +6,7 @@ import sys
 
 import click
 
+from greenroom.cli.console import print_text
 from greenroom.errors import GreenroomError
 
 # Summaries stand here so that `--help` imports none of the verbs.
@@ -14,6 +15,21 @@ _VERBS = {
     "check": "Run preflight alone; store nothing.",
     "quantize": "Run the quantizer alone.",
     "serve": "Serve a model folder in the foreground.",
+    "list": "List the submissions.",
+    "show": "Show one submission.",
+    "logs": "Print a submission's log.",
+    "chat": "Talk to a deployed submission.",
+    "resubmit": "Submit the same commit and settings again.",
+    "deactivate": "Stop a service; keep its artifact.",
+    "activate": "Start an inactive submission's service.",
+    "teardown": "Stop a service and delete its artifact.",
+    "pin": "Keep a submission live when room is made.",
+    "unpin": "Undo pin.",
+    "up": "Run Prefect with its UI, a worker and the gateway.",
+    "configure": "Save the platform's blocks from a file.",
+    "watch": "Submit each new commit of a repo: add, list, remove.",
+    "pause": "Stop triggers and automatic changes.",
+    "resume": "Undo pause, and catch up.",
 }
 _INTERRUPTED = 130
 
@@ -54,6 +70,6 @@ def main() -> None:
         click.echo("Interrupted.", err=True)
         status = _INTERRUPTED
     except GreenroomError as error:
-        click.echo(f"error: {error}", err=True)
+        print_text(f"error: {error}", err=True)
         status = error.exit_status
     sys.exit(status)

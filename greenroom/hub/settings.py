@@ -13,3 +13,6 @@ class HubSettings(Typed):
         None, description="The namespace of your own mirrors of models. Commits there never trigger a run."
     )
     preflight_deadline: float = Field(120, gt=0, description="Seconds for one attempt at preflight.")
+
+    def is_mirror(self, repo: str) -> bool:
+        return repo.partition("/")[0].lower() == (self.mirror_namespace or "").lower()

@@ -1,7 +1,6 @@
 """A submission: the model, and every setting that its developer may choose."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -29,12 +28,12 @@ class Submission(Typed):
     gates: Gates = Field(default_factory=Gates)
 
     @classmethod
-    def from_typed(cls, typed: Mapping[str, Any], what: str = "The submission", base: Path = Path()) -> Self:
+    def from_typed(cls, typed: Mapping[str, Any], what: str = "The submission") -> Self:
         """Check what a person gave. Empty values take their defaults, and folders become absolute paths."""
         values = {key: value for key, value in typed.items() if value not in (None, "")}
         for key in ("model_repo", "reward_model"):
             if isinstance(values.get(key), str):
-                values[key] = location.anchored(values[key], base)
+                values[key] = location.anchored(values[key])
         # A URL is split first, so that its revision and subfolder are checked like any other.
         draft = parse(cls, values, what)
         return parse(cls, _with_url_parts(draft, values["model_repo"]), what)

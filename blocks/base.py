@@ -1,0 +1,40 @@
+"""What Greenroom's blocks have in common: each builds one section of the library's settings."""
+
+from typing import Self, TypeVar
+
+from prefect.blocks.core import Block
+from prefect.exceptions import ObjectNotFound
+from pydantic import ConfigDict
+
+from greenroom.errors import BadInputError
+from greenroom.schema import Typed, parse
+
+S = TypeVar("S", bound=Typed)
+
+BLOCK_NAME = "default"
+
+# A block takes its fields from the library's settings, but Prefect needs to write to it and add keys.
+EDITABLE = ConfigDict(frozen=False, extra="allow", defer_build=False)
+
+
+class SettingsBlock(Block):
+    @classmethod
+    def saved_or_default(cls) -> Self:
+        try:
+            return cls.load(BLOCK_NAME, _sync=True)  # type: ignore[call-arg,return-value]
+        except RuntimeError as error:
+            raise BadInputError(
+                f"The block {cls.get_block_type_slug()}/{BLOCK_NAME} cannot be used. Correct it in Prefect's UI, "
+                f"or save it again with `greenroom configure`. {error.__cause__ or error}"
+            ) from error
+        except ValueError as error:
+            if not isinstance(error.__cause__, ObjectNotFound):
+                raise
+            return cls()
+
+    def save_as_default(self) -> None:
+        self.save(BLOCK_NAME, overwrite=True, _sync=True)  # type: ignore[call-arg]
+
+    def _build(self, settings: type[S]) -> S:
+        values = {name: getattr(self, name) for name in settings.model_fields}
+        return parse(settings, values, f"The block {self.get_block_type_slug()}")

@@ -1,0 +1,64 @@
+"""The four blocks together: loading them for a run, and saving them from a platform file."""
+
+import os
+
+from prefect.blocks.system import Secret
+from pydantic import SecretStr
+
+from greenroom.blocks import EvaluationBlock, HubBlock, StoreBlock, TargetBlock
+from greenroom.blocks.base import SettingsBlock
+from greenroom.errors import BadInputError
+from greenroom.platform_file import PlatformFile
+from greenroom.registry.platform import LastSeen, note_blocks
+from greenroom.registry.registry import Registry
+from greenroom.settings import Settings
+
+_BLOCKS: dict[str, type[SettingsBlock]] = {
+    "hub": HubBlock,
+    "store": StoreBlock,
+    "target": TargetBlock,
+    "evaluation": EvaluationBlock,
+}
+
+
+def load_settings(registry: Registry) -> Settings:
+    """The saved blocks, or the defaults. The registry keeps a copy for commands that do not start Prefect."""
+    hub = load_hub()
+    settings = Settings(
+        hub=hub.settings(),
+        store=StoreBlock.saved_or_default().settings(),
+        target=TargetBlock.saved_or_default().settings(),
+        evaluation=EvaluationBlock.saved_or_default().settings(),
+    )
+    note_blocks(registry, LastSeen(settings=settings, has_hub_token=bool(hub.token)))
+    return settings
+
+
+def load_hub() -> HubBlock:
+    """Also puts the block's token where the Hub client, and every child process, looks for one."""
+    hub = HubBlock.saved_or_default()
+    if hub.token:
+        os.environ["HF_TOKEN"] = hub.token.get_secret_value()
+    return hub
+
+
+def register_block_types() -> None:
+    for block in _BLOCKS.values():
+        block.register_type_and_schema(_sync=True)  # type: ignore[call-arg]
+
+
+def save_blocks(file: PlatformFile) -> None:
+    """A section replaces its block, but for a token that it does not name. Other blocks stay as they are."""
+    token = _secret(file.token_secret) if file.token_secret else HubBlock.saved_or_default().token
+    for section in file.sections:
+        secrets = {"token": token} if section == "hub" else {}
+        _BLOCKS[section](**getattr(file.settings, section).model_dump(), **secrets).save_as_default()
+
+
+def _secret(name: str) -> SecretStr:
+    try:
+        return SecretStr(str(Secret.load(name, _sync=True).get()))  # type: ignore[call-arg,union-attr]
+    except ValueError:
+        raise BadInputError(
+            f"hub.token names the secret block {name!r}, which Prefect does not have. Create it in Prefect's UI."
+        ) from None

@@ -1,0 +1,125 @@
+"""The package stage, and the flow that runs it without deploying anything."""
+
+from contextlib import suppress
+from typing import Any
+
+from prefect import flow
+from prefect.exceptions import PrefectException
+
+from greenroom.blocks.platform import load_settings
+from greenroom.digests import key_of
+from greenroom.flows import stages
+from greenroom.flows.package_job import package_job
+from greenroom.flows.runtime import flow_runs
+from greenroom.flows.runtime.events import open_registry
+from greenroom.flows.runtime.logs import logging_to_run
+from greenroom.flows.runtime.retries import retried_task
+from greenroom.flows.runtime.slots import Slot
+from greenroom.flows.runtime.stage import stage
+from greenroom.lifecycle.artifacts import hold_artifact
+from greenroom.packaging import assembly, cache
+from greenroom.packaging.recipe import Recipe
+from greenroom.packaging.spec import JobSpec
+from greenroom.quantization.profiles import Profile
+from greenroom.registry.record import Record
+from greenroom.settings import Settings
+from greenroom.store.artifact import artifact_prefix
+from greenroom.store.factory import open_store
+from greenroom.submission.submission import Submission
+from greenroom.targets.factory import open_target
+
+
+@flow(flow_run_name="package {model_repo}")
+def package(
+    model_repo: str,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    profile: Profile = "s0",
+    refresh: bool = False,
+) -> str:
+    """Download, quantize and store a model, so that its submission later finds the work done.
+
+    Args:
+        model_repo: A Hub id (ORG/NAME), a Hub URL, or a folder on the worker's machine.
+        revision: A branch, tag or commit. Empty: the head of main.
+        subfolder: The model's folder inside the repo.
+        profile: How to quantize the weights.
+        refresh: Build the weights again even if the store has them.
+    """
+    typed = {"model_repo": model_repo, "revision": revision, "subfolder": subfolder, "profile": profile}
+    settings = load_settings(open_registry()).resolved()
+    with logging_to_run(), Slot(settings) as slot:
+        recipe = stages.preflight(Submission.from_typed(typed), settings)
+        slot.take()
+        recipe, _ = _package(f"package-{flow_runs.current().id}", recipe, settings, refresh)
+    return open_store(settings).uri(artifact_prefix(recipe.artifact_key))
+
+
+def package_submission(record: Record, recipe: Recipe, refresh: bool) -> None:
+    registry = open_registry()
+    recipe, has_built = _package(record.submission_id, recipe, record.settings, refresh)
+    hold_artifact(registry, record, recipe)
+    weights = cache.stored_weights(recipe, open_store(record.settings))
+    steps = weights.steps if weights and has_built else ()
+
+    def with_steps(latest: Record) -> Record:
+        ended = latest.stage("package")
+        assert ended
+        attempts = max([ended.attempts, *(step.attempts for step in steps)])
+        details = {"cached": not has_built, "steps": steps, "attempts": attempts}
+        return latest.with_stage(ended.model_copy(update=details))
+
+    registry.update(record.submission_id, with_steps)
+
+
+def _package(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> tuple[Recipe, bool]:
+    """The recipe with every digest known, and whether weights had to be built."""
+    store = open_store(settings)
+    recipe = cache.identified(recipe, store)
+    # A result that Prefect remembers is a miss once its artifact has been deleted.
+    is_miss = refresh or cache.stored_artifact(recipe, store) is None
+    state = build_artifact.with_options(refresh_cache=is_miss)(
+        owner, recipe, settings, refresh, return_state=True
+    )
+    has_built = state.result() and state.name != "Cached"
+    return cache.identified(recipe, store), bool(has_built)
+
+
+def _cache_key(context: object, parameters: dict[str, Any]) -> str:
+    recipe: Recipe = parameters["recipe"]
+    source = recipe.source
+    content = (
+        recipe.artifact_key if source.commit is None else (source.location, source.commit, source.subfolder)
+    )
+    return f"greenroom-package-{key_of(content, recipe.profile, parameters['settings'].store.model_dump())}"
+
+
+# The job's own tasks are retried, each by itself.
+@stage(
+    "package",
+    retries=0,
+    cache_policy=None,
+    cache_key_fn=_cache_key,
+    persist_result=True,
+    result_serializer="json",
+)
+def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> bool:
+    store, has_built = open_store(settings), False
+    if refresh or cache.stored_weights(recipe, store) is None:
+        run_id = flow_runs.create_subflow_run(package_job, f"{owner} package")
+        spec = JobSpec(owner=owner, recipe=recipe, settings=settings, refresh=refresh, flow_run_id=run_id)
+        try:
+            open_target(settings).run_job(spec)
+        except BaseException:
+            with suppress(PrefectException):
+                flow_runs.mark_crashed(run_id, "The job was stopped.")
+            raise
+        recipe, has_built = cache.identified(recipe, store), True
+    if has_built or cache.stored_artifact(recipe, store) is None:
+        assemble(recipe, settings)
+    return has_built
+
+
+@retried_task("assemble")
+def assemble(recipe: Recipe, settings: Settings) -> None:
+    assembly.assemble(recipe, open_store(settings))

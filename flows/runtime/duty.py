@@ -1,0 +1,42 @@
+"""A flow run's time with a submission: however it ends, the record is true and nothing is left behind."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefect.exceptions import TerminationSignal
+
+from greenroom.errors import TransientError, describe
+from greenroom.flows import stages
+from greenroom.flows.runtime import flow_runs
+from greenroom.flows.runtime.events import open_registry
+from greenroom.flows.runtime.logs import logging_to_run
+from greenroom.lifecycle import runs
+from greenroom.registry.record import Duty, Record
+
+
+@contextmanager
+def on_duty(submission_id: str, duty: Duty) -> Iterator[Record]:
+    """The last of a submission's runs to end writes the verdict, also if it failed."""
+    registry = open_registry()
+    submission_id = registry.get(submission_id).submission_id
+    record = runs.begin(registry, submission_id, duty, str(flow_runs.current().id))
+    with logging_to_run(submission_id), runs.heartbeat(registry, submission_id, duty):
+        try:
+            flow_runs.label(record, submission_id if duty == "submit" else f"{submission_id} {duty}")
+            yield record
+        except BaseException as error:
+            runs.abort(
+                registry, submission_id, duty, _cause(error), may_pass=isinstance(error, TransientError)
+            )
+            raise
+        finally:
+            if runs.end(registry, submission_id, duty):
+                stages.verdict(submission_id)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "The run was interrupted (Ctrl-C)."
+    if isinstance(error, TerminationSignal):
+        return "The run was cancelled (SIGTERM)."
+    return describe(error)

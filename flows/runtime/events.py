@@ -1,0 +1,53 @@
+"""The `greenroom.*` events, for Prefect's automations."""
+
+import functools
+
+from prefect.events import emit_event
+
+from greenroom.registry.database import Database, database_url
+from greenroom.registry.record import Record
+from greenroom.registry.registry import Registry
+from greenroom.triggers.queue import Commit, CommitQueue
+
+
+def open_registry() -> Registry:
+    """The registry, with every change of status or verdict published as an event."""
+    return _registry_at(database_url())
+
+
+def announce(queue: CommitQueue, commit: Commit) -> None:
+    """Wake `submit/default`, whose trigger in prefect.yaml waits for this event."""
+    emit_event(
+        "greenroom.commit.new",
+        resource={
+            "prefect.resource.id": f"greenroom.repo.{commit.repo}",
+            "prefect.resource.name": commit.repo,
+        },
+        payload={"model_repo": commit.repo, "revision": commit.revision},
+    )
+    queue.mark_announced(commit)
+
+
+@functools.cache
+def _registry_at(url: str) -> Registry:
+    return Registry(Database(url), listener=_publish)
+
+
+def _publish(before: Record | None, after: Record) -> None:
+    for change in after.history[len(before.history) if before else 0 :]:
+        _emit(change.status, after, by=change.by, why=change.why)
+    if after.decision and before and "verdict" in before.runs and "verdict" not in after.runs:
+        reasons = [gate.reason for gate in after.decision.gates]
+        _emit(f"verdict.{after.decision.verdict}", after, verdict=after.decision.verdict, reasons=reasons)
+
+
+def _emit(name: str, record: Record, **payload: object) -> None:
+    emit_event(
+        f"greenroom.submission.{name}",
+        resource={
+            "prefect.resource.id": f"greenroom.submission.{record.submission_id}",
+            "prefect.resource.name": record.submission_id,
+            "greenroom.repo": record.submission.repo_id,
+        },
+        payload={"submission_id": record.submission_id, "status": record.status, **payload},
+    )

@@ -1,0 +1,104 @@
+"""Asking Prefect about flow runs, and telling it what it cannot know by itself."""
+
+import getpass
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+from prefect import Flow, Task
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas import filters
+from prefect.client.schemas.objects import FlowRun, StateType, TaskRunResult
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Crashed, Pending
+
+from greenroom.registry.record import Record, now
+
+TAG = "greenroom"
+# A run that a worker has taken, and that has not reached its own code after this long, never will.
+_LONGEST_START = timedelta(minutes=15)
+_STARTING = (StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
+
+
+def current() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context and context.flow_run, "this needs a flow run"
+    return context.flow_run
+
+
+def has_worker() -> bool:
+    """Whether a worker runs this flow, and so would run others that it schedules."""
+    return current().deployment_id is not None
+
+
+def actor() -> str:
+    run = current()
+    if not has_worker():
+        return getpass.getuser()
+    return (run.created_by and run.created_by.display_value) or f"the Prefect run {run.id}"
+
+
+def tags_of(record: Record) -> list[str]:
+    return [TAG, record.submission_id, record.submission.repo_id]
+
+
+def label(record: Record, name: str) -> None:
+    run = current()
+    with get_client(sync_client=True) as client:
+        client.update_flow_run(run.id, name=name, tags=sorted({*run.tags, *tags_of(record)}))
+    run.name = name
+
+
+def create_subflow_run(flow: Flow[..., Any], name: str) -> UUID:
+    """A run of `flow` under the current task, for another process to carry out."""
+    parent, task = current(), TaskRunContext.get()
+    with get_client(sync_client=True) as client:
+        # Prefect links a subflow to its parent through a task run that stands for it.
+        stand_in = client.create_task_run(
+            Task(fn=lambda: None, name=flow.name),
+            flow_run_id=parent.id,
+            dynamic_key=str(task.task_run.id) if task else name,
+            task_inputs={"__parents__": [TaskRunResult(id=task.task_run.id)]} if task else None,
+            state=Pending(),
+        )
+        created = client.create_flow_run(
+            flow, name=name, tags=[TAG], parent_task_run_id=stand_in.id, state=Pending()
+        )
+    return created.id
+
+
+def obituary(flow_run_id: str) -> str | None:
+    """Why a flow run that has not begun its work never will, or None if it still may."""
+    with get_client(sync_client=True) as client:
+        try:
+            state = client.read_flow_run(UUID(flow_run_id)).state
+        except ObjectNotFound:
+            return "Its run was deleted in Prefect before it began."
+    if state and state.is_final():
+        return f"Its run ended as {state.name} before it began. {state.message or ''}".strip()
+    if state and state.type in _STARTING and now() - state.timestamp > _LONGEST_START:
+        return "Its run was lost while it was starting."
+    return None
+
+
+def mark_crashed(flow_run_id: UUID, message: str) -> None:
+    """Prefect never hears of a run that was killed. This ends it there, with its tasks and subflows."""
+    with get_client(sync_client=True) as client:
+        _mark_crashed(client, flow_run_id, message)
+
+
+def _mark_crashed(client: SyncPrefectClient, flow_run_id: UUID, message: str) -> None:
+    itself = filters.FlowRunFilter(id=filters.FlowRunFilterId(any_=[flow_run_id]))
+    children = filters.FlowRunFilter(
+        parent_flow_run_id=filters.FlowRunFilterParentFlowRunId(any_=[flow_run_id])
+    )
+    for run in client.read_flow_runs(flow_run_filter=itself):
+        if run.state and run.state.is_final():
+            continue
+        for child in client.read_flow_runs(flow_run_filter=children):
+            _mark_crashed(client, child.id, message)
+        for task_run in client.read_task_runs(flow_run_filter=itself):
+            if task_run.state and not task_run.state.is_final():
+                client.set_task_run_state(task_run.id, Crashed(message=message), force=True)
+        client.set_flow_run_state(run.id, Crashed(message=message), force=True)

@@ -1,0 +1,85 @@
+"""The pipeline's stages as tasks. Each calls the library under the same word, and notes the result."""
+
+import logging
+
+from greenroom.errors import GreenroomError
+from greenroom.evaluation.score import score_replies
+from greenroom.evaluation.stress import check_stress
+from greenroom.evaluation.sweep import sweep_load
+from greenroom.flows.runtime import reports
+from greenroom.flows.runtime.events import open_registry
+from greenroom.flows.runtime.stage import stage
+from greenroom.lifecycle.capacity import keep_within_limits
+from greenroom.lifecycle.service import start_service
+from greenroom.lifecycle.verdict import write_verdict
+from greenroom.packaging.recipe import Recipe
+from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.settings import Settings
+from greenroom.submission.submission import Submission
+
+logger = logging.getLogger(__name__)
+
+
+@stage("preflight")
+def preflight(submission: Submission, settings: Settings, submission_id: str | None = None) -> Recipe:
+    # This brings in torch, which would delay the start of every other flow by seconds.
+    from greenroom.preflight.check import check_submission
+
+    plan = check_submission(submission, settings)
+    for warning in plan.findings.warnings:
+        logger.warning("%s", warning)
+    if submission_id:
+        open_registry().set(submission_id, findings=plan.findings)
+    return plan.recipe
+
+
+@stage("deploy")
+def deploy(submission_id: str) -> None:
+    registry = open_registry()
+    record = registry.get(submission_id)
+    keep_within_limits(registry, record.settings.target.max_live_services, arriving=1)
+    start_service(registry, record)
+
+
+@stage("stress")
+def stress(submission_id: str) -> None:
+    registry = open_registry()
+    record = registry.get(submission_id)
+    url = _service_url(record)
+    result = check_stress(url, record.settings.evaluation)
+    why = f"{result.requests - result.failed} of {result.requests} stress requests were answered"
+    reports.show_stress(
+        registry.update(
+            submission_id,
+            lambda latest: latest.changed(stress=result).moved_to(
+                "deployed", by=AUTOMATIC, why=why, service_url=url
+            ),
+        )
+    )
+
+
+@stage("profile", retries=0)
+def profile(submission_id: str) -> None:
+    record = open_registry().get(submission_id)
+    result = sweep_load(_service_url(record), record.settings.evaluation)
+    reports.show_sweep(open_registry().set(submission_id, sweep=result))
+
+
+@stage("score", retries=0)
+def score(submission_id: str) -> None:
+    record = open_registry().get(submission_id)
+    open_registry().set(submission_id, score=score_replies(_service_url(record), record.settings.evaluation))
+
+
+@stage("verdict")
+def verdict(submission_id: str) -> None:
+    registry = open_registry()
+    record = write_verdict(registry, submission_id)
+    reports.show_verdict(record)
+    keep_within_limits(registry, record.settings.target.max_live_services)
+
+
+def _service_url(record: Record) -> str:
+    if record.service_url is None:
+        raise GreenroomError(f"{record.submission_id} is {record.status}, so it has no service to measure.")
+    return record.service_url

@@ -1,0 +1,101 @@
+"""The whole pipeline:  preflight, package, deploy, stress, then profile and score, then the verdict."""
+
+from typing import Any, Literal
+
+from prefect import flow
+from prefect.client.schemas.objects import State
+from prefect.deployments import run_deployment
+from prefect.states import Completed
+
+from greenroom.blocks.platform import load_settings
+from greenroom.flows import stages
+from greenroom.flows.package import package_submission
+from greenroom.flows.profile import profile as profile_flow
+from greenroom.flows.runtime import flow_runs, reports
+from greenroom.flows.runtime.admission import admit_commit
+from greenroom.flows.runtime.duty import on_duty
+from greenroom.flows.runtime.events import open_registry
+from greenroom.flows.runtime.slots import Slot
+from greenroom.flows.score import score as score_flow
+from greenroom.lifecycle import runs
+from greenroom.quantization.profiles import Profile
+from greenroom.registry.public import public_record
+from greenroom.registry.record import Record
+from greenroom.submission.formatter import Formatter
+from greenroom.submission.gates import Gates
+from greenroom.submission.generation import GenerationParams
+from greenroom.submission.submission import Submission
+
+
+@flow(flow_run_name="submit {model_repo}")
+def submit(
+    model_repo: str,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    profile: Profile = "s0",
+    display_name: str | None = None,
+    developer_uid: str | None = None,
+    generation_params: GenerationParams = GenerationParams(),
+    formatter: Literal["plain", "chatml", "vicuna"] | Formatter | None = None,
+    reward_model: str | None = None,
+    gates: Gates = Gates(),
+    refresh: bool = False,
+    announced: bool = False,
+) -> dict[str, Any] | State[Any]:
+    """Check, quantize, deploy and measure a model, and say whether it can ship.
+
+    Args:
+        model_repo: A Hub id (ORG/NAME), a Hub URL, or a folder on the worker's machine.
+        revision: A branch, tag or commit. Empty: the head of main.
+        subfolder: The model's folder inside the repo.
+        profile: How to quantize the weights.
+        display_name: A name for people. Empty: the submission's id.
+        developer_uid: Whose model it is. Empty: the repo's owner.
+        generation_params: How the service samples its replies.
+        formatter: A preset, or templates for the prompt. Empty: the model's own chat template.
+        reward_model: The sequence classifier that picks among candidate replies. Empty: the default.
+        gates: Bounds that the submission must keep in order to ship.
+        refresh: Build the weights again even if the store has them.
+        announced: Set by the trigger on new commits, which brings its watch's settings. Leave it off.
+    """
+    submission = Submission.from_typed(
+        {key: value for key, value in locals().items() if key in Submission.model_fields}
+    )
+    registry = open_registry()
+    settings = load_settings(registry)
+    with Slot(settings) as slot:
+        if announced:
+            admitted = admit_commit(submission, settings, slot)
+        else:
+            run_id = str(flow_runs.current().id)
+            admitted = registry.register(submission, settings, by=flow_runs.actor(), flow_run_id=run_id)
+        if isinstance(admitted, str):
+            return Completed(name="Skipped", message=admitted)
+
+        with on_duty(admitted.submission_id, "submit") as record:
+            reports.start_progress(record)
+            recipe = stages.preflight(record.submission, record.settings, record.submission_id)
+            slot.take_for_new_service(registry)
+            package_submission(record, recipe, refresh)
+            stages.deploy(record.submission_id)
+            stages.stress(record.submission_id)
+            slot.release()
+            _profile_and_score(record)
+    return public_record(registry.get(record.submission_id))
+
+
+def _profile_and_score(record: Record) -> None:
+    """As runs of their own where there is a worker, else as subflows. Either may fail: the service stays."""
+    submission_id = record.submission_id
+    for duty, measure in (("profile", profile_flow), ("score", score_flow)):
+        if flow_runs.has_worker():
+            scheduled = run_deployment(
+                f"{duty}/default",
+                parameters={"submission_id": submission_id},
+                flow_run_name=f"{submission_id} {duty}",
+                tags=flow_runs.tags_of(record),
+                timeout=0,
+            )
+            runs.promise(open_registry(), submission_id, duty, str(scheduled.id))  # type: ignore[arg-type,union-attr]
+        else:
+            measure(submission_id, return_state=True)

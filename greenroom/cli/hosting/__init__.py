@@ -1,0 +1,1 @@
+"""Which Prefect server a command uses, and running our own where the user has none."""

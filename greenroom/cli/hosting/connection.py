@@ -1,0 +1,103 @@
+"""A command uses the user's Prefect server, else the one that `up` has, else the embedded one.
+
+Prefect reads its settings when it is imported, so nothing here imports it, and callers do so only afterwards.
+"""
+
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from greenroom.cli.hosting.embedded import Address, embedded_server, prefect_home
+from greenroom.errors import GreenroomError
+from greenroom.home import make_folder
+
+UP_ADDRESS = "up.json"
+
+
+@functools.cache
+def configured_url() -> str | None:
+    """The server that the user's environment, profile or project files name."""
+    if url := os.environ.get("PREFECT_API_URL"):
+        return url
+    if not _has_settings_files():
+        return None
+    ask = "from prefect.settings import get_current_settings as now; print(now().api.url or '')"
+    answer = subprocess.run(
+        [sys.executable, "-P", "-c", ask],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"DO_NOT_TRACK": "1"},
+    )
+    return answer.stdout.strip() or None
+
+
+def standing_url() -> str | None:
+    """A server that is there without this command, and so may have a worker and automations."""
+    return configured_url() or (up.api_url if (up := Address.read(UP_ADDRESS)) else None)
+
+
+@contextmanager
+def prefect_api(*, verbose: bool = False, ui_port: int | None = None) -> Iterator[str]:
+    """Points this process and its children at the right server, and yields its API's URL."""
+    url, own = standing_url(), Address.read("server.json")
+    if not verbose:
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["no_proxy"] = f"{bypass},127.0.0.1" if bypass else "127.0.0.1"
+    is_ours = url is None or (own is not None and own.api_url == url)
+    if is_ours or not configured_url():
+        os.environ.update(
+            PREFECT_HOME=str(make_folder(prefect_home())),
+            DO_NOT_TRACK="1",
+            PREFECT_SERVER_ANALYTICS_ENABLED="false",
+        )
+    with embedded_server(ui_port) if is_ours else _reachable(str(url)) as api_url:
+        os.environ["PREFECT_API_URL"] = api_url
+        try:
+            yield api_url
+        finally:
+            _flush()
+
+
+@contextmanager
+def _reachable(url: str) -> Iterator[str]:
+    os.environ["PREFECT_API_URL"] = url
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise GreenroomError(
+                f"Prefect's server at {url} does not answer ({error}). "
+                "Start it, or unset PREFECT_API_URL to use an embedded one."
+            )
+    yield url
+
+
+def _flush() -> None:
+    """Logs and events are sent in the background, and must arrive before the server may stop."""
+    if "prefect" in sys.modules:
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        APILogWorker.drain_all(timeout=10)
+        EventsWorker.drain_all(timeout=10)
+
+
+def _has_settings_files() -> bool:
+    folder = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
+    profiles = Path(os.environ.get("PREFECT_PROFILES_PATH") or folder / "profiles.toml")
+    clues = {
+        profiles: "API_URL",
+        Path(".env"): "API_URL",
+        Path("prefect.toml"): "url",
+        Path("pyproject.toml"): "[tool.prefect",
+    }
+    for path, clue in clues.items():
+        with suppress(OSError):
+            if clue in path.read_text(errors="replace"):
+                return True
+    return False

@@ -1,0 +1,45 @@
+"""The embedded Prefect server's process. Its argument is the descriptor of a bound socket."""
+
+import fcntl
+import gc
+import os
+import socket
+import sys
+import threading
+import time
+
+import uvicorn
+
+from greenroom.cli.hosting.embedded import is_unused, locked
+
+_STOP_SECONDS = 15
+
+
+def _stop_when_unused(server: uvicorn.Server) -> None:
+    while True:
+        time.sleep(0.2)
+        with locked("door", fcntl.LOCK_EX | fcntl.LOCK_NB) as has_door:
+            if has_door and is_unused():
+                # Task runs arrive as events, and the last ones are still being recorded.
+                time.sleep(1)
+                server.should_exit = True
+                # The door stays shut until this process is gone.
+                time.sleep(_STOP_SECONDS)
+                os._exit(1)
+
+
+def main(descriptor: int) -> None:
+    # The import makes very many objects and little garbage.
+    gc.disable()
+    from prefect.server.api.server import create_app
+
+    app = create_app(final=True)
+    gc.freeze()
+    gc.enable()
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3))
+    threading.Thread(target=_stop_when_unused, args=(server,), daemon=True).start()
+    server.run([socket.socket(fileno=descriptor)])
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

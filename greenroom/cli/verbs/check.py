@@ -1,0 +1,60 @@
+"""`greenroom check`: preflight alone."""
+
+import getpass
+from pathlib import Path
+
+import click
+
+from greenroom.cli import options
+from greenroom.cli.console import json_option, print_json, print_text
+from greenroom.cli.hosting.connection import prefect_api
+from greenroom.cli.summary import print_summary
+from greenroom.registry.platform import last_seen
+from greenroom.registry.public import public_record
+from greenroom.registry.registry import Registry
+from greenroom.submission.submission import Submission
+from greenroom.units import format_bytes
+
+
+@click.command("check")
+@click.argument("model", required=False)
+@options.file_option
+@options.settings_options
+@json_option
+def command(
+    model: str | None,
+    file: Path | None,
+    revision: str | None,
+    profile: str | None,
+    assignments: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Check MODEL and its settings from its config, tokenizer and headers. Nothing is stored."""
+    typed = options.overridden(options.model_or_file(model, file), revision, profile, assignments)
+    submission = Submission.from_typed(typed, str(file or "The submission"))
+    registry = Registry.open(create=False)
+    seen = last_seen(registry)
+    if seen.has_hub_token:
+        _fetch_hub_token()
+
+    from greenroom.preflight.check import check_submission
+
+    plan = check_submission(submission, seen.settings)
+    record = registry.draft(submission, seen.settings, by=getpass.getuser()).changed(findings=plan.findings)
+    if as_json:
+        for warning in plan.findings.warnings:
+            print_text(f"warning: {warning}", err=True)
+        print_json(public_record(record))
+    else:
+        print_summary(record)
+        print_text(
+            f"It can be submitted. Its weights will take about {format_bytes(plan.recipe.estimated_bytes)}."
+        )
+
+
+def _fetch_hub_token() -> None:
+    """A secret is never in the registry, so this alone takes Prefect."""
+    with prefect_api():
+        from greenroom.blocks.platform import load_hub
+
+        load_hub()

@@ -1,0 +1,40 @@
+"""`greenroom list`: every submission."""
+
+import click
+
+from greenroom.cli.console import json_option, print_json, print_table, print_text, program
+from greenroom.registry.platform import is_paused
+from greenroom.registry.public import public_record
+from greenroom.registry.record import Record
+from greenroom.registry.registry import Registry
+
+
+@click.command("list")
+@json_option
+def command(as_json: bool) -> None:
+    """List the submissions, the newest last."""
+    registry = Registry.open(create=False)
+    records = registry.records()
+    if as_json:
+        print_json([public_record(record) for record in records])
+    elif records:
+        print_table(
+            ("ID", "STATUS", "VERDICT", "SCORE", "PROFILE", "SUBMITTED", "SERVICE"), [*map(_row, records)]
+        )
+    else:
+        print_text(f"No submissions yet. Make one with: {program()} submit ORG/NAME")
+    if is_paused(registry):
+        print_text(f"Greenroom is paused. To go on: {program()} resume", err=True)
+
+
+def _row(record: Record) -> tuple[str, ...]:
+    score = record.score.score if record.score else None
+    return (
+        record.submission_id,
+        record.status + ", pinned" * record.pinned,
+        record.decision.verdict if record.decision else "-",
+        "-" if score is None else f"{score:.2f}",
+        record.submission.profile,
+        f"{record.timestamp.astimezone():%Y-%m-%d %H:%M}",
+        record.service_url or "-",
+    )

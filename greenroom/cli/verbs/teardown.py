@@ -1,0 +1,21 @@
+"""`greenroom teardown`: stop a service and delete its artifact."""
+
+import getpass
+
+import click
+
+from greenroom.cli.changes import changing, print_change
+from greenroom.cli.console import json_option
+from greenroom.cli.options import why_option
+from greenroom.lifecycle.transitions import teardown
+
+
+@click.command("teardown")
+@click.argument("name", metavar="ID")
+@why_option
+@json_option
+def command(name: str, why: str, as_json: bool) -> None:
+    """Stop a submission's service and delete its artifact, unless another shares it. The record stays."""
+    with changing(name) as (registry, submission_id):
+        record = teardown(registry, submission_id, by=getpass.getuser(), why=why)
+    print_change(record, f"{submission_id} is {record.status}.", as_json=as_json)

@@ -1,0 +1,96 @@
+"""`greenroom up`: Prefect's server and UI, a worker, the deployments and the gateway."""
+
+import fcntl
+import logging
+import os
+import socket
+from contextlib import ExitStack, suppress
+
+import click
+
+from greenroom.cli.console import json_option, print_json, print_text
+from greenroom.cli.hosting.connection import UP_ADDRESS, prefect_api
+from greenroom.cli.hosting.embedded import Address, locked
+from greenroom.cli.hosting.worker import running_worker, worker_log
+from greenroom.cli.interrupts import interrupt_once
+from greenroom.cli.options import verbose_option
+from greenroom.cli.progress import showing_progress
+from greenroom.errors import BadInputError, GreenroomError
+from greenroom.home import home
+from greenroom.processes import Process
+from greenroom.registry.platform import last_seen
+from greenroom.serving.server import bind
+
+logger = logging.getLogger(__name__)
+
+_PORT = click.IntRange(0, 65535)
+
+
+@click.command("up")
+@click.option(
+    "--port", type=_PORT, default=4200, show_default=True, help="Prefect's, unless you have a server."
+)
+@click.option(
+    "--gateway-port", type=_PORT, default=8080, show_default=True, help="The gateway's. 0: any free."
+)
+@verbose_option
+@json_option
+def command(port: int, gateway_port: int, verbose: bool, as_json: bool) -> None:
+    """Run the platform on loopback until Ctrl-C. With PREFECT_API_URL set, that server is used."""
+    interrupt_once()
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        if not stack.enter_context(locked("up", fcntl.LOCK_EX | fcntl.LOCK_NB)):
+            raise BadInputError(f"`greenroom up` is already running for {home()}.")
+        stack.enter_context(showing_progress())
+        gateway = stack.enter_context(bind("127.0.0.1", gateway_port))
+        api_url = stack.enter_context(prefect_api(verbose=verbose, ui_port=port))
+        _run(stack, api_url, gateway, verbose, as_json)
+
+
+def _run(stack: ExitStack, api_url: str, gateway: socket.socket, verbose: bool, as_json: bool) -> None:
+    from greenroom.blocks.platform import load_settings
+    from greenroom.cli.hosting.deployments import apply_deployments
+    from greenroom.flows.runtime.events import open_registry
+    from greenroom.flows.runtime.upkeep import reconcile
+    from greenroom.web.gateway import serving_gateway
+
+    logger.info("Applying the deployments")
+    pool, pool_type = apply_deployments()
+    if pool_type != "process":
+        raise BadInputError(
+            f"The work pool {pool} is of type {pool_type}, and `up` runs a process worker. The deployments are "
+            "applied: start that pool's own worker, or change the Prefect variable greenroom_work_pool."
+        )
+    registry = open_registry()
+    # Once the worker has stopped, this cleans up after any run that could not do so itself.
+    stack.callback(lambda: reconcile(registry, last_seen(registry).settings))
+    worker = stack.enter_context(running_worker(pool, verbose=verbose))
+    reconcile(registry, load_settings(registry))
+    stack.enter_context(serving_gateway(gateway))
+    Address(api_url=api_url, process=Process.of()).write(UP_ADDRESS)
+    stack.callback(logger.info, "Stopping. Deployed services stay live.")
+    _print_addresses(api_url, f"http://127.0.0.1:{gateway.getsockname()[1]}", as_json)
+    status = worker.wait()
+    raise GreenroomError(
+        f"The worker ended with status {status} (see {worker_log()}). Run `greenroom up` again."
+    )
+
+
+def _print_addresses(api_url: str, gateway_url: str, as_json: bool) -> None:
+    from prefect.settings import Settings
+
+    from greenroom.web.hooks import SECRET_VARIABLE
+
+    ui_url = Settings().ui_url
+    if as_json:
+        print_json({"ui_url": ui_url, "api_url": api_url, "gateway_url": gateway_url})
+        return
+    webhook_note = "" if os.environ.get(SECRET_VARIABLE) else f"  (off until {SECRET_VARIABLE} is set)"
+    print_text(
+        "\nGreenroom is up. Ctrl-C stops it.\n\n"
+        f"  Prefect UI   {ui_url}\n"
+        f"  Prefect CLI  export PREFECT_API_URL={api_url}\n"
+        f"  Gateway      {gateway_url}\n"
+        f"  Hub webhook  {gateway_url}/hooks/huggingface{webhook_note}\n"
+        f"  Worker log   {worker_log()}\n"
+    )

@@ -1,0 +1,128 @@
+"""`greenroom watch`: the repos whose new commits are submitted."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from greenroom.cli import options
+from greenroom.cli.changes import run_soon
+from greenroom.cli.console import json_option, print_json, print_table, print_text, program
+from greenroom.errors import BadInputError, TransientError
+from greenroom.registry.platform import last_seen
+from greenroom.registry.registry import Registry
+from greenroom.triggers.queue import Commit, CommitQueue
+from greenroom.triggers.watches import DEFAULT_KEEP, Watch, list_watches, remove_watch, save_watch
+
+
+@click.group("watch")
+def command() -> None:
+    """Submit each new commit of a repo, or of an author's repos, while `greenroom up` runs."""
+
+
+@command.command("add")
+@click.argument("repo", required=False)
+@options.file_option
+@options.settings_options
+@click.option(
+    "--keep", type=click.IntRange(1), default=DEFAULT_KEEP, show_default=True, help="Submissions kept live."
+)
+@json_option
+def add(
+    repo: str | None,
+    file: Path | None,
+    revision: str | None,
+    profile: str | None,
+    assignments: tuple[str, ...],
+    keep: int,
+    as_json: bool,
+) -> None:
+    """Watch REPO: ORG/NAME, a pattern such as 'ORG/chat-*', or ORG alone. Its current head counts as new.
+
+    --revision names the branch. Adding a watch again replaces its settings.
+    """
+    typed = options.overridden(options.model_or_file(repo, file), revision, profile, assignments)
+    watch, registry = Watch.from_typed(typed, keep), Registry.open()
+    _check(watch, registry)
+    save_watch(registry, watch)
+    is_polling = run_soon("watch")
+    if as_json:
+        print_json(_public(watch, []))
+    else:
+        print_text(
+            f"Watching {watch.name}." + ("" if is_polling else f" Polling starts with: {program()} up")
+        )
+
+
+@command.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """List the watches, with what became of each repo's latest commit."""
+    registry = Registry.open(create=False)
+    latest = CommitQueue(registry).latest()
+    found = [
+        (watch, [commit for commit in latest if watch.covers(commit.repo)])
+        for watch in list_watches(registry)
+    ]
+    if as_json:
+        print_json([_public(watch, commits) for watch, commits in found])
+    elif found:
+        rows = [
+            (watch.name, watch.branch, watch.template.profile, str(watch.keep), outcome)
+            for watch, commits in found
+            for outcome in [*map(_outcome, commits)] or ["-"]
+        ]
+        print_table(("WATCH", "BRANCH", "PROFILE", "KEEP", "LATEST COMMIT"), rows)
+    else:
+        print_text(f"Nothing is watched. Start with: {program()} watch add ORG/NAME")
+
+
+@command.command("remove")
+@click.argument("repo")
+@json_option
+def remove(repo: str, as_json: bool) -> None:
+    """Stop watching REPO, and drop its queued commits. Its submissions stay as they are."""
+    registry, watch = Registry.open(create=False), Watch.from_typed({"model_repo": repo})
+    remove_watch(registry, watch.name)
+    queue, remaining = CommitQueue(registry), list_watches(registry)
+    for commit in queue.queued():
+        if watch.covers(commit.repo) and not any(other.covers(commit.repo) for other in remaining):
+            queue.drop(commit)
+    if as_json:
+        print_json({"removed": watch.name})
+    else:
+        print_text(f"No longer watching {watch.name}.")
+
+
+def _check(watch: Watch, registry: Registry) -> None:
+    """A mistyped repo is refused now, rather than at every poll."""
+    from greenroom.triggers.polling import heads
+
+    seen = last_seen(registry)
+    if seen.settings.hub.is_mirror(watch.name):
+        raise BadInputError(
+            f"{watch.author} is our own mirror (hub.mirror_namespace), which never triggers a run."
+        )
+    try:
+        if not seen.has_hub_token and not heads(watch, seen.settings.hub):
+            print_text(f"warning: no repo matches {watch.name} yet.", err=True)
+    except (TransientError, BadInputError) as error:
+        if isinstance(error, BadInputError) and not watch.is_pattern:
+            raise
+        print_text(f"warning: {error}", err=True)
+
+
+def _outcome(commit: Commit) -> str:
+    detail = commit.note or commit.submission_id
+    return f"{commit.repo}@{commit.revision[:7]} {commit.state}" + (f": {detail}" if detail else "")
+
+
+def _public(watch: Watch, commits: list[Commit]) -> dict[str, Any]:
+    shown = {"repo", "revision", "state", "note", "submission_id"}
+    return {
+        "repo": watch.name,
+        "branch": watch.branch,
+        "keep": watch.keep,
+        "settings": watch.template.model_dump(mode="json", exclude={"model_repo", "revision"}),
+        "commits": [commit.model_dump(include=shown) for commit in commits],
+    }

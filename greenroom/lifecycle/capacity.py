@@ -1,0 +1,60 @@
+"""Keeping the number of live services within the target's limit, and within each watch's."""
+
+import logging
+from collections import defaultdict
+
+from greenroom.lifecycle.transitions import deactivate
+from greenroom.registry.platform import is_paused
+from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.registry import Registry
+from greenroom.triggers.watches import DEFAULT_KEEP, list_watches
+
+logger = logging.getLogger(__name__)
+
+
+def must_wait_for_room(registry: Registry, limit: int) -> bool:
+    """Whether the target is full, and room will come only when a service has had its verdict."""
+    staying = [record for record in _live(registry) if record.pinned or record.runs]
+    return len(staying) >= limit and any(not record.pinned for record in staying)
+
+
+def keep_within_limits(registry: Registry, limit: int, *, arriving: int = 0) -> list[str]:
+    """Deactivate the oldest services beyond the limits, and return their ids."""
+    if is_paused(registry):
+        return []
+    retired = [_retire(registry, record, why) for record, why in _beyond_their_watch(registry)]
+    live = _live(registry)
+    surplus = max(0, len(live) + arriving - limit)
+    why = f"the target keeps {limit} services live (target.max_live_services)"
+    return retired + [_retire(registry, record, why) for record in list(filter(_may_retire, live))[:surplus]]
+
+
+def _live(registry: Registry) -> list[Record]:
+    """The one that has been live for longest comes first."""
+    records = [record for record in registry.records("pending", "deployed") if record.service_url]
+    return sorted(records, key=lambda record: record.history[-1].at)
+
+
+def _may_retire(record: Record) -> bool:
+    return record.status == "deployed" and not record.pinned and not record.runs
+
+
+def _beyond_their_watch(registry: Registry) -> list[tuple[Record, str]]:
+    keeps = {watch.name: watch.keep for watch in list_watches(registry)}
+    by_watch = defaultdict(list)
+    for record in _live(registry):
+        # One that has no verdict yet may be rejected, and must not push out one that shipped.
+        if record.watch and record.decision:
+            by_watch[record.watch].append(record)
+    return [
+        (record, f"the watch on {watch} keeps its latest {keep} live")
+        for watch, records in by_watch.items()
+        for keep in [keeps.get(watch, DEFAULT_KEEP)]
+        for record in filter(_may_retire, records[:-keep])
+    ]
+
+
+def _retire(registry: Registry, record: Record, why: str) -> str:
+    deactivate(registry, record.submission_id, by=AUTOMATIC, why=why)
+    logger.info("Deactivated %s: %s", record.submission_id, why)
+    return record.submission_id

@@ -1,0 +1,87 @@
+"""Putting right what killed runs left. It is safe at any time: a live run's things are never touched."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from greenroom.lifecycle import runs
+from greenroom.lifecycle.transitions import note_lost_service
+from greenroom.lifecycle.verdict import write_verdict
+from greenroom.registry.record import Duty, Record, Run, now
+from greenroom.registry.registry import Registry
+from greenroom.settings import Settings
+from greenroom.store.factory import open_store
+from greenroom.store.upkeep import discard_unfinished
+from greenroom.targets.factory import open_target
+
+logger = logging.getLogger(__name__)
+
+# Given a flow run that has not begun its work, says why it never will, or None if it still may.
+Obituary = Callable[[str], str | None]
+
+
+@dataclass
+class Reaped:
+    mended: list[str] = field(default_factory=list)
+    dead_flow_runs: list[str] = field(default_factory=list)
+
+    def note(self, what: str) -> None:
+        logger.info("%s", what)
+        self.mended.append(what)
+
+
+def reap(registry: Registry, settings: Settings, obituary: Obituary) -> Reaped:
+    reaped = Reaped()
+    for record in registry.busy():
+        close_dead_runs(registry, record, obituary, reaped)
+    _reconcile_target(registry, settings, reaped)
+    for key in discard_unfinished(open_store(settings)):
+        reaped.note(f"Deleted the unfinished {key} from the store")
+    return reaped
+
+
+def close_dead_runs(
+    registry: Registry, record: Record, obituary: Obituary = lambda _: None, reaped: Reaped | None = None
+) -> None:
+    reaped = reaped or Reaped()
+    submission_id = record.submission_id
+    for duty, run in _unfinished(record).items():
+        is_lost = runs.is_dead(run) or (run.process is None and not run.flow_run_id and _is_old(run))
+        if is_lost:
+            cause = f"Its {duty} run was killed, or its machine was lost."
+        elif run.process or not run.flow_run_id or not (cause := obituary(run.flow_run_id) or ""):
+            continue
+        # It may have ended by itself since we read the record.
+        if _unfinished(registry.get(submission_id)).get(duty) != run:
+            continue
+        if duty != "verdict":
+            runs.abort(registry, submission_id, duty, cause, may_pass=is_lost)
+        if runs.end(registry, submission_id, duty):
+            write_verdict(registry, submission_id)
+        reaped.note(f"{submission_id}: {cause}")
+        if is_lost and run.flow_run_id:
+            reaped.dead_flow_runs.append(run.flow_run_id)
+
+
+def _unfinished(record: Record) -> dict[Duty, Run]:
+    if record.status == "pending" and not record.runs:
+        return {"submit": Run(flow_run_id=record.flow_run_id, seen_at=record.history[-1].at)}
+    return record.runs
+
+
+def _is_old(run: Run) -> bool:
+    return now() - run.seen_at > runs.SILENCE
+
+
+def _reconcile_target(registry: Registry, settings: Settings, reaped: Reaped) -> None:
+    target = open_target(settings)
+    for owner, presence in target.survey().items():
+        record = registry.find(owner)
+        if presence.has_awaited_job or (record and (record.runs or record.status == "pending")):
+            continue
+        if record is None or record.status != "deployed":
+            target.remove(owner)
+            reaped.note(f"Removed what {owner} had left on the target")
+        elif not presence.has_service and target.survey().get(owner) == presence:
+            note_lost_service(registry, owner)
+            reaped.note(f"{owner} is inactive now: its service was no longer running")

@@ -1,0 +1,106 @@
+"""The unfinished runs of a submission.
+
+Each is on the record from when it is promised until it ends. So the run that ends last knows that the
+verdict is its to write, and the reaper can tell a live run's things from a dead one's.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from greenroom.errors import BadInputError, TransientError
+from greenroom.processes import Process
+from greenroom.registry.record import AUTOMATIC, Duty, Record, Run, now
+from greenroom.registry.registry import Registry
+from greenroom.stages import Stage
+from greenroom.targets.factory import open_target
+
+_HEARTBEAT = timedelta(seconds=30)
+# A run on another machine is taken for dead after this long without a heartbeat.
+SILENCE = timedelta(minutes=5)
+
+
+def begin(registry: Registry, submission_id: str, duty: Duty, flow_run_id: str | None) -> Record:
+    def change(record: Record) -> Record:
+        if (earlier := record.runs.get(duty)) and earlier.process and not is_dead(earlier):
+            raise BadInputError(f"{submission_id} already has a {duty} run under way. Wait for it to end.")
+        if duty == "submit" and record.status == "failed":
+            record = record.started_over(flow_run_id)
+        needed = {"submit": "pending", "activate": "inactive"}.get(duty, "deployed")
+        # A measure that was promised still runs, and fails, so that the verdict is written.
+        if record.status != needed and not (earlier and duty in ("profile", "score")):
+            raise BadInputError(f"{submission_id} is {record.status}, and {duty} needs it to be {needed}.")
+        return record.with_run(duty, Run(flow_run_id=flow_run_id, process=Process.of()))
+
+    return registry.update(submission_id, change)
+
+
+def promise(registry: Registry, submission_id: str, duty: Duty, flow_run_id: str) -> None:
+    """Note a run that waits for a worker, unless a quick worker has already begun it."""
+
+    def change(record: Record) -> Record:
+        has_begun = duty in record.runs or record.stage(duty)
+        return record if has_begun else record.with_run(duty, Run(flow_run_id=flow_run_id))
+
+    registry.update(submission_id, change)
+
+
+def end(registry: Registry, submission_id: str, duty: Duty) -> bool:
+    """Close a run. True for exactly one of a submission's runs: the last, which now owes the verdict."""
+    owes_verdict = False
+
+    def change(record: Record) -> Record:
+        nonlocal owes_verdict
+        run, rest = record.runs.get(duty), record.without_run(duty)
+        owes_verdict = bool(run) and not rest.runs and duty != "activate" and record.status != "failed"
+        if run and owes_verdict:
+            return rest.with_run("verdict", Run(flow_run_id=run.flow_run_id, process=Process.of()))
+        return rest
+
+    registry.update(submission_id, change)
+    return owes_verdict
+
+
+def abort(registry: Registry, submission_id: str, duty: Duty, cause: str, *, may_pass: bool = False) -> None:
+    """Clean up after a run that did not finish. `may_pass`: the cause is an outage."""
+    record = registry.get(submission_id)
+    if duty in ("submit", "activate"):
+        open_target(record.settings).remove(submission_id)
+
+    def change(record: Record) -> Record:
+        if duty == "submit":
+            failed = record.moved_to("failed", by=AUTOMATIC, why=cause)
+            return failed.changed(error=cause, is_worth_retrying=may_pass, runs={})
+        if duty == "activate":
+            return record.changed(error=f"It could not be activated: {cause}", service_url=None)
+        # The service stays, and this stage's gates are undecided.
+        stage = record.stage(duty) or Stage(name=duty, seconds=0)
+        return record.with_stage(stage.model_copy(update={"error": cause})).changed(error=f"{duty}: {cause}")
+
+    registry.update(submission_id, change)
+
+
+def is_dead(run: Run) -> bool:
+    if run.process is None:
+        return False
+    return not run.process.is_alive() if run.process.is_here else now() - run.seen_at > SILENCE
+
+
+@contextmanager
+def heartbeat(registry: Registry, submission_id: str, duty: Duty) -> Iterator[None]:
+    def touched(record: Record) -> Record:
+        run = record.runs.get(duty)
+        return record.with_run(duty, run.model_copy(update={"seen_at": now()})) if run else record
+
+    def beat() -> None:
+        while not stopped.wait(_HEARTBEAT.total_seconds()):
+            with suppress(TransientError):
+                registry.update(submission_id, touched)
+
+    stopped = threading.Event()
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()

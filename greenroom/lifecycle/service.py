@@ -1,0 +1,29 @@
+"""Starting a submission's service from its stored artifact."""
+
+import logging
+
+from greenroom.registry.record import Record
+from greenroom.registry.registry import Registry
+from greenroom.serving.spec import ServiceSpec
+from greenroom.store.factory import open_store
+from greenroom.store.upkeep import verify
+from greenroom.targets.factory import open_target
+
+logger = logging.getLogger(__name__)
+
+
+def start_service(registry: Registry, record: Record) -> Record:
+    assert record.artifact and record.findings
+    verify(open_store(record.settings), record.artifact)
+    spec = ServiceSpec(
+        model_name=record.submission_id,
+        aliases=(record.service_name,),
+        model_path=record.artifact.uri,
+        generation=record.findings.generation,
+        formatter=record.findings.formatter,
+        reward_model=record.findings.reward_model,
+        device=record.settings.target.device,
+    )
+    service = open_target(record.settings).deploy(record.submission_id, spec)
+    logger.info("The service is ready at %s", service.url)
+    return registry.set(record.submission_id, service_url=service.url, gpu_counts=service.gpu_counts)

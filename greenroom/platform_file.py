@@ -1,0 +1,53 @@
+"""A platform file: a section for each block, all optional, and no secret."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from greenroom.errors import BadInputError
+from greenroom.schema import folded_key, parse
+from greenroom.settings import Settings
+from greenroom.submission.location import anchored
+from greenroom.yamlfiles import read_mapping
+
+_SECRET_BLOCK = re.compile(r"\{\{\s*prefect\.blocks\.secret\.([a-z0-9-]+)\s*\}\}")
+
+
+@dataclass(frozen=True)
+class PlatformFile:
+    settings: Settings
+    sections: tuple[str, ...]
+    # The name of the Prefect secret block that has the Hub token.
+    token_secret: str | None
+
+
+def read_platform_file(path: Path) -> PlatformFile:
+    sections = {name: _folded(section) for name, section in read_mapping(path).items()}
+    if not sections:
+        raise BadInputError(
+            f"{path} is empty. Give it any of the sections: {', '.join(Settings.model_fields)}."
+        )
+    token = sections["hub"].pop("token", None) if isinstance(sections.get("hub"), dict) else None
+    reference = _SECRET_BLOCK.fullmatch(str(token))
+    if token and not reference:
+        raise BadInputError(
+            f"{path}: hub.token must not hold the token itself. Set HF_TOKEN, or name a Prefect secret block: "
+            '"{{ prefect.blocks.secret.NAME }}".'
+        )
+    # Runs start in other directories, so paths are fixed now.
+    if isinstance(store := sections.get("store"), dict) and isinstance(store.get("path"), str):
+        store["path"] = str((path.parent / Path(store["path"]).expanduser()).resolve())
+    if isinstance(evaluation := sections.get("evaluation"), dict) and isinstance(
+        evaluation.get("judge"), str
+    ):
+        evaluation["judge"] = anchored(evaluation["judge"], path.parent)
+    return PlatformFile(
+        parse(Settings, sections, str(path)), tuple(sections), reference[1] if reference else None
+    )
+
+
+def _folded(section: Any) -> Any:
+    if not isinstance(section, dict | None):
+        return section
+    return {folded_key(key): value for key, value in (section or {}).items() if value is not None}

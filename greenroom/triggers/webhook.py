@@ -1,0 +1,63 @@
+"""What the Hub's webhook sends, and which of it is a new commit that we want."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from greenroom.hub.settings import HubSettings
+from greenroom.schema import Value
+from greenroom.submission.location import is_hub_id
+from greenroom.triggers.watches import DEFAULT_BRANCH, Watch, watch_for
+
+_Sha = Annotated[str, Field(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")]
+
+
+class _Event(Value):
+    action: str
+    scope: str
+
+
+class _Repo(Value):
+    type: str
+    name: str
+    head: _Sha | None = Field(None, alias="headSha")
+
+
+class _Ref(Value):
+    ref: str
+    old: _Sha | None = Field(None, alias="oldSha")
+    new: _Sha | None = Field(None, alias="newSha")
+
+
+class Webhook(Value):
+    event: _Event
+    repo: _Repo
+    refs: tuple[_Ref, ...] | None = Field(None, alias="updatedRefs")
+
+
+@dataclass(frozen=True)
+class Push:
+    repo: str
+    revision: str
+    parent: str | None
+
+
+def pushed_commit(webhook: Webhook, watches: list[Watch], hub: HubSettings) -> Push | str:
+    """The commit to submit, or why there is none."""
+    repo = webhook.repo.name
+    if webhook.repo.type != "model" or not is_hub_id(repo):
+        return "it is not about a model"
+    if webhook.event.scope not in ("repo", "repo.content") or webhook.event.action == "delete":
+        return "it is not a push"
+    if hub.is_mirror(repo):
+        return "the repo is our own mirror"
+    if (watch := watch_for(watches, repo)) is None:
+        return "the author is watched by name patterns, and none covers this repo"
+    if webhook.refs is None and webhook.repo.head and watch.branch == DEFAULT_BRANCH:
+        return Push(repo, webhook.repo.head, None)
+    # Tags and pull requests have refs of their own.
+    for ref in webhook.refs or ():
+        if ref.ref == f"refs/heads/{watch.branch}" and ref.new:
+            return Push(repo, ref.new, ref.old)
+    return f"it brings no commit on the branch {watch.branch}"

@@ -1,0 +1,1 @@
+"""The gateway: the HTTP door to the platform. It keeps no state of its own."""

@@ -1,0 +1,174 @@
+"""A stand-in for the Hub, for what the real one cannot be asked to do: new commits, gates and outages."""
+
+import hashlib
+import json
+import re
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+
+
+@dataclass
+class Repo:
+    commits: dict = field(default_factory=dict)
+    branches: dict = field(default_factory=dict)
+    # When set, only this token may read the repo's files (gated) or see it at all (private).
+    token: str | None = None
+    is_gated: bool = False
+    lists_hashes: bool = True
+
+
+@dataclass
+class Fault:
+    """Applies to requests whose `METHOD path` matches. A download is a GET without a range."""
+
+    pattern: str
+    status: int | None = None
+    times: float = 1
+    only_downloads: bool = False
+    headers: dict = field(default_factory=dict)
+    corrupt: bool = False
+    # The request waits until this is set.
+    hold: threading.Event | None = None
+    hit: threading.Event = field(default_factory=threading.Event)
+
+
+def files_of(folder):
+    return {p.relative_to(folder).as_posix(): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+
+
+class StandInHub:
+    def __init__(self):
+        self.repos, self.faults = {}, []
+        # (repo, file, bytes sent) for every GET of a file.
+        self.served = []
+        # For each download; None is no limit.
+        self.bytes_per_second = None
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self._server.handle_error = lambda *_: None
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.heal()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def push(self, name, files, *, branch="main", **settings):
+        """Commit `files` over the branch's; None deletes a file. Returns the commit."""
+        repo = self.repos.setdefault(name, Repo(**settings))
+        tree = repo.commits.get(repo.branches.get(branch), {}) | files
+        commit = hashlib.sha1(f"{name} {len(repo.commits)}".encode()).hexdigest()
+        repo.commits[commit] = {path: data for path, data in tree.items() if data is not None}
+        repo.branches[branch] = commit
+        return commit
+
+    def fail(self, pattern, status=None, **settings):
+        self.faults.append(Fault(pattern, status, **settings))
+        return self.faults[-1]
+
+    def heal(self):
+        for fault in self.faults:
+            if fault.hold:
+                fault.hold.set()
+        self.faults.clear()
+
+    def bytes_served(self, repo, suffix=""):
+        return sum(size for name, path, size in self.served if name == repo and path.endswith(suffix))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        hub, url = self.server.hub, urlsplit(self.path)
+        self.fault = self._fault(hub, url.path)
+        if self.fault and self.fault.status:
+            return self._send(self.fault.status, b"injected fault", self.fault.headers)
+        if url.path == "/api/models":
+            author = parse_qs(url.query)["author"][0]
+            mine = [name for name in hub.repos if name.startswith(f"{author}/")]
+            return self._json([{"id": name, "sha": hub.repos[name].branches.get("main")} for name in mine])
+        match = re.fullmatch(
+            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", url.path
+        )
+        name, action, revision, path = match.groups() if match else (None,) * 4
+        repo = hub.repos.get(name)
+        is_allowed = repo and (not repo.token or self.headers.get("Authorization") == f"Bearer {repo.token}")
+        if not repo or not (is_allowed or repo.is_gated):
+            return self._error(401, "RepoNotFound")
+        commit = repo.branches.get(unquote(revision or "main"), revision)
+        if commit not in repo.commits:
+            return self._error(404, "RevisionNotFound")
+        if action == "tree":
+            return self._json([_entry(path, data, repo) for path, data in repo.commits[commit].items()])
+        if action != "resolve":
+            return self._json({"id": name, "sha": commit})
+        if not is_allowed:
+            return self._error(401, "GatedRepo")
+        if (data := repo.commits[commit].get(unquote(path))) is None:
+            return self._error(404, "EntryNotFound")
+        return self._file(name, unquote(path), commit, data)
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def _fault(self, hub, path):
+        is_download = self.command == "GET" and "Range" not in self.headers
+        for fault in list(hub.faults):
+            applies = re.search(fault.pattern, f"{self.command} {path}") and (
+                is_download or not fault.only_downloads
+            )
+            if applies and fault.times > 0:
+                fault.times -= 1
+                fault.hit.set()
+                if fault.hold:
+                    fault.hold.wait(300)
+                return fault
+        return None
+
+    def _file(self, name, path, commit, data):
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{commit}-{len(data)}"'}
+        status, body = 200, memoryview(data)
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            start, end = int(wanted[1]), min(int(wanted[2] or len(data)), len(data) - 1)
+            status, body = 206, body[start : end + 1]
+            headers["Content-Range"] = f"bytes {start}-{end}/{len(data)}"
+        if self.fault and self.fault.corrupt:
+            body = bytes(body[:-1]) + bytes([body[-1] ^ 1])
+        if self.command == "GET":
+            self.server.hub.served.append((name, path, len(body)))
+        self._send(status, body, headers)
+
+    def _json(self, value):
+        self._send(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
+
+    def _error(self, status, code):
+        self._send(status, b"", {"X-Error-Code": code})
+
+    def _send(self, status, body, headers):
+        self.send_response(status)
+        for key, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        rate, began = self.server.hub.bytes_per_second, time.monotonic()
+        for start in range(0, len(body) if self.command == "GET" else 0, 1 << 20):
+            time.sleep(max(0, began + start / rate - time.monotonic()) if rate else 0)
+            self.wfile.write(body[start : start + (1 << 20)])
+
+
+def _entry(path, data, repo):
+    entry = {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+    if repo.lists_hashes and path.endswith(".safetensors"):
+        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
+    return entry

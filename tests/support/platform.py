@@ -1,0 +1,89 @@
+"""Greenroom as a user runs it: the real command, in a home of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+SMALL_BUDGETS = {"stress_requests": 2, "sweep_clients": [1, 2], "sweep_requests": 2, "samples": 10}
+
+
+def eventually(condition, seconds=180, awaited="the condition"):
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, f"gave up waiting for {awaited}"
+        time.sleep(0.2)
+    return value
+
+
+class Platform:
+    def __init__(self, folder, command=(sys.executable, "-m", "greenroom"), **environment):
+        self.folder, self.command = Path(folder), command
+        self.home, self.shared_memory = self.folder / "home", self.folder / "shm"
+        self.shared_memory.mkdir(parents=True)
+        self.environment = os.environ | {"GREENROOM_HOME": str(self.home), **environment}
+
+    def start(self, *arguments, **options):
+        """In a process group of its own, as a shell would start it."""
+        defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.PIPE}
+        return subprocess.Popen(
+            [*self.command, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment,
+            text=True,
+            start_new_session=True,
+            **defaults | options,
+        )
+
+    def run(self, *arguments, status=0, typed=None):
+        process = self.start(*arguments)
+        stdout, stderr = process.communicate(typed, timeout=900)
+        assert process.returncode == status, f"{arguments} gave {process.returncode}:\n{stdout}\n{stderr}"
+        assert "Traceback" not in stderr or "--verbose" in arguments, stderr
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def json(self, *arguments, status=0):
+        return json.loads(self.run(*arguments, "--json", status=status).stdout)
+
+    def configure(self, **sections):
+        file = self.folder / "platform.json"
+        file.write_text(json.dumps(sections))
+        return self.json("configure", "-f", file)
+
+    def configure_small(self, judge, **target):
+        self.configure(
+            evaluation=SMALL_BUDGETS | {"judge": str(judge)},
+            target={"shared_memory": str(self.shared_memory), **target},
+        )
+
+    def registry(self):
+        from greenroom.registry.database import Database
+        from greenroom.registry.registry import Registry
+
+        return Registry(Database(f"sqlite:///{self.home / 'registry.db'}"))
+
+    def processes(self, containing=""):
+        """Everything that runs for this home: it was all started by our commands, and has their environment."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                is_ours = process.environ().get("GREENROOM_HOME") == str(self.home)
+                if is_ours and process.pid != os.getpid() and containing in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def leftovers(self, submission_id):
+        """Processes, shared memory and run files that carry the id."""
+        folders = (self.shared_memory, self.home / "scratch", self.home / "run")
+        files = [path for folder in folders for path in folder.glob(f"*{submission_id}*")]
+        return [process.cmdline() for process in self.processes(f"/{submission_id}/")] + files
+
+    def close(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
