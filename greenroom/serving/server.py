@@ -10,6 +10,7 @@ import sys
 
 from greenroom.errors import BadInputError
 from greenroom.serving.folder import find_folder
+from greenroom.serving.memory import release_freed_memory
 from greenroom.serving.spec import ServiceSpec
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ def serve(spec: ServiceSpec, listener: socket.socket) -> None:
     # uvicorn drains first, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
+    # compressed-tensors draws progress bars, which would litter the log.
+    os.environ.setdefault("TQDM_DISABLE", "1")
     # These imports take seconds, so they follow the checks. They make many objects and little garbage.
     gc.disable()
     import uvicorn
@@ -49,8 +52,10 @@ def serve(spec: ServiceSpec, listener: socket.socket) -> None:
     from greenroom.serving.loading import load_service
 
     app = create_app(load_service(spec), api_key)
-    gc.freeze()
     gc.enable()
+    gc.collect()
+    gc.freeze()
+    release_freed_memory()
     try:
         listener.listen()
     except OSError as error:

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from transformers import PreTrainedTokenizerBase
 
 # A token's text can depend on those before it: some tokenizers drop the space that opens a text.
-_CONTEXT_TOKENS = 4
+_MOST_CONTEXT_TOKENS = 4
 _BROKEN_CHARACTER = "\ufffd"
 
 
 class Detokenizer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        # Some tokenizers garble a whole run of bytes that starts inside a character.
+        tails = (list(prompt[-count:]) for count in range(_MOST_CONTEXT_TOKENS, 0, -1))
+        self._context = next((tail for tail in tails if _BROKEN_CHARACTER not in self._decode(tail)), [])
         self._pending: list[int] = []
 
     def add(self, token: int) -> None:

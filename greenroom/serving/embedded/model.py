@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from greenroom.errors import BadInputError
+from greenroom.serving.embedded.quantized import prepare_layers
 from greenroom.serving.layout import lay_out_for_inference
 
 # Up to this size float32 is affordable, and with it batching does not change a greedy reply.
@@ -24,9 +25,7 @@ class Vocabulary:
 
 def load_model(folder: Path, device: torch.device) -> PreTrainedModel:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    quantization = getattr(config, "quantization_config", None) or {}
-    if quantization.get("quant_method") == "compressed-tensors":
-        quantization["dequantize"] = True
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     model, report = AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
@@ -41,6 +40,8 @@ def load_model(folder: Path, device: torch.device) -> PreTrainedModel:
             "Serve a complete causal language model."
         )
     loaded: PreTrainedModel = model.to(device)
+    if method == "compressed-tensors":
+        prepare_layers(loaded)
     lay_out_for_inference(loaded)
     return loaded
 

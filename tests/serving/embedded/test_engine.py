@@ -1,0 +1,216 @@
+import asyncio
+import json
+import random
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from greenroom.errors import BadInputError, GreenroomError
+from greenroom.quantization.profiles import PROFILES
+from greenroom.serving.embedded.packed import PackedRunner
+from greenroom.serving.embedded.runner import PlainRunner
+from greenroom.serving.engine import Sampling, collect
+from tests.serving.running import generate, greedy_by_transformers, load_engine, make_artifact
+from tests.support.tiny_models import make_chat_model, make_tokenizer
+
+PROMPTS = [random.Random(length).choices(range(3, 300), k=length) for length in (1, 7, 40, 90)]
+PROMPT = PROMPTS[1]
+GREEDY = Sampling(temperature=0, max_tokens=16)
+SAMPLED = Sampling(n=4, max_tokens=16, top_k=20, seed=1, stop=("e",))
+MARKER = make_tokenizer().convert_tokens_to_ids("<|im_start|>")
+
+
+@pytest.fixture(scope="module")
+def engine(artifact):
+    return load_engine(artifact)[0]
+
+
+def one(engine, **changes):
+    return generate(engine, (PROMPT, replace(GREEDY, **changes)))[0][0]
+
+
+def assert_greedy_like_transformers(engine, folder, device="cpu"):
+    expected = [text for _, text in greedy_by_transformers(folder, PROMPTS, GREEDY.max_tokens, device)]
+    assert len(set(expected)) == len(PROMPTS)
+    assert [generate(engine, (prompt, GREEDY))[0][0].text for prompt in PROMPTS] == expected
+    mixed = generate(engine, *((prompt, sampling) for prompt in PROMPTS for sampling in (GREEDY, SAMPLED)))
+    assert [candidates[0].text for candidates in mixed[::2]] == expected
+
+
+def test_greedy_replies_equal_those_of_transformers_on_the_quantized_artifact(artifact):
+    assert "quantization_config" in json.loads((artifact / "config.json").read_text())
+    assert_greedy_like_transformers(load_engine(artifact, prompt_tokens_per_pass=32)[0], artifact)
+
+
+@pytest.mark.parametrize("profile", sorted(set(PROFILES) - {"none"}))
+@pytest.mark.parametrize(("family", "config"), [("qwen2", {}), ("mixtral", {"num_local_experts": 4})])
+def test_every_profile_answers_as_transformers_does(tmp_path, family, config, profile):
+    model = make_chat_model(tmp_path / "model", family, initializer_range=0.2, **config)
+    folder = make_artifact(model, tmp_path / "artifact", profile)
+    assert_greedy_like_transformers(load_engine(folder)[0], folder)
+
+
+def test_without_integer_kernels_the_replies_are_the_same(artifact, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    assert_greedy_like_transformers(load_engine(artifact)[0], artifact)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "runner"),
+    [
+        ("gpt2", {}, PackedRunner),
+        ("mistral", {"sliding_window": 8}, PackedRunner),
+        ("qwen3", {"head_dim": 16}, PackedRunner),
+        ("mixtral", {"num_local_experts": 4}, PackedRunner),
+        (
+            "gemma3_text",
+            {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+            PackedRunner,
+        ),
+        ("gemma2", {"head_dim": 16, "sliding_window": 8}, PlainRunner),
+        ("bloom", {}, PlainRunner),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, PlainRunner),
+    ],
+)
+def test_other_families_answer_as_transformers_does(tmp_path, family, config, runner):
+    folder = make_chat_model(tmp_path, family, initializer_range=0.2, **config)
+    engine, recording = load_engine(folder, prompt_tokens_per_pass=32)
+    assert isinstance(recording.real, runner)
+    assert_greedy_like_transformers(engine, folder)
+    assert len(generate(engine, (PROMPT, SAMPLED))[0]) == SAMPLED.n
+
+
+@pytest.mark.gpu
+def test_greedy_replies_equal_those_of_transformers_on_cuda(tmp_path):
+    folder = make_chat_model(tmp_path, dtype=torch.float32, initializer_range=0.2)
+    assert_greedy_like_transformers(load_engine(folder, "cuda")[0], folder, "cuda")
+
+
+def test_candidates_that_share_a_cache_equal_those_that_have_their_own(tmp_path, monkeypatch):
+    folder = make_chat_model(tmp_path, initializer_range=0.2)
+    # Long enough for the cache to grow, and with candidates that leave at different times.
+    request = (PROMPT, replace(SAMPLED, n=16, max_tokens=40, stop=("z",)))
+    shared = generate(load_engine(folder)[0], request)
+    monkeypatch.setattr("tests.serving.running.choose_runner", PlainRunner)
+    assert shared == generate(load_engine(folder)[0], request)
+    assert len({candidate.tokens for candidate in shared[0]}) > 2
+    assert sum(candidate.tokens for candidate in shared[0]) > 300
+
+
+def test_the_prompt_is_read_once_and_finished_candidates_leave(artifact):
+    engine, runner = load_engine(artifact)
+    (candidates,) = generate(engine, (PROMPT, SAMPLED))
+    fed = sum(len(feed.tokens) for feeds in runner.passes for feed in feeds)
+    assert len({candidate.tokens for candidate in candidates}) > 1
+    assert fed == len(PROMPT) + sum(candidate.tokens - 1 for candidate in candidates)
+
+
+def test_a_request_joins_a_running_batch_and_an_abandoned_one_leaves_it(artifact):
+    engine, runner = load_engine(artifact)
+
+    async def scene():
+        long = engine.generate(PROMPT, Sampling(max_tokens=2000, ignore_eos=True))
+        await anext(long)
+        await collect(engine.generate(PROMPT, GREEDY))
+        await long.aclose()
+        await collect(engine.generate(PROMPT, GREEDY))
+
+    asyncio.run(scene())
+    sizes = [len(feeds) for feeds in runner.passes]
+    assert sizes.count(2) == GREEDY.max_tokens
+    assert sizes[-GREEDY.max_tokens :] == [1] * GREEDY.max_tokens
+
+
+@pytest.mark.parametrize("limit", [{"candidates": 8}, {"cache_tokens": 150}])
+def test_requests_beyond_the_batch_wait_their_turn(artifact, limit):
+    engine, runner = load_engine(artifact, **limit)
+    results = generate(engine, *[(PROMPT, replace(SAMPLED, stop=(), ignore_eos=True))] * 5)
+    assert max(len(feeds) for feeds in runner.passes) == 2
+    assert results == [results[0]] * 5
+
+
+def test_a_seed_fixes_the_candidates_alone_and_in_a_batch(engine):
+    (alone,) = generate(engine, (PROMPT, SAMPLED))
+    other, again = generate(engine, (PROMPT, replace(SAMPLED, seed=2)), (PROMPT, SAMPLED))
+    assert alone == again != other
+    assert len({candidate.text for candidate in alone}) > 1
+    unseeded = generate(engine, *[(PROMPT, Sampling())] * 2)
+    assert unseeded[0] != unseeded[1]
+
+
+def test_the_repetition_penalty_equals_that_of_transformers(engine, artifact):
+    ((_, expected),) = greedy_by_transformers(artifact, [PROMPT], 16, repetition_penalty=0.7)
+    assert one(engine, repetition_penalty=0.7).text == expected != one(engine).text
+
+
+def test_an_end_token_that_only_the_generation_config_names_stops_it(artifact, tmp_path):
+    ((tokens, _),) = greedy_by_transformers(artifact, [PROMPT], 16)
+    folder = shutil.copytree(artifact, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, tokens[3]]}))
+    engine, _ = load_engine(folder)
+    reply, before = one(engine), tokens[: tokens.index(tokens[3])]
+    assert (reply.text, reply.finish_reason) == (make_tokenizer().decode(before), "stop")
+    assert one(engine, ignore_eos=True).tokens == 16
+    assert one(engine, min_tokens=10).tokens > 10
+
+
+def test_a_stop_string_may_straddle_tokens_or_come_first(engine):
+    text = one(engine).text
+    reply = one(engine, stop=(text[3:-2],))
+    assert (reply.text, reply.finish_reason) == (text[: text.index(text[3:-2])], "stop")
+    reply = one(engine, stop=(text[0],))
+    assert (reply.text, reply.tokens) == ("", 1)
+    assert one(engine, stop=(text[-2:] + "never",)).text == text
+
+
+def test_a_special_token_has_no_text_but_can_be_a_stop_string(engine):
+    silent = one(engine, logit_bias={MARKER: 100})
+    stopped = one(engine, logit_bias={MARKER: 100}, stop=("<|im_start|>",))
+    assert (silent.text, silent.finish_reason) == ("", "length")
+    assert (stopped.text, stopped.tokens, stopped.finish_reason) == ("", 1, "stop")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "sampling", "message"),
+    [
+        ([], GREEDY, "empty"),
+        ([5] * 2040, GREEDY, "context of 2048"),
+        ([5], Sampling(n=128, max_tokens=2000), "that the engine holds"),
+        ([10**6], GREEDY, "no token 1000000"),
+        ([5], Sampling(logit_bias={-1: 1}), "no token -1"),
+    ],
+)
+def test_a_request_that_cannot_run_is_refused_and_harms_no_other(engine, prompt, sampling, message):
+    async def beside_a_good_one():
+        streams = engine.generate(PROMPT, GREEDY), engine.generate(prompt, sampling)
+        return await asyncio.gather(*map(collect, streams), return_exceptions=True)
+
+    good, bad = asyncio.run(beside_a_good_one())
+    assert isinstance(bad, BadInputError)
+    assert message in str(bad)
+    assert good == [one(engine)]
+
+
+def test_the_engine_outlives_a_failed_pass(artifact, monkeypatch):
+    engine, runner = load_engine(artifact)
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "run", lambda _: 1 / 0)
+        with pytest.raises(GreenroomError, match="ZeroDivisionError"):
+            one(engine)
+    assert one(engine).text
+
+
+def test_broken_weights_are_named(tmp_path):
+    folder = make_chat_model(tmp_path)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.norm.weight"] = weights["model.norm.weight"] * torch.nan
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(GreenroomError, match="not a number"):
+        one(load_engine(folder)[0])
+    del weights["model.norm.weight"]
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(BadInputError, match=r"such as model\.norm\.weight"):
+        load_engine(folder)

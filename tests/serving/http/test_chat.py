@@ -1,0 +1,67 @@
+import pytest
+from transformers import AutoTokenizer
+
+from tests.serving.running import greedy_by_transformers
+
+CHAT = {"memory": "Kind", "chat_history": [{"sender": "User", "message": "Hello {there}"}]}
+
+
+def test_chat_answers_with_the_inputs_and_the_reply(service):
+    answer = service.post("/chat", json=CHAT | {"seed": 1}).json()
+    assert answer == service.post("/chat", json=CHAT | {"seed": 1}).json()
+    assert answer.pop("model_output").strip()
+    assert answer == {
+        "model_input": "<|im_start|>system\nKind<|im_end|>\n<|im_start|>user\nHello {there}<|im_end|>\n"
+        "<|im_start|>assistant\n",
+        "reward_input": "Kind\nUser: Hello {there}\nBot: ",
+        "model_name": "tiny_v1",
+    }
+
+
+def test_the_served_greedy_reply_equals_that_of_transformers(service, artifact):
+    messages = [{"role": "user", "content": "How are you?"}]
+    prompt = AutoTokenizer.from_pretrained(artifact).apply_chat_template(messages, add_generation_prompt=True)
+    ((_, expected),) = greedy_by_transformers(artifact, [prompt["input_ids"]], 12)
+    answer = service.post("/v1/chat/completions", json={"messages": messages, "temperature": 0}).json()
+    assert answer["choices"][0]["message"]["content"] == expected.strip() != ""
+
+
+def test_a_conversation_far_over_the_context_is_cut_to_fit(service):
+    history = [{"sender": "User", "message": f"Message {number}"} for number in range(3000)]
+    answer = service.post("/chat", json={"chat_history": history}).json()
+    assert "Message 2999" in answer["model_input"]
+    assert "Message 2000" not in answer["model_input"]
+
+
+@pytest.mark.parametrize("name", ["tiny_v1", "tiny-v1"])
+def test_kserve_routes_know_the_model_by_each_name(service, name):
+    status = service.get(f"/v1/models/{name}").json()
+    assert (status["name"], status["ready"]) == (name, True)
+    answer = service.post(f"/v1/models/{name}:predict", json={"instances": ["Hello", "7" * 3000]}).json()
+    assert [bool(reply.strip()) for reply in answer["predictions"]] == [True, True]
+
+
+def test_a_body_with_a_bom_and_no_content_type_is_read(service):
+    assert service.post("/chat", content=b'\xef\xbb\xbf{"chat_history": []}\r\n').status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "message"),
+    [
+        ("/chat", b"{", 400, "not valid JSON"),
+        ("/chat", b"[" * 100_000, 400, "not valid JSON"),
+        ("/chat", b'{"memory": "\\ud800", "chat_history": []}', 400, "not valid JSON"),
+        ("/chat", b"[]", 400, "should be a mapping"),
+        ("/chat", b'{"messages": []}', 400, "chat_history: this key is needed"),
+        ("/chat", b'{"chat_history": [{"sender": "User"}]}', 400, "chat_history.0.message"),
+        ("/chat", b" " * (2**20 + 1), 413, "over the limit"),
+        ("/v1/models/tiny_v1:predict", b'{"instances": [1]}', 400, "instances.0"),
+        ("/v1/models/tiny_v1:predict", b'{"instances": ["a", ""]}', 400, "prompt is empty"),
+        ("/v1/models/other:predict", b'{"instances": ["a"]}', 404, "Ask for 'tiny_v1'"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_bad_requests_are_refused_in_words(service, path, body, status, message):
+    response = service.post(path, content=body)
+    assert response.status_code == status
+    assert message in response.json()["error"]

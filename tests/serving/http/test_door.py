@@ -1,0 +1,40 @@
+import json
+import socket
+from contextlib import ExitStack
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.serving.running import wait_for
+
+# Far more than can be written before the test hangs up.
+ENDLESS = {"prompt": ["Hello"] * 64, "max_tokens": 2000, "ignore_eos": True}
+
+
+def metric(service, name):
+    families = text_string_to_metric_families(service.get("/metrics").text)
+    return sum(s.value for family in families for s in family.samples if s.name == f"greenroom_{name}")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_answers_429_until_its_clients_leave(service, stream):
+    body = json.dumps(ENDLESS | {"stream": stream})
+    request = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    with ExitStack() as clients:
+        for _ in range(4):
+            client = clients.enter_context(socket.create_connection(("127.0.0.1", service.base_url.port)))
+            client.sendall(request.encode())
+        wait_for(lambda: metric(service, "running") == 4)
+        refused = service.post("/v1/completions", json={"prompt": "Hi"})
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "2")
+        assert refused.json()["error"]["type"] == "rate_limit_error"
+        assert service.get("/health").json() == {"status": "ok", "gpu_counts": {}}
+    wait_for(lambda: metric(service, "running") + metric(service, "queue_depth") == 0, seconds=20)
+    assert service.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
+
+
+def test_metrics_count_tokens_and_first_tokens(service):
+    names = "prompt_tokens_total", "generated_tokens_total", "time_to_first_token_seconds_count"
+    before = [metric(service, name) for name in names]
+    service.post("/v1/completions", json={"prompt": [5, 6, 7], "n": 2, "max_tokens": 4, "ignore_eos": True})
+    assert [metric(service, name) - old for name, old in zip(names, before, strict=True)] == [3, 8, 1]

@@ -1,0 +1,54 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from greenroom.errors import BadInputError
+from greenroom.serving.server import required_key
+from tests.serving.running import running_service
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
+def test_off_loopback_a_key_is_required(address, monkeypatch):
+    assert required_key("127.0.0.1") is required_key("::1") is None
+    with pytest.raises(BadInputError, match="Set GREENROOM_API_KEY"):
+        required_key(address)
+    monkeypatch.setenv("GREENROOM_API_KEY", "sesame")
+    assert required_key(address) == "sesame"
+
+
+def test_a_service_with_a_key_and_nothing_to_choose_from_start_to_sigterm(tiny_model, tmp_path):
+    spec = {"model_path": str(tiny_model), "generation": {"best_of": 1}, "reward_model": str(tmp_path / "no")}
+    with running_service(tmp_path, {"GREENROOM_API_KEY": "sesame"}, **spec) as running:
+        client = running.wait_until_ready()
+        for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
+            assert client.post("/chat", json={"chat_history": []}, headers=headers).status_code == 401
+        assert client.get("/metrics").status_code == 401
+        client.headers["Authorization"] = "Bearer sesame"
+        assert client.post("/chat", json={"chat_history": []}).json()["model_output"]
+
+        body = {"prompt": "Hello", "max_tokens": 100, "ignore_eos": True, "stream": True}
+        with client.stream("POST", "/v1/completions", json=body) as response:
+            running.process.terminate()
+            assert response.read().endswith(b"data: [DONE]\n\n")
+        assert running.process.wait(30) == 0
+        assert "sesame" not in running.log.read_text()
+
+
+def test_a_model_that_cannot_load_ends_the_log_with_the_cause(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"cut off")
+    with running_service(tmp_path, model_path=str(folder), generation={"best_of": 1}) as running:
+        assert running.process.wait(120) == 1
+        last = running.log.read_text().splitlines()[-1]
+    assert last.startswith(f"error: Cannot load the model in {folder}: ")
+    assert "header" in last
+
+
+def test_the_front_and_routes_import_no_engine_and_no_prefect():
+    code = (
+        "import sys, greenroom.serving.__main__, greenroom.serving.http.app;"
+        "print(*{'prefect', 'sqlalchemy', 'torch'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -1,0 +1,20 @@
+import random
+
+from greenroom.serving.stops import StopScanner
+
+
+def test_however_text_is_cut_up_it_ends_before_the_stop_string():
+    rng = random.Random(0)
+    for _ in range(500):
+        stop = "".join(rng.choices("ab\n", k=rng.randint(1, 4)))
+        pieces = ["".join(rng.choices("ab\n", k=rng.randrange(4))) for _ in range(6)]
+        scanner, passed = StopScanner([stop]), ""
+        for number, piece in enumerate(pieces, 1):
+            if not scanner.stopped:
+                passed += scanner.feed(piece, last=number == len(pieces))
+        assert (passed, scanner.stopped) == ("".join(pieces).split(stop)[0], stop in "".join(pieces))
+
+
+def test_only_a_possible_start_is_held_back():
+    scanner = StopScanner(["'</s>',", "User:"])
+    assert [scanner.feed(piece) for piece in ("Hi Us", "ed to '", "</s>', User:")] == ["Hi ", "Used to ", ""]
