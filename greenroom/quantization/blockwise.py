@@ -12,10 +12,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from greenroom.errors import BadInputError
+from greenroom.errors import GreenroomError
 from greenroom.quantization import codes, families
 from greenroom.quantization.checkpoint import Checkpoint, row_runs
 from greenroom.quantization.experts import Experts
+from greenroom.quantization.headers import TensorSpec
 from greenroom.quantization.schemes import scheme_in
 from greenroom.quantization.shards import embedding_among, head_among
 
@@ -82,11 +83,12 @@ class BlockwiseModel:
     def block(self, number: int, names: Iterable[str]) -> Iterator[nn.Module]:
         """The block, holding the weights of these names (the original's) while the context lasts."""
         block = self._blocks[number]
-        needed = block.state_dict().keys()
         stored = {families.name_in_block(name): name for name in names}
-        if missing := sorted(needed - stored.keys()):
-            raise BadInputError(f"Block {number} has no tensor {missing[0]}. Save the whole model again.")
-        with _holding(block, {name: self._weight(stored[name]) for name in needed}):
+        weights = {
+            name: self._weight(stored.get(name, f"layers.{number}.{name}"), empty.shape)
+            for name, empty in block.named_parameters()
+        }
+        with _holding(block, weights):
             yield block
 
     def advance(self, number: int, sequence: int) -> None:
@@ -97,8 +99,8 @@ class BlockwiseModel:
     def logits(self) -> Iterator[Tensor]:
         """End the pass: every token's logits, for one slice of the vocabulary after another."""
         names = list(self._checkpoint.tensors)
-        norm = {part.removeprefix("norm."): n for n in names if (part := families.name_in_final_norm(n))}
-        with _holding(self._norm, {part: self._weight(name) for part, name in norm.items()}):
+        norm = next(filter(families.is_final_norm, names), "model.norm.weight")
+        with _holding(self._norm, {"weight": self._weight(norm, self._norm.weight.shape)}):
             self._stand_ins[-1].answer = self._norm(torch.cat(self.hidden, dim=1))
         head = self._checkpoint.tensors[head_among(names) or "lm_head.weight"]
         blank = torch.zeros(1, 1, head.shape[1], device=self._device)
@@ -107,26 +109,38 @@ class BlockwiseModel:
             with _holding(self._model.get_output_embeddings(), {"weight": weight}):
                 yield self._model(inputs_embeds=blank, use_cache=False).logits[0]
 
-    def _weight(self, name: str) -> Tensor:
+    def _weight(self, name: str, shape: Sequence[int]) -> Tensor:
+        weight = TensorSpec(name, "F32", tuple(shape))
         if self._scheme is None or not families.is_projection(name):
-            return self._checkpoint.read(name, self._device).float()
-        stored = self._checkpoint.read(name if self._scheme.floating else f"{name}_packed", self._device)
-        return codes.decode(
-            stored, self._checkpoint.read(f"{name}_scale", self._device), self._scheme
-        ).float()
+            return self._read(weight).float()
+        stored, scale, *_ = map(self._read, self._scheme.stored_as(weight))
+        return codes.decode(stored, scale, self._scheme).float()
+
+    def _read(self, wanted: TensorSpec) -> Tensor:
+        found = self._checkpoint.tensors.get(wanted.name)
+        if found is None or found.shape != wanted.shape:
+            raise GreenroomError(
+                f"The weights in {self._checkpoint.folder} have no {wanted.name} of shape {list(wanted.shape)}, "
+                "which config.json calls for. Save the whole model again."
+            )
+        return self._checkpoint.read(wanted.name, self._device)
 
 
 def _without_weights(config: dict[str, Any], device: torch.device) -> Any:
     settings = {k: v for k, v in families.text_config(config).items() if k != "quantization_config"}
     parsed = transformers.AutoConfig.for_model(**settings)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(parsed, dtype=torch.float32)
+        # The config does not get to pick attention code, which could come from another repo.
+        model = transformers.AutoModelForCausalLM.from_config(
+            parsed, dtype=torch.float32, attn_implementation=None, trust_remote_code=False
+        )
     # Buffers that no checkpoint holds, such as rotary frequencies, are computed as when transformers loads.
     for module in model.modules():
         if buffers := dict(module.named_buffers(recurse=False)):
             for name, buffer in buffers.items():
                 setattr(module, name, torch.empty_like(buffer, device=device))
-            model._init_weights(module)
+            with device:
+                model._init_weights(module)
     scheme = scheme_in(config)
     for block in model.base_model.layers:
         if fused := getattr(block.mlp, "experts", None):

@@ -17,9 +17,17 @@ _MAX_DAMAGE_TOKENS_PER_CHAT = 256
 _TEXTS = Path(__file__).parent / "texts"
 
 
+def calibration_chats() -> list[Chat]:
+    return _read("calibration.jsonl")
+
+
+def damage_chats() -> list[Chat]:
+    return _read("damage.jsonl")
+
+
 def calibration_tokens(folder: Path, chats: Sequence[Chat] | None = None) -> list[list[int]]:
     """Of the user's chats, or else of ours."""
-    chats = chats or _read("calibration.jsonl")
+    chats = chats or calibration_chats()
     if len(chats) > MAX_CALIBRATION_CHATS:
         logger.info(
             "Calibrating on %d of the %d conversations, evenly spaced", MAX_CALIBRATION_CHATS, len(chats)
@@ -29,7 +37,7 @@ def calibration_tokens(folder: Path, chats: Sequence[Chat] | None = None) -> lis
 
 
 def damage_tokens(folder: Path) -> list[list[int]]:
-    return tokenize(folder, _read("damage.jsonl"), _MAX_DAMAGE_TOKENS_PER_CHAT)
+    return tokenize(folder, damage_chats(), _MAX_DAMAGE_TOKENS_PER_CHAT)
 
 
 def tokenize(folder: Path, chats: Sequence[Chat], max_tokens: int) -> list[list[int]]:

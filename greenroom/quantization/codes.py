@@ -21,9 +21,9 @@ def largest_magnitude(weight: Tensor) -> Tensor:
 
 
 def storable(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """The nearest scale that is not zero, and that stays exact in `dtype` and when served in bfloat16."""
+    """A scale close by that is above zero, and that stays exact in `dtype` and when served in bfloat16."""
     smallest = 2.0**-24 if dtype == torch.float16 else 2.0**-100
-    return scale.abs().clamp(min=smallest).copysign(scale).bfloat16().to(dtype)
+    return (scale + smallest).bfloat16().to(dtype)
 
 
 def round_rows(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

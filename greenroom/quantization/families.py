@@ -6,7 +6,8 @@ from typing import Any
 
 # Keyed by `model_type`. Each has a test that takes it through transformers and back.
 FAMILIES = (
-    "gemma2", "gemma3", "gemma3_text", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe",
+    "gemma", "gemma2", "gemma3", "gemma3_text", "granite", "llama", "ministral", "mistral", "mixtral",
+    "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
 )  # fmt: skip
 
 # Linear modules that stay as they are, in compressed-tensors' notation.
@@ -21,13 +22,15 @@ _INPUTS = {
 _DECODER = r"(?:model\.|language_model\.model\.|model\.language_model\.|)"
 _IN_BLOCK = re.compile(_DECODER + r"layers\.(\d+)\.(.+)")
 _EMBEDDING = re.compile(_DECODER + r"embed_tokens\.weight")
-_FINAL_NORM = re.compile(_DECODER + r"(norm\.\w+)")
+_FINAL_NORM = re.compile(_DECODER + r"norm\.weight")
 _HEAD = re.compile(r"(?:language_model\.)?lm_head\.weight")
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's own config, where the model also reads images."""
-    return config.get("text_config") or config
+    if config.get("model_type") == "gemma3":
+        return {"model_type": "gemma3_text", **(config.get("text_config") or {})}
+    return config
 
 
 def block_of(name: str) -> int | None:
@@ -64,6 +67,5 @@ def is_head(name: str) -> bool:
     return bool(_HEAD.fullmatch(name))
 
 
-def name_in_final_norm(name: str) -> str | None:
-    match = _FINAL_NORM.fullmatch(name)
-    return match[1] if match else None
+def is_final_norm(name: str) -> bool:
+    return bool(_FINAL_NORM.fullmatch(name))

@@ -66,7 +66,7 @@ def search_scales(weight: Tensor, costs: Tensor, group_size: int, dtype: torch.d
     """For each group, the candidate scale whose rounding errors cost least."""
     groups = weight.view(len(weight), -1, group_size)
     covering = torch.maximum(groups.amax(-1) / (_HIGHEST + 0.5), groups.amin(-1) / (_LOWEST - 0.5))
-    candidates = storable(torch.stack([covering * shrink for shrink in _SHRINKS]).abs(), dtype).float()
+    candidates = storable(torch.stack([covering * shrink for shrink in _SHRINKS]), dtype).float()
     losses = []
     for scale in candidates:
         exact = groups / scale.unsqueeze(-1)

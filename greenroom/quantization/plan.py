@@ -22,6 +22,10 @@ def refusals(config: dict[str, Any], shapes: Shapes, profile: Profile) -> list[s
     if profile == "none":
         return []
     reason = _unknown_model(config) or _unknown_tensors(shapes) or _odd_columns(shapes, profile)
+    if not reason and (missing := _missing_block(config, shapes)) is not None:
+        return [
+            f"config.json describes a block {missing}, but the weights have none. Save the whole model again."
+        ]
     return [f"The profile {profile} cannot quantize this model: {reason}. {_AS_IT_IS}"] if reason else []
 
 
@@ -62,13 +66,25 @@ def _unknown_model(config: dict[str, Any]) -> str | None:
 def _unknown_tensors(shapes: Shapes) -> str | None:
     for name, shape in shapes.items():
         is_matrix = families.is_projection(name) or families.is_router(name)
-        if families.block_of(name) is not None and (len(shape) != 2 if is_matrix else len(shape) > 1):
+        if families.block_of(name) is not None and (
+            len(shape) != 2 or 0 in shape if is_matrix else len(shape) > 1
+        ):
             return f"the tensor {name}, of shape {list(shape)}, is not laid out as its family's are"
     if not any(map(families.is_projection, shapes)):
         return "no tensor is named like a decoder's projection (model.layers.0.self_attn.o_proj.weight)"
     if not any(families.is_embedding(name) or families.is_head(name) for name in shapes):
         return "its embedding (model.embed_tokens.weight) is missing"
     return None
+
+
+def _missing_block(config: dict[str, Any], shapes: Shapes) -> int | None:
+    described, stored = (
+        families.text_config(config).get("num_hidden_layers"),
+        set(map(families.block_of, shapes)),
+    )
+    return (
+        next((n for n in range(described) if n not in stored), None) if isinstance(described, int) else None
+    )
 
 
 def _odd_columns(shapes: Shapes, profile: Profile) -> str | None:

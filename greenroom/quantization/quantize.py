@@ -33,21 +33,26 @@ class Quantizer:
         headers: Mapping[str, Sequence[TensorSpec]],
         profile: Profile,
         device: torch.device,
-        calibration: Sequence[Chat] | None = None,
+        chats: Sequence[Chat] | None = None,
     ) -> None:
         self._specs = {spec.name: spec for specs in headers.values() for spec in specs}
         shapes = {name: spec.shape for name, spec in self._specs.items()}
         if reasons := refusals(source.config, shapes, profile):
             raise BadInputError(" ".join(reasons))
+        for spec in self._specs.values():
+            if families.is_projection(spec.name) and spec.dtype not in ("BF16", "F16", "F32"):
+                raise BadInputError(
+                    f"{spec.name} is {spec.dtype}. Save the model in bfloat16, float16 or float32."
+                )
         self._source, self._device = source, device
         self._scheme = choose_scheme(shapes, profile)
         self.shards = plan_shards({spec.name: file for file, specs in headers.items() for spec in specs})
         self.calibrator: Calibrator | None = None
         if self._scheme.group_size:
-            from greenroom.quantization.calibration import Calibrator  # Only q4 waits for transformers.
+            from greenroom.quantization import calibration  # Only q4 waits for transformers to load.
 
-            sequences = calibration_tokens(source.folder, calibration)
-            self.calibrator = Calibrator(source, sequences, self._scheme, device)
+            sequences = calibration_tokens(source.folder, chats)
+            self.calibrator = calibration.Calibrator(source, sequences, self._scheme, device)
 
     def outputs(self, shard: Shard) -> list[TensorSpec]:
         return [output for name in shard.writes for output in outputs_of(self._specs[name], self._scheme)]
@@ -84,7 +89,7 @@ class Quantizer:
 
 
 def quantize_folder(
-    source: Path, out: Path, profile: Profile, device: torch.device, calibration: Sequence[Chat] | None = None
+    source: Path, out: Path, profile: Profile, device: torch.device, chats: Sequence[Chat] | None = None
 ) -> None:
     """Write the quantized weights, their index if they are sharded, and config.json. Nothing else."""
     checkpoint = Checkpoint.whole(source)
@@ -92,7 +97,7 @@ def quantize_folder(
     for tensor in checkpoint.tensors.values():
         headers.setdefault(tensor.path.name, []).append(tensor)
     with explaining_gpu_memory(device):
-        quantizer = Quantizer(checkpoint, headers, profile, device, calibration)
+        quantizer = Quantizer(checkpoint, headers, profile, device, chats)
         out.mkdir(parents=True, exist_ok=True)
         for shard in quantizer.shards:
             quantizer.write_shard(shard, out)

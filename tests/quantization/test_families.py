@@ -4,32 +4,13 @@ import pytest
 import torch
 import transformers
 
-from greenroom.quantization.chats import damage_tokens
+from greenroom.quantization.chats import calibration_chats, damage_tokens
 from greenroom.quantization.damage import measure_damage
+from greenroom.quantization.families import FAMILIES
 from greenroom.quantization.quantize import quantize_folder
-from tests.support.tiny_models import make_chat_model
+from tests.quantization.models import CPU, QUANTIZING_PROFILES, make_family, read_tensors
 
-CPU = torch.device("cpu")
-SETTINGS = {
-    "llama": {"tie_word_embeddings": True},
-    "mistral": {"sliding_window": 32},
-    "qwen2": {},
-    "qwen3": {"head_dim": 32},
-    "gemma2": {
-        "head_dim": 16,
-        "sliding_window": 32,
-        "final_logit_softcapping": 2.0,
-        "tie_word_embeddings": True,
-    },
-    "gemma3_text": {
-        "head_dim": 16,
-        "sliding_window": 32,
-        "layer_types": ["sliding_attention", "full_attention"],
-    },
-    "phi3": {},
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
-}
+MOST_KL = {"s0": 0.005, "q4": 0.2, "fp8": 0.05}
 
 
 def damage_by_transformers(original, quantized):
@@ -45,17 +26,30 @@ def damage_by_transformers(original, quantized):
     return (p.exp() * (p - q)).sum(-1).mean().item(), (p.argmax(-1) == q.argmax(-1)).float().mean().item()
 
 
-@pytest.mark.parametrize("profile", ["s0", "q4", "fp8"])
-@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize("profile", QUANTIZING_PROFILES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_loads_the_output_and_finds_the_damage_that_we_report(family, profile, tmp_path):
-    settings = {"dtype": torch.float32, "shard_size": "150kB", "initializer_range": 0.1} | SETTINGS[family]
-    source = make_chat_model(tmp_path / "source", family, **settings)
+    source = make_family(tmp_path / "source", family)
 
-    quantize_folder(source, tmp_path / "out", profile, CPU)
+    quantize_folder(source, tmp_path / "out", profile, CPU, calibration_chats()[:4])
 
     damage = measure_damage(source, tmp_path / "out", CPU)
     kl, agreement = damage_by_transformers(source, tmp_path / "out")
-    assert 0 < kl < {"s0": 0.005, "q4": 0.2, "fp8": 0.05}[profile]
+    assert 0 < kl < MOST_KL[profile]
     # Rounded activations turn the last bit of a sum into other codes, so fp8 agrees only on average.
     assert damage.kl == pytest.approx(kl, rel=0.15 if profile == "fp8" else 0.01)
     assert damage.top1_agreement == pytest.approx(agreement, abs=0.04 if profile == "fp8" else 0.005)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_are_quantized_and_routers_are_not(family, tmp_path):
+    source = make_family(tmp_path / "source", family)
+
+    quantize_folder(source, tmp_path / "out", "s0", CPU)
+
+    before, after = read_tensors(source), read_tensors(tmp_path / "out")
+    routers = [name for name in before if name.endswith(".gate.weight")]
+    experts = [name for name in before if ".experts." in name]
+    assert (len(routers), len(experts)) == (2, 24)
+    assert all(torch.equal(after[name], before[name]) for name in routers)
+    assert all(after[f"{name}_scale"].shape == (len(before[name]), 1) for name in experts)

@@ -1,0 +1,169 @@
+"""`greenroom quantize`: the quantizer alone, from a model to a folder that transformers loads."""
+
+import dataclasses
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from greenroom.cli.console import json_option, print_json, print_text
+from greenroom.cli.interrupts import interrupt_once
+from greenroom.cli.progress import showing_progress
+from greenroom.conversations.conversation import Conversation
+from greenroom.conversations.files import read_conversations
+from greenroom.errors import BadInputError, GreenroomError
+from greenroom.hub.folder import FolderSource
+from greenroom.hub.pin import AnySource, pin
+from greenroom.preflight.files import CONFIG, ModelFiles, json_object, select_files
+from greenroom.preflight.headers import read_shapes
+from greenroom.quantization import plan
+from greenroom.quantization.chats import Chat
+from greenroom.quantization.profiles import MAX_DAMAGE_KL, Damage, Profile
+from greenroom.schema import refusal
+from greenroom.submission.submission import Submission
+from greenroom.units import format_bytes, format_seconds
+
+if TYPE_CHECKING:
+    import torch
+
+logger = logging.getLogger(__name__)
+
+
+@click.command("quantize")
+@click.argument("model")
+@click.argument("out", type=click.Path(path_type=Path))
+@click.option("--profile", default="s0", show_default=True, help=", ".join(MAX_DAMAGE_KL) + ".")
+@click.option("--revision", help="A branch, tag or commit. Default: the head of main.")
+@click.option("--subfolder", help="The model's folder inside the repo.")
+@click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+@click.option(
+    "--calibration", type=click.Path(path_type=Path), help="Conversations for q4. Default: our own."
+)
+@click.option("--no-damage", is_flag=True, help="Do not measure the damage.")
+@json_option
+def command(
+    model: str, out: Path, device: str, calibration: Path | None, no_damage: bool, as_json: bool, **typed: str
+) -> None:
+    """Quantize MODEL (a Hub id, a Hub URL or a folder) into the new or empty folder OUT."""
+    started = time.monotonic()
+    interrupt_once()
+    submission = Submission.from_typed(typed | {"model_repo": model}, "The command")
+    profile, out = submission.profile, out.expanduser()
+    if profile == "none":
+        raise BadInputError(f"The profile none quantizes nothing. Choose from: {', '.join(MAX_DAMAGE_KL)}.")
+    if calibration and profile != "q4":
+        raise BadInputError(f"{profile} uses no calibration text. Add --profile q4, or drop --calibration.")
+    chats = [_as_chat(each) for each in read_conversations(calibration)] if calibration else None
+    with showing_progress(), _becoming(out) as (downloads, built):
+        source = pin(submission.model_repo, submission.revision, submission.subfolder)
+        chosen = _choose_device(device)
+        files = _check(source, submission, will_run_model=profile == "q4" or not no_damage)
+        original = _fetch(source, files, downloads)
+        for name in files.companions:
+            source.download(name, built)
+        damage = _quantize(original, built, profile, chosen, chats, no_damage)
+    before = sum(source.files[name].bytes for name in files.shards)
+    after = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+    seconds = time.monotonic() - started
+    if as_json:
+        identity = {"model_repo": submission.repo_id, "revision": source.commit, "profile": profile}
+        sizes = {"path": str(out.absolute()), "source_bytes": before, "bytes": after}
+        measures = {"seconds": round(seconds, 2), "damage": damage and dataclasses.asdict(damage)}
+        print_json(identity | {"device": str(chosen)} | sizes | measures)
+        return
+    print_text(
+        f"{out}: {profile}, {format_bytes(before)} to {format_bytes(after)} in {format_seconds(seconds)}"
+    )
+    if damage:
+        print_text(f"damage: KL {damage.kl:.2g}, top-1 agreement {damage.top1_agreement:.1%}")
+
+
+def _choose_device(requested: str) -> "torch.device":
+    from greenroom.devices import choose_device
+
+    device = choose_device(requested)
+    if requested == "auto":
+        logger.info("Device: %s", "cuda" if device.type == "cuda" else "cpu, as torch sees no GPU")
+    return device
+
+
+def _check(source: AnySource, submission: Submission, will_run_model: bool) -> ModelFiles:
+    """Preflight. Its checks with transformers take longer than s0 does, so plain rounding goes without."""
+    files = select_files(source)
+    if not will_run_model:
+        config = json_object(source.read_whole(CONFIG), f"{CONFIG} of {source.location}")
+        shapes = {name: shape for shard in files.shards for name, shape in read_shapes(source, shard).items()}
+        if not plan.refusals(config, shapes, submission.profile):
+            return files
+    from greenroom.preflight.model import inspect_model
+
+    if problems := inspect_model(source, submission.profile).problems:
+        raise refusal(submission.repo_id, problems)
+    return files
+
+
+def _fetch(source: AnySource, files: ModelFiles, downloads: Path) -> Path:
+    if isinstance(source, FolderSource):
+        return source.local_path(CONFIG).parent
+    for name in files.all:
+        source.download(name, downloads)
+    return downloads
+
+
+def _quantize(
+    original: Path,
+    built: Path,
+    profile: Profile,
+    device: "torch.device",
+    chats: list[Chat] | None,
+    no_damage: bool,
+) -> Damage | None:
+    from greenroom.quantization.quantize import quantize_folder
+
+    quantize_folder(original, built, profile, device, chats)
+    if no_damage:
+        return None
+    from greenroom.quantization.damage import measure_damage
+
+    damage = measure_damage(original, built, device)
+    if damage.kl > MAX_DAMAGE_KL[profile]:
+        logger.warning("The damage is above %s, the default gate for %s", MAX_DAMAGE_KL[profile], profile)
+    return damage
+
+
+def _as_chat(conversation: Conversation) -> Chat:
+    setting = "\n\n".join(filter(None, (conversation.memory, conversation.prompt)))
+    return [{"role": "system", "content": setting}] * bool(setting) + [
+        {"role": "assistant" if conversation.is_from_bot(message) else "user", "content": message.message}
+        for message in conversation.chat_history
+    ]
+
+
+@contextmanager
+def _becoming(out: Path) -> Iterator[tuple[Path, Path]]:
+    """A folder for downloads, and one whose files appear in `out` if all goes well."""
+    try:
+        if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
+            raise BadInputError(f"{out} exists and is not an empty folder. Name a new one.")
+        # The nearest folder that exists is on OUT's file system, even where OUT is a mount point.
+        nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+        staging = tempfile.TemporaryDirectory(prefix=".greenroom-", dir=nearest)
+    except OSError as error:
+        raise BadInputError(f"Cannot write to {out}: {error.strerror}. Name another folder.") from None
+    with staging:
+        downloads, built = Path(staging.name, "source"), Path(staging.name, "built")
+        try:
+            yield downloads, built
+            out.mkdir(parents=True, exist_ok=True)
+            for path in sorted(built.iterdir(), key=lambda path: path.name == CONFIG):
+                path.rename(out / path.name)
+        except OSError as error:
+            raise GreenroomError(
+                f"Cannot write {out}: {error}. Make room, or name another folder."
+            ) from error

@@ -1,0 +1,96 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from greenroom.errors import GreenroomError
+from greenroom.quantization.damage import compare, measure_damage
+from greenroom.quantization.profiles import MAX_DAMAGE_KL
+from greenroom.quantization.quantize import quantize_folder
+from tests.quantization.models import CPU, QUANTIZING_PROFILES, edit_tensors, make_family
+
+
+@pytest.fixture(params=QUANTIZING_PROFILES)
+def profile(request):
+    return request.param
+
+
+@pytest.fixture
+def source(tmp_path):
+    return make_family(tmp_path / "source", initializer_range=0.15)
+
+
+@pytest.fixture
+def out(source, profile, tmp_path):
+    quantize_folder(source, tmp_path / "out", profile, CPU)
+    assert measure_damage(source, tmp_path / "out", CPU).kl < MAX_DAMAGE_KL[profile]
+    return tmp_path / "out"
+
+
+def test_the_gate_catches_the_wrong_axis(source, out, profile, tmp_path):
+    def transpose_square_weights(tensors):
+        tensors.update({n: t.T for n, t in tensors.items() if n.endswith(("q_proj.weight", "o_proj.weight"))})
+
+    edit_tensors(transposed := shutil.copytree(source, tmp_path / "transposed"), transpose_square_weights)
+    quantize_folder(transposed, out, profile, CPU)
+
+    assert measure_damage(source, out, CPU).kl > MAX_DAMAGE_KL[profile]
+
+
+def test_the_gate_catches_any_one_shard_swapped_for_another_models(source, out, profile, tmp_path):
+    other = make_family(tmp_path / "other", initializer_range=0.15, seed=1)
+    quantize_folder(other, tmp_path / "others", profile, CPU)
+    shards = sorted(out.glob("*.safetensors"))
+    assert len(shards) > 1
+
+    for shard in shards:
+        own = shard.read_bytes()
+        shutil.copy(tmp_path / "others" / shard.name, shard)
+        assert measure_damage(source, out, CPU).kl > MAX_DAMAGE_KL[profile]
+        shard.write_bytes(own)
+
+
+def test_scales_along_the_wrong_axis_are_an_error(source, out):
+    edit_tensors(
+        out, lambda tensors: tensors.update({n: t.T for n, t in tensors.items() if n.endswith("_scale")})
+    )
+
+    with pytest.raises(GreenroomError, match=r"no model\.layers\.0\..*weight_scale of shape"):
+        measure_damage(source, out, CPU)
+
+
+def test_logits_that_are_not_finite_are_an_error(source, out):
+    edit_tensors(
+        out, lambda tensors: [t.fill_(torch.inf) for n, t in tensors.items() if n.endswith("_scale")]
+    )
+
+    with pytest.raises(GreenroomError, match="not finite"):
+        measure_damage(source, out, CPU)
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_the_config_does_not_choose_the_attention_code(source, key):
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {key: "no_such_attention"}))
+
+    assert measure_damage(source, source, CPU).kl == 0
+
+
+def test_a_model_does_not_differ_from_itself(source):
+    damage = measure_damage(source, source, CPU)
+
+    assert (damage.kl, damage.top1_agreement) == (0, 1)
+
+
+@pytest.mark.parametrize("width", [1, 7, 100])
+def test_slices_of_the_vocabulary_give_what_the_whole_gives(width):
+    torch.manual_seed(width)
+    original = torch.randn(50, 100) * 30
+    quantized = original + torch.randn(50, 100) * 5
+
+    kl, agrees = compare(zip(original.split(width, dim=1), quantized.split(width, dim=1), strict=True))
+
+    p, q = original.double().log_softmax(-1), quantized.double().log_softmax(-1)
+    torch.testing.assert_close(kl, (p.exp() * (p - q)).sum(-1), atol=1e-5, rtol=1e-4)
+    assert torch.equal(agrees, p.argmax(-1) == q.argmax(-1))

@@ -1,0 +1,70 @@
+"""One code path for the CPU and CUDA. Without a GPU, the meta device exposes a tensor made in the wrong place."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from greenroom.quantization import codes, gptq
+from greenroom.quantization.damage import compare, measure_damage
+from greenroom.quantization.quantize import quantize_folder
+from greenroom.quantization.schemes import Scheme
+from tests.quantization import device_checks
+from tests.quantization.models import CPU, QUANTIZING_PROFILES, make_family
+
+META = torch.device("meta")
+
+
+class OnlyMeta(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        assert not isinstance(result, torch.Tensor) or result.is_meta, f"{function} made a tensor elsewhere"
+        return result
+
+
+def test_the_guard_catches_a_tensor_on_the_wrong_device():
+    with OnlyMeta(), pytest.raises(AssertionError, match="elsewhere"):
+        torch.arange(3)
+
+
+@pytest.mark.parametrize("scheme", [Scheme(8), Scheme(8, floating=True)])
+def test_rounding_stays_on_its_inputs_device_and_reads_no_value(scheme):
+    with OnlyMeta():
+        weight = torch.empty(8, 64, dtype=torch.bfloat16, device=META)
+        decoded = codes.decode(*codes.round_rows(weight, scheme), scheme)
+        kl, _ = compare([(codes.round_activations(decoded.float()), weight.float())] * 2)
+
+    assert kl.shape == (8,)
+
+
+def test_gptq_stays_on_its_inputs_device_and_reads_no_value():
+    with OnlyMeta():
+        weight, hessian = torch.empty(8, 96, device=META), torch.empty(96, 96, device=META)
+        gptq.accumulate(hessian, gptq.directions(weight), slice(0, 48))
+        feedbacks = [gptq.factor(hessian, 0.1)[0], gptq.no_feedback(96, META)]
+        scales = [gptq.search_scales(weight, feedback.costs, 32, torch.bfloat16) for feedback in feedbacks]
+        packed = codes.pack_nibbles(gptq.round_columns([weight, weight], scales, feedbacks)[0])
+
+        assert codes.decode(packed, scales[0], Scheme(4, 32)).shape == (8, 96)
+
+
+@pytest.mark.parametrize("profile", QUANTIZING_PROFILES)
+@pytest.mark.parametrize("family", ["gemma3_text", "mixtral"])
+def test_no_tensor_of_a_whole_run_is_made_on_the_default_device(family, profile, tmp_path, monkeypatch):
+    source = make_family(tmp_path / "source", family)
+    # The default device is set for one thread only.
+    monkeypatch.setattr(
+        "greenroom.quantization.workers._in_threads", lambda work, pieces, _: list(map(work, pieces))
+    )
+    quantize_folder(source, tmp_path / "usual", profile, CPU)
+
+    with META:
+        quantize_folder(source, tmp_path / "out", profile, CPU)
+        damage = measure_damage(source, tmp_path / "out", CPU)
+
+    assert damage == measure_damage(source, tmp_path / "usual", CPU)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "profile"), device_checks.CASES)
+def test_cuda_gives_what_the_cpu_gives(family, profile, tmp_path):
+    device_checks.check(torch.device("cuda"), family, profile, tmp_path)

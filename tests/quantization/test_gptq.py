@@ -1,0 +1,113 @@
+import pytest
+import torch
+
+from greenroom.quantization import gptq
+from greenroom.quantization.headers import TensorSpec
+from greenroom.quantization.hessians import Input
+from tests.quantization.models import CPU
+
+COLUMNS, GROUP = 160, 32
+
+
+def problem(seed, tokens=2000):
+    """A weight, and correlated inputs of uneven activity."""
+    torch.manual_seed(seed)
+    mixing = torch.eye(COLUMNS) * 0.3 + torch.randn(COLUMNS, 12) @ torch.randn(12, COLUMNS) / 12
+    return torch.randn(24, COLUMNS), torch.randn(tokens, COLUMNS) @ mixing * torch.rand(COLUMNS).add(0.2)
+
+
+def input_for(inputs):
+    hessian = torch.zeros(COLUMNS, COLUMNS)
+    for top in range(0, COLUMNS, 48):
+        gptq.accumulate(hessian, inputs, slice(top, top + 48))
+    return Input([TensorSpec("up_proj.weight", "F32", (24, COLUMNS))], hessian, len(inputs))
+
+
+def rounded(weight, feedback):
+    scale = gptq.search_scales(weight, feedback.costs, GROUP, torch.bfloat16)
+    (codes,) = gptq.round_columns([weight], [scale], [feedback])
+    return codes, scale.repeat_interleave(GROUP, dim=1)
+
+
+def output_error(weight, inputs, feedback):
+    codes, steps = rounded(weight, feedback)
+    return (inputs @ (codes * steps - weight).T).square().mean()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_codes_are_those_of_the_papers_slow_form(seed):
+    weight, inputs = problem(seed)
+    feedback, worked = gptq.factor(input_for(inputs).hessian, damping=0.0)
+    codes, steps = rounded(weight, feedback)
+
+    hessian, remaining = (inputs.T @ inputs).double(), weight.double()
+    inverse, expected = hessian.inverse(), torch.empty_like(codes)
+    for column in hessian.diagonal().argsort(descending=True):
+        expected[:, column] = (remaining[:, column] / steps[:, column]).round().clamp(-8, 7)
+        shares = inverse[column] / inverse[column, column]
+        remaining -= torch.outer(remaining[:, column] - expected[:, column] * steps[:, column], shares)
+        inverse -= torch.outer(inverse[:, column], shares)
+
+    assert worked
+    assert (codes == expected).all(dim=1).float().mean() > 0.9  # One near tie changes the rest of its row.
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_feedback_beats_plain_rounding_on_unseen_inputs(seed):
+    weight, inputs = problem(seed)
+    plain = output_error(weight, inputs[1000:], gptq.no_feedback(COLUMNS, CPU))
+
+    assert output_error(weight, inputs[1000:], input_for(inputs[:1000]).feedback()) < plain / 3
+
+
+def test_searched_scales_beat_those_that_cover_each_group():
+    weight, _ = problem(0)
+    codes, steps = rounded(weight, gptq.no_feedback(COLUMNS, CPU))
+    covering = (weight.view(24, -1, GROUP).abs().amax(-1) / 7.5).repeat_interleave(GROUP, dim=1)
+
+    assert (steps > 0).all()
+    assert torch.equal(codes, (weight / steps).round().clamp(-8, 7).to(torch.int8))
+    baseline = (weight / covering).round().clamp(-8, 7) * covering
+    assert (codes * steps - weight).square().sum() < 0.85 * (baseline - weight).square().sum()
+
+
+def test_weights_that_share_the_loop_do_not_affect_each_other():
+    weights, feedbacks = zip(*((w, input_for(x).feedback()) for w, x in map(problem, range(3))), strict=True)
+    scales = [
+        gptq.search_scales(w, f.costs, GROUP, torch.bfloat16) for w, f in zip(weights, feedbacks, strict=True)
+    ]
+
+    together = gptq.round_columns(weights, scales, feedbacks)
+
+    for codes, weight, feedback in zip(together, weights, feedbacks, strict=True):
+        assert (codes == rounded(weight, feedback)[0]).all(dim=1).float().mean() > 0.9
+
+
+def test_a_singular_hessian_with_dead_columns_keeps_every_weight():
+    weight, inputs = problem(0, tokens=5)
+    inputs[:, :40] = 0
+    weight[3] = 0
+
+    codes, steps = rounded(weight, input_for(inputs).feedback())
+
+    assert torch.equal(codes[:, :40].float(), (weight / steps).round().clamp(-8, 7)[:, :40])
+    assert not codes[3].any()
+    assert (codes * steps - weight).square().mean() < 0.02
+
+
+def test_damping_rises_until_cholesky_accepts(caplog):
+    input_ = input_for(problem(0)[1])
+    input_.hessian[1, 0] = 3 * input_.hessian.diagonal().max()
+    assert not gptq.factor(input_.hessian, 0.3)[1]
+
+    assert input_.feedback().lower.tril(-1).any()
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 0])
+def test_a_hopeless_hessian_is_rounded_plainly_with_a_warning(value, caplog):
+    input_ = input_for(problem(0)[1])
+    input_.hessian.fill_(value)
+
+    assert torch.equal(input_.feedback().lower, torch.eye(COLUMNS))
+    assert "up_proj.weight cannot be factored" in caplog.text
