@@ -83,7 +83,11 @@ class PromptBuilder:
 
 
 def _format(formatter: Formatter, conversation: Conversation) -> str:
-    filled = partial(fill, **conversation.model_dump(exclude={"chat_history"}))
+    values = conversation.model_dump(exclude={"chat_history"})
+
+    def filled(template: str, message: str = "") -> str:
+        return fill(template, message=message, **values)
+
     history = (
         filled(
             formatter.bot_template if conversation.is_from_bot(message) else formatter.user_template,

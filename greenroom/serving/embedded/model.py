@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
@@ -26,7 +27,7 @@ class Vocabulary:
 def load_model(folder: Path, device: torch.device) -> PreTrainedModel:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-    model, report = AutoModelForCausalLM.from_pretrained(
+    result: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
         dtype=_dtype(folder, device, config.dtype),
@@ -34,6 +35,7 @@ def load_model(folder: Path, device: torch.device) -> PreTrainedModel:
         weights_only=True,
         output_loading_info=True,
     )
+    model, report = result
     if missing := sorted(report["missing_keys"]):
         raise BadInputError(
             f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}. "

@@ -52,7 +52,7 @@ class PackedRunner:
         ).logits[0]
         if packed.layer != len(self._windows):
             raise NotImplementedError("layers that do not use transformers' attention interface")
-        return logits.split([len(rows) for rows in wanted])
+        return logits.split_with_sizes([len(rows) for rows in wanted])
 
 
 def choose_runner(model: PreTrainedModel) -> Runner:

@@ -1,9 +1,9 @@
 """Making a compressed-tensors model ready to run, on integer kernels where they pay."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
-from compressed_tensors.compressors.base import decompress_module
+from compressed_tensors.compressors.base import decompress_module  # type: ignore[import-untyped]
 from transformers import PreTrainedModel
 
 from greenroom.serving.embedded.int8 import Int8Linear, Int8Product
@@ -28,7 +28,7 @@ def prepare_layers(model: PreTrainedModel) -> None:
             decompress_module(layer, leave_decompressed=scheme.input_activations is not None)
     for names in siblings.values():
         _replace_with_int8(model, names)
-    model.hf_quantizer.compressor.remove_decompression_hook(model)
+    cast(Any, model.hf_quantizer).compressor.remove_decompression_hook(model)
 
 
 def _is_plain_int8(layer: torch.nn.Module, scheme: Any) -> bool:
