@@ -45,8 +45,8 @@ class EmbeddedEngine:
         self._loop: asyncio.Task[None] | None = None
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
+        self._check(prompt, sampling)
         request = Request(prompt, sampling, self._vocabulary, self._runner.new_cache())
-        self._check(prompt, sampling, request.most_tokens)
         outcomes = self._outcomes[request] = asyncio.Queue()
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._run_until_idle())
@@ -62,7 +62,7 @@ class EmbeddedEngine:
         finally:
             self._outcomes.pop(request, None)
 
-    def _check(self, prompt: Sequence[int], sampling: Sampling, most_tokens: int) -> None:
+    def _check(self, prompt: Sequence[int], sampling: Sampling) -> None:
         if not prompt:
             raise BadInputError("The prompt is empty. Give at least one token.")
         if self._limits.context and len(prompt) + sampling.max_tokens > self._limits.context:
@@ -70,7 +70,7 @@ class EmbeddedEngine:
                 f"The prompt's {len(prompt)} tokens and max_tokens ({sampling.max_tokens}) together exceed "
                 f"the model's context of {self._limits.context} tokens. Shorten one of them."
             )
-        if most_tokens > self._limits.cache_tokens:
+        if len(prompt) + sampling.n * sampling.max_tokens > self._limits.cache_tokens:
             raise BadInputError(
                 f"The prompt and {sampling.n} candidates of {sampling.max_tokens} tokens exceed the "
                 f"{self._limits.cache_tokens} tokens that the engine holds. Ask for fewer or shorter ones."
