@@ -60,15 +60,18 @@ def stress(submission_id: str) -> None:
 
 @stage("profile", retries=0)
 def profile(submission_id: str) -> None:
-    record = open_registry().get(submission_id)
+    # A stage that fails leaves its gates undecided, whatever an earlier run found.
+    record = open_registry().set(submission_id, sweep=None)
     result = sweep_load(_service_url(record), record.settings.evaluation)
     reports.show_sweep(open_registry().set(submission_id, sweep=result))
 
 
 @stage("score", retries=0)
 def score(submission_id: str) -> None:
-    record = open_registry().get(submission_id)
-    open_registry().set(submission_id, score=score_replies(_service_url(record), record.settings.evaluation))
+    record = open_registry().set(submission_id, score=None)
+    policy = record.settings.evaluation
+    result = score_replies(_service_url(record), policy, record.submission.gates.over(policy.gates))
+    open_registry().set(submission_id, score=result)
 
 
 @stage("verdict")

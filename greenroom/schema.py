@@ -32,11 +32,19 @@ class Typed(Value):
         for key, value in data.items():
             name = folded_key(key)
             if name not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggestion(name, cls.model_fields)}")
+                raise ValueError(f"unknown key {key!r}. {cls._hint(name)}")
             if name in folded:
                 raise ValueError(f"the key {name!r} is given twice. Keep one.")
             folded[name] = value
         return folded
+
+    @classmethod
+    def _hint(cls, name: str) -> str:
+        """A key may be right, but belong one level down."""
+        for section, field in cls.model_fields.items():
+            if name in getattr(field.annotation, "model_fields", ()):
+                return f"Did you mean '{section}.{name}'?"
+        return suggestion(name, cls.model_fields)
 
 
 def folded_key(key: object) -> str:

@@ -39,6 +39,10 @@ class _Loader(yaml.SafeLoader):
             seen.add(name)
         return super().construct_mapping(node, deep)
 
+    def construct_scalar(self, node: Any) -> Any:
+        # JSON writes a character such as an emoji as two escapes, which PyYAML leaves apart.
+        return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
+
 
 def load_yaml(text: str, what: str) -> Any:
     try:
@@ -68,6 +72,8 @@ def _check_limits(text: str) -> None:
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         aliases += isinstance(event, yaml.AliasEvent)
+        if getattr(event, "tag", None):
+            raise _problem("YAML tags are not read. Put quotes around a value that starts with !", event)
         if depth > MAX_NESTING:
             raise _problem(f"nested deeper than the limit of {MAX_NESTING} levels", event)
         if aliases > MAX_ALIASES:

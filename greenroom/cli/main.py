@@ -40,7 +40,7 @@ class _Verbs(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _VERBS:
-            return None
+            raise click.NoSuchCommand(cmd_name, possibilities=_VERBS, ctx=ctx)
         command: click.Command = importlib.import_module(f"greenroom.cli.verbs.{cmd_name}").command
         return command
 

@@ -21,7 +21,7 @@ class GenerationParams(Typed):
     presence_penalty: float = Field(0.0, ge=-2, le=2, description="Penalty on any token already used.")
     frequency_penalty: float = Field(0.0, ge=-2, le=2, description="Penalty for each use of a token.")
     stopping_words: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
-        ("\n",), description="A reply ends before the first of these."
+        ("\n",), description="A reply ends before the first of these. The default is a line break."
     )
     max_input_tokens: int | None = Field(
         None, ge=1, description=f"Longest prompt. Empty: {DEFAULT_INPUT_TOKENS}, or what the model allows."

@@ -19,5 +19,6 @@ class TargetSettings(Typed):
     )
     max_live_services: int = Field(4, ge=1, description="Beyond this many, the oldest service goes inactive.")
     shared_memory: str = Field("/dev/shm", description="Where jobs keep weights while there is room.")
+    shared_memory_gb: float = Field(32, gt=0, description="The most of it that one job uses, in GB.")
     package_deadline: float = Field(3600, gt=0, description="Seconds for download, quantization and upload.")
     deploy_deadline: float = Field(900, gt=0, description="Seconds for a service to become ready.")

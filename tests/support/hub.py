@@ -172,3 +172,13 @@ def _entry(path, data, repo):
     if repo.lists_hashes and path.endswith(".safetensors"):
         entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
     return entry
+
+
+def webhook_body(repo, commit, ref="refs/heads/main", scope="repo.content", kind="model"):
+    """As the Hub's documentation gives it, less the fields that we do not read."""
+    return {
+        "event": {"action": "update", "scope": scope},
+        "repo": {"type": kind, "name": repo, "private": False, "headSha": "f" * 40},
+        "updatedRefs": [{"ref": ref, "oldSha": None, "newSha": commit}],
+        "webhook": {"id": "1", "version": 3},
+    }

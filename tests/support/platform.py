@@ -5,12 +5,21 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-SMALL_BUDGETS = {"stress_requests": 2, "sweep_clients": [1, 2], "sweep_requests": 2, "samples": 10}
+SMALL_BUDGETS = {"stress_requests": 2, "sweep_clients": [1, 2], "sweep_requests": 2, "samples": 8}
+
+
+_KEEP_SERVER = """
+import sys
+from greenroom.cli.hosting.embedded import embedded_server
+with embedded_server() as url:
+    print(url, flush=True)
+    sys.stdin.read()
+"""
 
 
 def eventually(condition, seconds=180, awaited="the condition"):
@@ -26,7 +35,20 @@ class Platform:
         self.folder, self.command = Path(folder), command
         self.home, self.shared_memory = self.folder / "home", self.folder / "shm"
         self.shared_memory.mkdir(parents=True)
-        self.environment = os.environ | {"GREENROOM_HOME": str(self.home), **environment}
+        self.environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("PREFECT_", "GREENROOM_"))
+        }
+        self.environment |= {
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "DO_NOT_TRACK": "1",
+            "GREENROOM_HOME": str(self.home),
+            "KUBECONFIG": str(self.folder / "kubeconfig"),
+            "PREFECT_HOME": str(self.folder / "prefect"),
+            "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+            **environment,
+        }
 
     def start(self, *arguments, **options):
         """In a process group of its own, as a shell would start it."""
@@ -60,6 +82,16 @@ class Platform:
             evaluation=SMALL_BUDGETS | {"judge": str(judge)},
             target={"shared_memory": str(self.shared_memory), **target},
         )
+
+    @contextmanager
+    def one_server(self):
+        """Keeps the embedded Prefect server between commands, as any running command would. Yields its URL."""
+        environment = self.environment | {"PREFECT_HOME": str(self.home / "prefect")}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(
+            [sys.executable, "-c", _KEEP_SERVER], cwd=self.folder, env=environment, **pipes
+        ) as user:
+            yield user.stdout.readline().strip()
 
     def registry(self):
         from greenroom.registry.database import Database

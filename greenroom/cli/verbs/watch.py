@@ -42,9 +42,9 @@ def add(
     --revision names the branch. Adding a watch again replaces its settings.
     """
     typed = options.overridden(options.model_or_file(repo, file), revision, profile, assignments)
-    watch, registry = Watch.from_typed(typed, keep), Registry.open()
-    _check(watch, registry)
-    save_watch(registry, watch)
+    watch = Watch.from_typed(typed, keep)
+    _check(watch)
+    save_watch(Registry.open(), watch)
     is_polling = run_soon("watch")
     if as_json:
         print_json(_public(watch, []))
@@ -94,11 +94,11 @@ def remove(repo: str, as_json: bool) -> None:
         print_text(f"No longer watching {watch.name}.")
 
 
-def _check(watch: Watch, registry: Registry) -> None:
+def _check(watch: Watch) -> None:
     """A mistyped repo is refused now, rather than at every poll."""
     from greenroom.triggers.polling import heads
 
-    seen = last_seen(registry)
+    seen = last_seen(Registry.open(create=False))
     if seen.settings.hub.is_mirror(watch.name):
         raise BadInputError(
             f"{watch.author} is our own mirror (hub.mirror_namespace), which never triggers a run."

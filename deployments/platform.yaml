@@ -1,0 +1,20 @@
+# greenroom configure -f deployments/platform.yaml
+# For one machine with a GPU. Every section and key is optional: see docs/configuration.md.
+hub:
+  internal_authors: [our-org]
+
+store:
+  type: folder
+  path: ~/greenroom-artifacts
+
+target:
+  type: local
+  device: auto
+  max_live_services: 2
+
+evaluation:
+  sweep_clients: [1, 3, 5, 6, 8, 10]
+  sweep_requests: 200
+  samples: 1000
+  gates:
+    min_family_friendly: 0.7

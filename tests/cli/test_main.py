@@ -1,0 +1,93 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from greenroom.cli.console import inert
+from greenroom.cli.main import greenroom, main
+from tests.support.hub import files_of
+
+_HEAVY_IMPORTS = """
+import sys
+from greenroom.cli.main import greenroom
+greenroom(sys.argv[1:], standalone_mode=False)
+print({"torch", "prefect", "transformers", "alembic"} & sys.modules.keys() or "none")
+"""
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, home):
+    """The command in this process. Returns its exit status and what it printed."""
+    monkeypatch.setattr("greenroom.cli.pipeline.interrupt_once", lambda: None)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["greenroom", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["list"]])
+def test_help_and_list_import_nothing_heavy(arguments, registry):
+    output = subprocess.check_output([sys.executable, "-c", _HEAVY_IMPORTS, *arguments], text=True)
+    assert output.splitlines()[-1] == "none"
+
+
+@pytest.mark.parametrize("verb", greenroom.list_commands(None))
+def test_every_verb_has_help(run, verb):
+    status, printed = run(verb, "--help")
+    assert (status, f"Usage: greenroom {verb}" in printed.out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["submit", "org/absent"], "The Hub has no model org/absent"),
+        (["submit", "./absent"], "There is no folder"),
+        (["submit", "a/b", "--set", "generation_params.bestof=4"], "Did you mean 'best_of'"),
+        (["submit", "a/b", "--set", "generation_params.top_p=2"], "top_p: should be less than or equal to 1"),
+        (["submit", "a/b", "--profile", "s1"], "unknown profile 's1'"),
+        (["submit", "a/b", "--no-wait"], "needs a worker"),
+        (["submit", "-f", "absent.yaml"], "Cannot read absent.yaml"),
+        (["submit"], "Name a model"),
+        (["configure", "-f", "absent.yaml"], "Cannot read absent.yaml"),
+        (["show", "absent_v1"], "There is no submission"),
+        (["teardown", "absent_v1"], "There is no submission"),
+        (["watch", "add", "org/absent"], "The Hub has no model org/absent"),
+        (["watch", "remove", "org/absent"], "is not watched"),
+    ],
+)
+def test_bad_input_is_one_message_and_status_2_and_stores_nothing(run, hub, home, arguments, message):
+    status, printed = run(*arguments)
+    assert (status, printed.out, printed.err.count("error:")) == (2, "", 1)
+    assert message in printed.err
+    assert not home.exists()
+
+
+def test_a_mistyped_verb_gets_the_nearest(run):
+    status, printed = run("sumbit")
+    assert (status, "'submit'" in printed.err) == (2, True)
+
+
+def test_check_reads_a_file_and_stores_nothing(
+    run, hub, home, tiny_model, tiny_reward_model, tiny_judge, tmp_path
+):
+    commit = hub.push("org/checked", files_of(tiny_model))
+    for repo, folder in (("facebook/bart-large-mnli", tiny_judge), ("org/reward", tiny_reward_model)):
+        hub.push(repo, files_of(folder))
+    file = tmp_path / "submission.yaml"
+    file.write_text("model_repo: org/checked\nreward_model: org/reward\ngeneration_params: {best_of: 3}\n")
+
+    status, printed = run("check", "-f", file, "--set", "generation_params.stopping_words=\\n", "--json")
+    record = json.loads(printed.out)
+    assert (status, record["submission_id"], record["revision"]) == (0, "org-checked_v1", commit)
+    assert (record["status"], record["best_of"], record["max_input_tokens"]) == ("pending", 3, 1024)
+    assert "a backslash and an n" in printed.err
+    assert not home.exists()
+
+
+def test_others_text_cannot_drive_the_terminal():
+    assert inert("a\x1b[2J\rb\nc") == "a\\x1b[2J\\x0db\nc"

@@ -1,0 +1,167 @@
+"""The pipeline with no worker: `greenroom submit`, on the embedded Prefect server."""
+
+import json
+import os
+import signal
+import threading
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+from safetensors.torch import load, save
+
+from greenroom.stages import STAGES
+from tests.support.platform import SMALL_BUDGETS, Platform, eventually
+
+
+@pytest.fixture(scope="module")
+def platform(tmp_path_factory, hub_server, tiny_judge):
+    platform = Platform(tmp_path_factory.mktemp("embedded"), HF_ENDPOINT=hub_server.url)
+    with closing(platform), platform.one_server() as api_url:
+        platform.prefect = httpx.Client(base_url=api_url, timeout=60)
+        platform.configure_small(tiny_judge)
+        yield platform
+
+
+@pytest.fixture(scope="module")
+def first(platform, hub_server, model_files, quick_flags):
+    """A first submission, during which the Hub fails the download of the weights once."""
+    hub_server.push("cli/chat", model_files | {"training_args.bin": b"not weights"})
+    hub_server.fail("cli/chat/resolve/.*safetensors", 504, only_downloads=True)
+    return platform.json("submit", "cli/chat", *quick_flags)
+
+
+def stage(record, name):
+    return next(stage for stage in record["stages"] if stage["name"] == name)
+
+
+def test_a_model_ships_and_its_service_outlives_the_command(platform, first, hub_server):
+    assert (first["submission_id"], first["status"], first["verdict"]) == ("cli-chat_v1", "deployed", "ship")
+    assert tuple(stage["name"] for stage in first["stages"]) == STAGES
+    assert first["revision"] == hub_server.repos["cli/chat"].branches["main"]
+    assert first["budgets"] == SMALL_BUDGETS
+    assert [level["batch_size"] for level in first["latencies"]] == SMALL_BUDGETS["sweep_clients"]
+    assert 0 < first["damage"]["kl"] < 0.01
+    assert first["artifact"]["bytes"] < first["source_bytes"]
+    assert platform.json("show", "cli-chat_v1") == platform.json("list")[0] == first
+    assert httpx.get(f"{first['service_url']}/v1/models/cli-chat-v1").json()["ready"]
+    assert hub_server.bytes_served("cli/chat", ".bin") == 0
+    assert not list(platform.shared_memory.iterdir())
+
+
+def test_a_504_repeats_that_download_alone(platform, first):
+    query = {"flow_runs": {"name": {"like_": "cli-chat_v1 package"}}}
+    attempts = {
+        run["name"]: run["run_count"] for run in platform.prefect.post("/task_runs/filter", json=query).json()
+    }
+    assert {name: count for name, count in attempts.items() if count > 1} == {"download model.safetensors": 2}
+    assert stage(first, "package")["attempts"] == 2
+
+
+def test_people_can_read_it_and_talk_to_it(platform, first):
+    summary = platform.run("show", "cli-chat_v1").stdout
+    for told in (
+        "quantize",
+        "kB ->",
+        "KL",
+        "p90",
+        "95% interval",
+        "ship",
+        "greenroom deactivate cli-chat_v1",
+    ):
+        assert told in summary
+    assert "deployed  ship" in platform.run("list").stdout
+    assert "package: done" in platform.run("logs", "cli-chat_v1").stdout
+    assert "Serving cli-chat_v1" in platform.run("logs", "cli-chat_v1", "--service").stdout
+    assert "Hi {there}" in platform.json("chat", "cli-chat_v1", "Hi {there}")["model_input"]
+    assert len(platform.run("chat", "cli-chat_v1", typed="Hello\n\nAnd you?\n").stdout.splitlines()) == 2
+
+
+def test_the_same_commit_again_moves_no_weights_and_a_rejected_one_goes_inactive(platform, first, hub_server):
+    hub_server.served.clear()
+    second = platform.json("resubmit", "cli-chat_v1", "--set", "gates.max_damage_kl=0", status=3)
+
+    assert (second["submission_id"], second["verdict"], second["status"]) == (
+        "cli-chat_v2",
+        "reject",
+        "inactive",
+    )
+    assert (stage(second, "package")["cached"], stage(first, "package")["cached"]) == (True, False)
+    assert (second["artifact"], second["damage"]) == (first["artifact"], first["damage"])
+    assert hub_server.bytes_served("cli/chat", ".safetensors") < 20_000
+    query = {
+        "flow_runs": {"id": {"any_": [second["flow_run_id"]]}},
+        "task_runs": {"name": {"any_": ["package"]}},
+    }
+    assert [run["state_name"] for run in platform.prefect.post("/task_runs/filter", json=query).json()] == [
+        "Cached"
+    ]
+    assert platform.leftovers("cli-chat_v2") == []
+
+
+def test_ctrl_c_while_packaging_leaves_the_cause_and_nothing_else(platform, first, hub, quick_flags):
+    download = hub.fail("cli/chat/resolve/.*safetensors", hold=threading.Event(), only_downloads=True)
+    command = platform.start("submit", "cli/chat", "--refresh", "--set", "display_name=stopped", *quick_flags)
+    assert download.hit.wait(180), "--refresh should download the weights again"
+    [record] = platform.registry().records("pending")
+    assert list(platform.shared_memory.iterdir())
+    assert "still being deployed" in platform.run("teardown", record.submission_id, status=2).stderr
+
+    os.killpg(command.pid, signal.SIGINT)
+    _, stderr = command.communicate(timeout=60)
+    assert (command.returncode, "Traceback" in stderr) == (130, False)
+    stopped = platform.json("show", record.submission_id)
+    assert (stopped["status"], stopped["error"]) == ("failed", "The run was interrupted (Ctrl-C).")
+    assert platform.leftovers(record.submission_id) == []
+
+
+def test_ctrl_c_while_scoring_takes_the_service_and_the_judge_too(
+    platform, first, model_files, hub, quick_flags
+):
+    hub.push("cli/template", model_files | {"chat_template.jinja": b"{{ messages[-1].content }}"})
+    command = platform.start("submit", "cli/template", *quick_flags)
+    eventually(lambda: platform.processes("judging"), awaited="the judge")
+    os.killpg(command.pid, signal.SIGINT)
+    command.communicate(timeout=60)
+
+    record = platform.json("show", "cli-template_v1")
+    assert (record["status"], record["verdict"], record["service_url"]) == ("failed", None, None)
+    assert platform.leftovers("cli-template_v1") + platform.processes("judging") == []
+    # Only the chat template differs from the first submission's, so nothing was quantized.
+    assert stage(record, "package")["cached"]
+    assert record["artifact"]["uri"] != first["artifact"]["uri"]
+
+
+def test_a_fault_in_the_job_is_the_records_error(platform, tiny_model, model_files, tmp_path, quick_flags):
+    tensors = load(model_files["model.safetensors"])
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = float("nan")
+    (tmp_path / "diverged").mkdir()
+    for name, data in (model_files | {"model.safetensors": save(tensors)}).items():
+        (tmp_path / "diverged" / name).write_bytes(data)
+
+    result = platform.run("submit", tmp_path / "diverged", *quick_flags, "--json", "--verbose", status=2)
+    record = json.loads(result.stdout)
+    assert (record["submission_id"], record["status"]) == ("local-diverged_v1", "failed")
+    assert "model.layers.1.mlp.up_proj.weight" in record["error"]
+    assert result.stderr.endswith(f"error: {record['error']}\n")
+    assert "Beginning flow run" in result.stderr
+    assert platform.leftovers("local-diverged_v1") == []
+
+
+def test_deactivate_activate_and_teardown(platform, first):
+    artifact = Path(urlsplit(first["artifact"]["uri"]).path)
+
+    assert platform.json("deactivate", "cli-chat_v1")["service_url"] is None
+    assert platform.leftovers("cli-chat_v1") == []
+    assert "activate cli-chat_v1" in platform.run("chat", "cli-chat_v1", "Hi", status=2).stderr
+
+    assert platform.json("activate", "cli-chat_v1")["status"] == "deployed"
+    assert platform.run("chat", "cli-chat_v1", "Hi").stdout.strip()
+
+    for record in platform.registry().records():
+        assert platform.json("teardown", record.submission_id)["status"] == "torndown"
+    assert not artifact.exists()
+    assert not list((platform.home / "store" / "weights").glob("*/greenroom.json"))
+    assert platform.processes("greenroom.serving") == []

@@ -1,0 +1,248 @@
+"""The pipeline the Prefect way: `greenroom up`, with its real server, worker, UI and gateway.
+
+The tests share one platform, and the last two end it.
+"""
+
+import json
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from greenroom.serving.spec import DEFAULT_REWARD_MODEL
+from greenroom.submission.generation import GenerationParams
+from tests.support.hub import files_of
+from tests.support.platform import eventually
+from tests.support.requirements import program
+from tests.support.up import Up
+
+DEPLOYMENTS = {"submit", "package", "profile", "score", "deactivate", "teardown", "watch", "reap"}
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory, hub_server, tiny_judge):
+    folder = tmp_path_factory.mktemp("up")
+    hub = {"HF_ENDPOINT": hub_server.url, "HF_HOME": str(folder / "huggingface")}
+    platform = Up(folder, **hub)
+    try:
+        platform.come_up()
+        # The tests say when `watch` and `reap` run.
+        for flow in ("watch", "reap"):
+            deployment = platform.deployment(flow)
+            assert deployment["schedules"][0]["active"]
+            platform.api.post(f"/deployments/{deployment['id']}/pause_deployment").raise_for_status()
+        platform.configure_small(tiny_judge)
+        yield platform
+    finally:
+        platform.close()
+
+
+@pytest.fixture(scope="module")
+def first(up, hub_server, model_files, quick):
+    hub_server.push("team/first", model_files, token="hf_sesame")
+    up.api.post("/block_documents/", json=_secret_block(up, "hub-token", "hf_sesame")).raise_for_status()
+    up.configure(hub={"token": "{{ prefect.blocks.secret.hub-token }}", "internal_authors": ["team"]})
+    parameters = [f"-p{key}={json.dumps(value)}" for key, value in quick.items()]
+    up.prefect("deployment", "run", "submit/default", "-p", "model_repo=team/first", *parameters)
+    return up.settled("team-first_v1")
+
+
+def _secret_block(up, name, value):
+    kind = up.api.get("/block_types/slug/secret").json()["id"]
+    [schema, *_] = up.search("block_schemas", block_schemas={"block_type_id": {"any_": [kind]}})
+    return {"name": name, "data": {"value": value}, "block_type_id": kind, "block_schema_id": schema["id"]}
+
+
+def test_a_deployment_run_reaches_a_verdict_through_linked_runs(up, first):
+    assert (first.status, first.decision.verdict) == ("deployed", "ship")
+    runs = {
+        run["name"]: run for run in up.search("flow_runs", flow_runs={"tags": {"all_": ["team-first_v1"]}})
+    }
+    children = up.search("flow_runs", flow_runs={"parent_flow_run_id": {"any_": [first.flow_run_id]}})
+    assert {run["name"] for run in children} == {
+        f"team-first_v1 {name}" for name in ("package", "profile", "score")
+    }
+    for name in ("profile", "score"):
+        assert runs[f"team-first_v1 {name}"]["deployment_id"] == up.deployment(name)["id"]
+    assert runs["team-first_v1"]["state_type"] == "COMPLETED"
+
+
+def test_a_run_publishes_artifacts_and_events_and_no_secret(up, first):
+    def artifacts():
+        found = {
+            a["key"].removeprefix("team-first-v1-"): a["data"] for a in up.search("artifacts") if a["key"]
+        }
+        return found if found.get("progress") == 100 else None
+
+    def events():
+        query = {"filter": {"event": {"prefix": ["greenroom.submission."]}, "order": "ASC"}}
+        names = [event["event"] for event in up.api.post("/events/filter", json=query).json()["events"]]
+        return names if len(names) >= 3 else None
+
+    assert {"percentiles", "sweep", "verdict"} <= eventually(artifacts, 30).keys()
+    assert eventually(events, 30)[:3] == [
+        f"greenroom.submission.{n}" for n in ("pending", "deployed", "verdict.ship")
+    ]
+    assert up.json("show", "team-first_v1")["is_internal_developer"]
+    written = [
+        path for path in up.home.rglob("*") if path.is_file() and path.suffix in (".db", ".json", ".log")
+    ]
+    assert [path for path in written if b"hf_sesame" in path.read_bytes()] == []
+
+
+def test_the_run_form_and_a_block_work_in_a_browser(up, first, hub, model_files, tiny_reward_model):
+    hub.push("team/form", model_files)
+    hub.push(DEFAULT_REWARD_MODEL, files_of(tiny_reward_model))
+    [block] = up.search("block_documents", block_types={"slug": {"any_": ["greenroom-evaluation"]}})
+    ui = up.addresses["ui_url"]
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        page = playwright.chromium.launch(executable_path=program("chromium"), args=flags).new_page()
+        page.set_default_timeout(90_000)
+        page.route(lambda url: not url.startswith("http://127.0.0.1"), lambda route: route.abort())
+
+        page.goto(f"{ui}/blocks/block/{block['id']}/edit")
+        page.get_by_role("spinbutton").first.fill("3")
+        page.get_by_role("button", name="Save").click()
+        page.wait_for_url(f"**/{block['id']}")
+
+        page.goto(f"{ui}/deployments/deployment/{up.deployment('submit')['id']}")
+        page.get_by_role("button", name="Run", exact=True).click()
+        page.get_by_text("Custom run").click()
+        page.get_by_text("Candidates from which the reward model picks one.").wait_for()
+        page.locator("textarea").first.fill("team/form")
+        page.get_by_role("button", name="Submit").click()
+        page.get_by_text("View run").wait_for()
+
+    record = up.settled("team-form_v1")
+    assert (record.decision.verdict, record.stress.requests) == ("ship", 3)
+    assert record.findings.generation == GenerationParams().fitted_to(None)
+
+
+def test_a_commit_by_poll_and_webhook_at_once_gives_one_submission(up, first, hub, model_files, quick_flags):
+    hub.push("team/watched", {"README.md": b"weights follow"})
+    up.run("pause")
+    up.run("watch", "add", "team/watched", "--keep", 1, *quick_flags)
+    superseded = hub.push("team/watched", model_files)
+    assert up.webhook("team/watched", superseded) == "queued"
+
+    commit = hub.push("team/watched", {"chat_template.jinja": b"{{ messages[-1].content }}"})
+    up.run("resume")
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(up.webhook, ["team/watched"] * 3, [commit] * 3))
+    # Prefect may also deliver an event twice.
+    repeat = up.launch("submit", model_repo="team/watched", revision=commit, announced=True)
+
+    record = up.settled("team-watched_v1")
+    assert (record.findings.commit, record.findings.generation.best_of, record.decision.verdict) == (
+        commit,
+        2,
+        "ship",
+    )
+    outcomes = [up.final_state(run["id"])["name"] for run in up.runs_of(commit)]
+    assert (outcomes.count("Completed"), set(outcomes)) == (1, {"Completed", "Skipped"}), repeat
+    assert (up.commit_state("team/watched", superseded), up.runs_of(superseded)) == ("superseded", [])
+
+    readme = hub.push("team/watched", {"README.md": b"done"})
+    assert up.webhook("team/watched", readme) == "announced"
+    eventually(lambda: up.commit_state("team/watched", readme) == "skipped")
+    assert "no file that we use" in up.run("watch", "list").stdout
+    assert up.registry().find("team-watched_v2") is None
+
+
+def test_after_an_outage_a_commit_keeps_its_id_and_replaces_its_watchs_oldest(up, hub, model_files):
+    commit = hub.push("team/watched", {"chat_template.jinja": b"> {{ messages[-1].content }}"})
+    hub.fail("team/watched/resolve/.*config.json", 503, times=float("inf"))
+    up.complete("watch")
+    failed = up.settled("team-watched_v2")
+    assert (failed.status, failed.stage("preflight").attempts, "503" in failed.error) == ("failed", 3, True)
+
+    hub.heal()
+    up.complete("watch")
+    eventually(lambda: up.registry().get("team-watched_v2").status != "failed")
+    assert up.settled("team-watched_v2").findings.commit == commit
+    assert eventually(lambda: up.registry().get("team-watched_v1").status == "inactive", 30)
+    assert up.registry().find("team-watched_v3") is None
+
+
+def test_a_log_holds_its_own_lines_only(up):
+    for record in up.registry().records():
+        messages = [line.message for line in up.registry().log_lines(record.submission_id)]
+        assert messages.count("score: started") == messages.count("verdict: started") == 1
+        assert sum(message.startswith("The service is ready") for message in messages) == 1
+
+
+def test_a_measure_that_fails_last_still_writes_the_verdict(up, first):
+    [service] = up.processes("/team-first_v1/")
+    service.kill()
+    assert up.final_state(up.launch("score", submission_id="team-first_v1"))["type"] == "FAILED"
+    record = up.settled("team-first_v1")
+    assert (record.stage("score").error is not None, record.decision.verdict) == (True, "inconclusive")
+
+    up.complete("teardown", submission_id="team-form_v1", why="done with it")
+    assert up.registry().get("team-form_v1").history[-1].why == "done with it"
+
+
+def stall(up, hub, repo, files, quick_flags):
+    """A submission whose job is in the middle of its download."""
+    hub.push(repo, files)
+    download = hub.fail(f"{repo}/resolve/.*safetensors", hold=threading.Event(), only_downloads=True)
+    record = up.json("submit", repo, "--no-wait", *quick_flags)
+    assert record["status"] == "pending"
+    assert download.hit.wait(180)
+    assert list(up.shared_memory.glob(f"*{record['submission_id']}*"))
+    return record["submission_id"], record["flow_run_id"]
+
+
+def test_reap_spares_a_live_run_and_cancelling_it_cleans_up(up, first, hub, other_weights, quick_flags):
+    submission_id, run_id = stall(up, hub, "team/cancelled", other_weights(1), quick_flags)
+    up.complete("reap")
+    assert up.registry().get(submission_id).status == "pending"
+    assert up.processes(f"/{submission_id}/")
+    assert up.registry().get("team-first_v1").history[-1].why == "its service was no longer running"
+
+    up.api.post(f"/flow_runs/{run_id}/set_state", json={"state": {"type": "CANCELLING"}}).raise_for_status()
+    assert up.final_state(run_id)["type"] == "CANCELLED"
+    assert "cancelled" in up.settled(submission_id).error
+    assert up.leftovers(submission_id) == []
+
+
+def test_a_killed_worker_leaves_nothing_once_reap_has_run(up, hub, other_weights, quick_flags):
+    submission_id, run_id = stall(up, hub, "team/killed", other_weights(2), quick_flags)
+    for process in [
+        *up.processes("greenroom up"),
+        *up.processes("worker start"),
+        *up.processes("prefect.engine"),
+    ]:
+        process.kill()
+    eventually(
+        lambda: not up.processes("hosting.server"), awaited="the server, which has no user left, to stop"
+    )
+    assert up.registry().get(submission_id).status == "pending"
+    assert up.leftovers(submission_id)
+
+    up.come_up()
+    up.complete("reap")
+    record = up.registry().get(submission_id)
+    assert (record.status, "killed" in record.error, up.leftovers(submission_id)) == ("failed", True, [])
+    assert up.final_state(run_id)["type"] == "CRASHED"
+    # The claim on a commit has outlived the restart too.
+    assert up.webhook("team/watched", hub.repos["team/watched"].branches["main"]) == "ignored"
+
+
+def test_plain_prefect_deploy_works_and_ctrl_c_stops_all_but_the_services(up):
+    up.prefect("deploy", "--all")
+    flows = {flow["id"]: flow["name"] for flow in up.search("flows")}
+    assert {(flows[d["flow_id"]], d["name"]) for d in up.search("deployments")} == {
+        (n, "default") for n in DEPLOYMENTS
+    }
+    assert len(up.search("automations")) == 1
+    assert "already running" in up.run("up", status=2).stderr
+
+    os.killpg(up.up.pid, signal.SIGINT)
+    _, stderr = up.up.communicate(timeout=120)
+    assert (up.up.returncode, "Traceback" in stderr) == (0, False)
+    assert up.processes() == up.processes("greenroom.serving") != []

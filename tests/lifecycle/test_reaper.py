@@ -1,0 +1,41 @@
+from datetime import timedelta
+
+from greenroom.lifecycle.reaper import reap
+from greenroom.processes import Process
+from greenroom.registry.record import Run, now
+from greenroom.settings import Settings
+from tests.support.records import dead_process, deployed, pending
+
+
+def with_submit_run(registry, **run):
+    return registry.set(pending(registry).submission_id, runs={"submit": Run(**run)}).submission_id
+
+
+def test_dead_runs_fail_and_live_ones_are_not_touched(registry):
+    elsewhere, long_ago = Process(host="another machine", pid=1, started=0), now() - timedelta(minutes=6)
+    killed = with_submit_run(registry, process=dead_process(), flow_run_id="killed")
+    silent = with_submit_run(registry, process=elsewhere, seen_at=long_ago)
+    cancelled = pending(registry, flow_run_id="cancelled").submission_id
+    alive = [
+        with_submit_run(registry, process=Process.of(), seen_at=long_ago),
+        with_submit_run(registry, process=elsewhere),
+        pending(registry, flow_run_id="queued").submission_id,
+    ]
+    obituary = {"cancelled": "It was cancelled."}.get
+
+    assert reap(registry, Settings(), obituary).dead_flow_runs == ["killed"]
+    failed = {record.submission_id: record.is_worth_retrying for record in registry.records("failed")}
+    assert failed == {killed: True, silent: True, cancelled: False}
+    assert registry.get(cancelled).error == "It was cancelled."
+    assert [record.submission_id for record in registry.busy()] == alive
+    assert reap(registry, Settings(), obituary).mended == []
+
+
+def test_a_killed_measure_or_verdict_still_ends_in_a_verdict(registry):
+    for duty in ("score", "verdict"):
+        submission_id = deployed(
+            registry, decision=None, runs={duty: Run(process=dead_process())}
+        ).submission_id
+        reap(registry, Settings(), {}.get)
+        record = registry.get(submission_id)
+        assert (record.status, record.decision.verdict, record.runs) == ("deployed", "inconclusive", {})

@@ -1,0 +1,47 @@
+"""Submissions in any state, made without running the pipeline."""
+
+import hashlib
+import subprocess
+import sys
+
+from greenroom.digests import key_of
+from greenroom.evaluation.results import Decision
+from greenroom.processes import Process
+from greenroom.settings import Settings
+from greenroom.store.artifact import Artifact
+from greenroom.store.factory import open_store
+from greenroom.store.manifest import Manifest, StoredFile, write_manifest
+from greenroom.submission.submission import Submission
+
+
+def pending(registry, repo="org/name", flow_run_id=None):
+    return registry.register(Submission(model_repo=repo), Settings(), by="a test", flow_run_id=flow_run_id)
+
+
+def deployed(registry, repo="org/name", **fields):
+    """It has shipped, as far as its record tells. There is no service."""
+    url, fields = "http://127.0.0.1:1", {"decision": Decision(verdict="ship", gates=()), **fields}
+    return registry.update(
+        pending(registry, repo).submission_id,
+        lambda record: record.moved_to("deployed", by="a test", why="set up", service_url=url).changed(
+            **fields
+        ),
+    )
+
+
+def stored_artifact(weights="weights", template="template"):
+    store, weights_key, key = open_store(Settings()), key_of(weights), key_of(weights, template)
+    data = weights.encode()
+    file = StoredFile(bytes=len(data), sha256=hashlib.sha256(data).hexdigest())
+    manifest = Manifest(weights_key=weights_key, profile="none", damage=None, files={"shard": file})
+    for prefix in (f"weights/{weights_key}", f"artifacts/{key}"):
+        store.write(f"{prefix}/shard", data)
+        write_manifest(store, prefix, manifest)
+    return Artifact(uri=store.uri(f"artifacts/{key}"), bytes=len(data), key=key, weights_key=weights_key)
+
+
+def dead_process():
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
+        process = Process.of(child.pid)
+        child.kill()
+    return process

@@ -1,0 +1,71 @@
+"""A platform with `greenroom up` running, and the ways in which users reach it."""
+
+import json
+import subprocess
+import sys
+
+import httpx
+
+from greenroom.triggers.queue import CommitQueue
+from tests.support.hub import webhook_body
+from tests.support.platform import Platform, eventually
+from tests.support.requirements import ROOT
+
+
+class Up(Platform):
+    def come_up(self):
+        self.environment["GREENROOM_WEBHOOK_SECRET"] = "sesame"
+        self.up = self.start("up", "--port", 0, "--gateway-port", 0, "--json")
+        self.addresses = json.loads(
+            "".join(self.up.stdout.readline() for _ in range(5)) or self.up.stderr.read()
+        )
+        self.api = httpx.Client(base_url=self.addresses["api_url"], timeout=60)
+
+    def prefect(self, *arguments):
+        environment = self.environment | {"PREFECT_API_URL": self.addresses["api_url"]}
+        command = [sys.executable, "-m", "prefect", "--no-prompt", *arguments]
+        done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def search(self, kind, **filters):
+        return self.api.post(f"/{kind}/filter", json=filters).raise_for_status().json()
+
+    def deployment(self, flow):
+        return self.api.get(f"/deployments/name/{flow}/default").raise_for_status().json()
+
+    def launch(self, flow, **parameters):
+        path = f"/deployments/{self.deployment(flow)['id']}/create_flow_run"
+        return self.api.post(path, json={"parameters": parameters}).raise_for_status().json()["id"]
+
+    def final_state(self, flow_run_id):
+        def final():
+            state = self.api.get(f"/flow_runs/{flow_run_id}").json()["state"]
+            return state if state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") else None
+
+        return eventually(final, awaited=f"the end of the run {flow_run_id}")
+
+    def complete(self, flow, **parameters):
+        state = self.final_state(self.launch(flow, **parameters))
+        assert state["type"] == "COMPLETED", state
+
+    def runs_of(self, revision):
+        runs = self.search("flow_runs", flows={"name": {"any_": ["submit"]}})
+        return [run for run in runs if run["parameters"].get("revision") == revision]
+
+    def settled(self, submission_id):
+        def record():
+            found = self.registry().find(submission_id)
+            return found if found and found.status != "pending" and not found.runs else None
+
+        return eventually(record, 300, f"the runs of {submission_id}")
+
+    def webhook(self, repo, commit):
+        url, secret = f"{self.addresses['gateway_url']}/hooks/huggingface", {"X-Webhook-Secret": "sesame"}
+        return (
+            httpx.post(url, json=webhook_body(repo, commit), headers=secret)
+            .raise_for_status()
+            .json()["outcome"]
+        )
+
+    def commit_state(self, repo, commit):
+        return CommitQueue(self.registry()).find(repo, commit).state

@@ -1,0 +1,41 @@
+import pytest
+
+from greenroom.errors import BadInputError
+from greenroom.platform_file import read_platform_file
+
+
+def read(tmp_path, text):
+    (tmp_path / "platform.yaml").write_text(text)
+    return read_platform_file(tmp_path / "platform.yaml")
+
+
+def test_paths_are_taken_from_the_files_folder(tmp_path):
+    (tmp_path / "judge").mkdir()
+    platform = read(tmp_path, "store: {path: models}\nEvaluation: {Judge: judge, samples: 5000}\ntarget:\n")
+    assert platform.sections == ("store", "evaluation", "target")
+    assert platform.settings.store.path == str(tmp_path / "models")
+    assert (platform.settings.evaluation.judge, platform.settings.evaluation.samples) == (
+        str(tmp_path / "judge"),
+        5000,
+    )
+
+
+def test_a_token_is_named_and_never_written(tmp_path):
+    assert read(tmp_path, 'hub: {token: "{{ prefect.blocks.secret.hf }}"}').token_secret == "hf"
+    with pytest.raises(BadInputError, match="must not hold the token") as refusal:
+        read(tmp_path, "hub: {token: hf_sesame}")
+    assert "sesame" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("evaluations: {samples: 5}", "Did you mean 'evaluation'"),
+        ("evaluation: {samples: 0}", "evaluation.samples: should be greater than or equal to 1"),
+        ("target: {device: gpu}", "target.device"),
+        ("# nothing", "is empty"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, message):
+    with pytest.raises(BadInputError, match=message):
+        read(tmp_path, text)

@@ -1,0 +1,50 @@
+"""The README's command, with no setting changed."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+import torch
+import transformers
+
+from tests.support.platform import Platform
+
+pytestmark = pytest.mark.real_model
+
+ID = "huggingfacetb-smollm2-1_47351_v1"
+
+
+@pytest.fixture(scope="module")
+def platform(tmp_path_factory):
+    platform = Platform(tmp_path_factory.mktemp("real"))
+    try:
+        platform.summary = platform.run("submit", "HuggingFaceTB/SmolLM2-135M-Instruct").stdout
+        yield platform
+    finally:
+        platform.close()
+
+
+def test_the_readmes_model_ships_and_only_its_service_stays(platform):
+    record = platform.json("show", ID)
+    assert (record["verdict"], record["status"], record["model_size"]) == ("ship", "deployed", "135M")
+    assert record["artifact"]["bytes"] < 0.65 * record["source_bytes"]
+    assert 0 < record["damage"]["kl"] < 0.01
+    assert f"chat {ID}" in platform.summary
+    assert platform.processes() == platform.processes("greenroom.serving") != []
+    assert not list(Path("/dev/shm").glob(f"greenroom-{ID}-*"))
+
+
+def test_the_served_greedy_reply_is_what_transformers_gives_for_the_stored_artifact(platform):
+    record = platform.json("show", ID)
+    folder = urlsplit(record["artifact"]["uri"]).path
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert model.config.quantization_config
+
+    messages = [{"role": "user", "content": "What is a lighthouse for?"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**prompt, do_sample=False, max_new_tokens=32)[0, prompt["input_ids"].shape[1] :]
+    request = {"model": ID, "prompt": prompt["input_ids"][0].tolist(), "temperature": 0, "max_tokens": 32}
+    served = httpx.post(f"{record['service_url']}/v1/completions", json=request, timeout=120).json()
+    assert served["choices"][0]["text"] == tokenizer.decode(tokens, skip_special_tokens=True)

@@ -1,0 +1,82 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from greenroom.lifecycle import runs
+from greenroom.registry.registry import Registry
+from greenroom.settings import Settings
+from greenroom.triggers.queue import MAX_ATTEMPTS, CommitQueue
+from greenroom.triggers.watches import Watch
+
+WATCH = Watch.from_typed({"model_repo": "Org/Name", "generation_params": {"best_of": 2}})
+
+
+@pytest.fixture
+def queue(registry):
+    return CommitQueue(registry)
+
+
+def claim(queue, revision, run="run"):
+    return queue.claim(
+        queue.find("org/name", revision), WATCH, Settings(), fingerprint=revision, flow_run_id=run
+    )
+
+
+def queued(queue):
+    return [commit.revision for commit in queue.queued()]
+
+
+def test_one_commit_gives_one_submission_however_often_it_is_announced(queue, registry):
+    def announce_and_run(number):
+        restarted = CommitQueue(Registry.open())
+        restarted.offer(("org/name", "ORG/NAME")[number % 2], "a", is_head=number % 3 == 0)
+        return claim(restarted, "a", f"run {number}")
+
+    with ThreadPoolExecutor(8) as pool:
+        [record] = filter(None, pool.map(announce_and_run, range(16)))
+    assert registry.records() == [record]
+    assert (record.submission.model_repo, record.submission.revision) == ("Org/Name", "a")
+    assert record.submission.generation_params.best_of == 2
+
+
+def test_a_newer_commit_supersedes_only_what_is_still_queued_for_its_repo(queue):
+    queue.offer("org/name", "a")
+    claim(queue, "a")
+    for repo, revision in (("org/name", "b"), ("org/other", "x"), ("org/name", "c")):
+        queue.offer(repo, revision)
+    assert queued(queue) == ["x", "c"]
+    assert claim(queue, "b") is None
+    assert queue.find("org/name", "a").state == "submitted"
+
+
+def test_a_late_webhook_does_not_push_the_head_out_for_good(queue):
+    queue.offer("org/name", "c", parent="b")
+    assert queue.offer("org/name", "b", parent="a") is None
+    queue.offer("org/name", "a")
+    queue.offer("org/name", "c", is_head=True)
+    assert queued(queue) == ["c"]
+
+
+def test_after_an_outage_it_is_tried_again_under_the_same_id_but_not_for_ever(queue, registry):
+    queue.offer("org/name", "a")
+    for attempt in range(MAX_ATTEMPTS):
+        record = claim(queue, "a", f"run {attempt}")
+        assert (record.submission_id, record.status, record.flow_run_id) == (
+            "org-name_v1",
+            "pending",
+            f"run {attempt}",
+        )
+        runs.abort(registry, "org-name_v1", "submit", "504", may_pass=True)
+        assert queue.last_submitted("org/name") is None
+        queue.requeue_outages()
+    assert queued(queue) == []
+
+
+@pytest.mark.parametrize("has_successor", [False, True])
+def test_bad_input_or_a_newer_commit_ends_the_tries(queue, registry, has_successor):
+    queue.offer("org/name", "a")
+    runs.abort(registry, claim(queue, "a").submission_id, "submit", "a cause", may_pass=has_successor)
+    if has_successor:
+        queue.offer("org/name", "b")
+    queue.requeue_outages()
+    assert "a" not in queued(queue)
