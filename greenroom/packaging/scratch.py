@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import psutil
 from greenroom.digests import key_of
 from greenroom.errors import GreenroomError
 from greenroom.home import home, make_folder
+from greenroom.targets.settings import TargetSettings
 from greenroom.units import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -20,28 +22,44 @@ logger = logging.getLogger(__name__)
 _WORKING_MEMORY = 1_000_000_000
 
 
+@dataclass(frozen=True)
+class Scratch:
+    source: Path
+    built: Path
+    # The bytes that the two folders may hold together.
+    room: int
+
+
 @contextmanager
-def scratch_folder(owner: str, needed_bytes: int, shared_memory: str = "/dev/shm") -> Iterator[Path]:
-    in_memory, on_disk = _places(owner, shared_memory)
-    remove_scratch(owner, shared_memory)
-    if (room := _room_in(Path(shared_memory))) >= needed_bytes:
+def scratch_folder(
+    owner: str, least_bytes: int, most_bytes: int, target: TargetSettings
+) -> Iterator[Scratch]:
+    """Room for `least_bytes`, and for as much of `most_bytes` as the budget and the place allow."""
+    in_memory, on_disk = _places(owner, target.shared_memory)
+    remove_scratch(owner, target.shared_memory)
+    budget = round(target.shared_memory_gb * 1e9)
+    free = _room_in(Path(target.shared_memory))
+    if (room := min(free, budget)) >= least_bytes:
         folder = in_memory
-    elif (free := shutil.disk_usage(make_folder(on_disk.parent)).free) >= needed_bytes:
-        folder = on_disk
-        logger.warning(
-            "Working on disk: %s has room for %s, and %s is needed",
-            *(shared_memory, format_bytes(room), format_bytes(needed_bytes)),
-        )
     else:
-        raise GreenroomError(
-            f"Packaging needs {format_bytes(needed_bytes)}, but {shared_memory} has room for "
-            f"{format_bytes(room)} and {on_disk.parent} for {format_bytes(free)}. Make room in either."
-        )
+        limit = "target.shared_memory_gb allows" if budget < free else f"{target.shared_memory} has room for"
+        shortage = f"{format_bytes(least_bytes)} is needed, but {limit} {format_bytes(room)}"
+        if (free := shutil.disk_usage(make_folder(on_disk.parent)).free) < least_bytes:
+            raise GreenroomError(
+                f"No room for packaging: {shortage}, and {on_disk.parent} has {format_bytes(free)}. "
+                "Make room in either."
+            )
+        logger.warning("Working on disk: %s", shortage)
+        # The store may be on the same disk, so what is not needed is shared with it.
+        folder, room = on_disk, min(least_bytes + budget, (least_bytes + free) // 2)
+    scratch = Scratch(folder / "source", folder / "built", min(room, most_bytes))
     folder.mkdir(mode=0o700)
     try:
-        yield folder
+        scratch.source.mkdir()
+        scratch.built.mkdir()
+        yield scratch
     finally:
-        remove_scratch(owner, shared_memory)
+        remove_scratch(owner, target.shared_memory)
 
 
 def remove_scratch(owner: str, shared_memory: str) -> None:

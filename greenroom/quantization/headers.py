@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,19 +49,34 @@ class StoredTensor(TensorSpec):
 def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > _MAX_HEADER_BYTES:
-                raise ValueError("it has no safetensors header")
-            entries = json.loads(file.read(length))
-        entries.pop("__metadata__", None)
-        tensors = {
-            name: StoredTensor(name, e["dtype"], tuple(e["shape"]), path, 8 + length + e["data_offsets"][0])
-            for name, e in entries.items()
-        }
-        if any(tensor.offset + tensor.nbytes > path.stat().st_size for tensor in tensors.values()):
-            raise ValueError("it is cut off")
-    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise BadInputError(f"Cannot read the weights {path} ({error}). Save or fetch them again.") from error
+            tensors = parse_header(path, lambda start, length: os.pread(file.fileno(), length, start))
+    except OSError as error:
+        raise _unreadable(path, error.strerror) from error
+    size = path.stat().st_size
+    if any(tensor.offset + tensor.nbytes > size for tensor in tensors.values()):
+        raise _unreadable(path, "it is cut off")
+    return tensors
+
+
+def parse_header(path: Path, read: Callable[[int, int], bytes]) -> dict[str, StoredTensor]:
+    """`read` gives so many bytes from an offset, so the file may still be far away."""
+    length = int.from_bytes(read(0, 8), "little")
+    text = read(8, length) if length <= _MAX_HEADER_BYTES else b""
+    tensors = {}
+    try:
+        for name, entry in json.loads(text).items():
+            if name != "__metadata__":
+                start, end = entry["data_offsets"]
+                tensor = StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, 8 + length + start)
+                if (
+                    tensor.dtype not in ITEM_BYTES
+                    or tensor.nbytes != end - start
+                    or min(start, *tensor.shape, 0)
+                ):
+                    raise _unreadable(path, f"{name} has an unknown dtype or a wrong size")
+                tensors[name] = tensor
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _unreadable(path, "it has no safetensors header") from error
     return tensors
 
 
@@ -91,3 +107,7 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / SINGLE_FILE]
     weight_map: Mapping[str, str] = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"]
     return [folder / name for name in sorted(set(weight_map.values()))]
+
+
+def _unreadable(path: Path, reason: str | None) -> BadInputError:
+    return BadInputError(f"Cannot read the weights {path} ({reason}). Save or fetch them again.")

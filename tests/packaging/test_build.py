@@ -1,0 +1,232 @@
+import itertools
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from greenroom.errors import TransientError
+from greenroom.hub.pin import pin
+from greenroom.packaging import cache
+from greenroom.packaging.build import Build
+from greenroom.preflight.model import inspect_model
+from greenroom.quantization.damage import measure_damage
+from greenroom.quantization.quantize import quantize_folder
+from greenroom.store.folder import FolderStore
+from greenroom.targets.settings import TargetSettings
+from tests.quantization.models import CPU, file_bytes, make_family
+from tests.support.hub import files_of
+
+_NUMBERS = itertools.count()
+
+
+class Workshop:
+    """A model on the stand-in Hub, a store, and builds that note each piece of work."""
+
+    def __init__(self, hub, folder, model, **repo_settings):
+        self.hub, self.model, self.repo = hub, model, f"builds/model-{next(_NUMBERS)}"
+        self.root, self.shared_memory = folder / "store", folder / "shm"
+        self.store, self.done, self.most_held = FolderStore(self.root), [], 0
+        self.shared_memory.mkdir()
+        hub.push(self.repo, files_of(model), **repo_settings)
+
+    def recipe(self, profile):
+        return cache.identified(inspect_model(pin(self.repo), profile).recipe, self.store)
+
+    def build(self, profile="s0", *, refresh=False, owner="owner", fail_at=None, **target):
+        def run(step, subject, work):
+            if fail_at == (step, subject):
+                raise TransientError("injected")
+            try:
+                result = work()
+            except TransientError:
+                result = work()
+            self.done.append((step, subject))
+            self.most_held = max(self.most_held, self.held())
+            return result
+
+        self.done.clear()
+        settings = TargetSettings(shared_memory=str(self.shared_memory), device="cpu", **target)
+        Build(self.recipe(profile), self.store, settings, run, refresh=refresh).run(owner)
+        return cache.stored_weights(self.recipe(profile), self.store)
+
+    def held(self):
+        """Bytes in shared memory, as a store would list them: files may vanish meanwhile."""
+        return sum(found.bytes for found in FolderStore(self.shared_memory.parent).list("shm").values())
+
+    def shards(self, step):
+        return [name for done, name in self.done if done == step and name.endswith(".safetensors")]
+
+    def assert_is_like_a_plain_run(self, manifest, profile):
+        expected = self.root.parent / "expected"
+        quantize_folder(self.model, expected, profile, CPU)
+        (weights,) = (self.root / "weights").iterdir()
+        stored = file_bytes(weights)
+        assert stored.pop("greenroom.json")
+        assert stored == file_bytes(expected)
+        assert manifest.files.keys() == stored.keys()
+        assert manifest.damage.kl == pytest.approx(measure_damage(self.model, expected, CPU).kl, rel=1e-4)
+        assert not list(self.shared_memory.iterdir())
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {
+        tied: make_family(tmp_path_factory.mktemp("model"), num_hidden_layers=6, tie_word_embeddings=tied)
+        for tied in (True, False)
+    }
+
+
+@pytest.fixture
+def workshop(hub, home, tmp_path, models):
+    return Workshop(hub, tmp_path, models[True])
+
+
+@pytest.mark.parametrize(("profile", "tied"), [("s0", True), ("fp8", False), ("q4", False)])
+def test_it_stores_what_the_quantizer_alone_writes(hub, home, tmp_path, models, profile, tied):
+    workshop = Workshop(hub, tmp_path, models[tied])
+
+    manifest = workshop.build(profile)
+
+    workshop.assert_is_like_a_plain_run(manifest, profile)
+    assert [step.name for step in manifest.steps] == ["download", "quantize", "damage", "upload"]
+    assert sorted(workshop.shards("download")) == sorted(
+        path.name for path in workshop.model.glob("*.safetensors")
+    )
+
+
+def test_the_profile_none_stores_the_source_and_resumes_too(workshop):
+    shards = sorted(path.name for path in workshop.model.glob("*.safetensors"))
+    with pytest.raises(TransientError):
+        workshop.build("none", fail_at=("download", shards[2]))
+
+    manifest = workshop.build("none")
+
+    assert workshop.shards("download") == shards[2:]
+    assert manifest.damage is None
+    assert sorted(manifest.files) == ["config.json", *shards, "model.safetensors.index.json"]
+    for name in manifest.files:
+        assert (
+            workshop.store.read(f"weights/{manifest.weights_key}/{name}")
+            == (workshop.model / name).read_bytes()
+        )
+
+
+def test_a_model_larger_than_the_budget_goes_through_shared_memory(workshop, caplog):
+    assert workshop.recipe("s0").source_bytes > 900_000
+
+    workshop.assert_is_like_a_plain_run(workshop.build(shared_memory_gb=0.0006), "s0")
+
+    assert 200_000 < workshop.most_held <= 600_000
+    assert "on disk" not in caplog.text
+
+
+def test_a_budget_below_one_shard_falls_back_to_disk(workshop, home, caplog):
+    workshop.assert_is_like_a_plain_run(workshop.build(shared_memory_gb=0.0001), "s0")
+
+    assert workshop.most_held == 0
+    assert "Working on disk" in caplog.text
+    assert "target.shared_memory_gb allows 100 kB" in caplog.text
+    assert not list((home / "scratch").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("profile", "tied", "lists_hashes", "step"),
+    [("s0", True, True, "upload"), ("s0", False, False, "damage"), ("q4", True, False, "quantize")],
+)
+def test_a_rerun_resumes_at_the_first_missing_shard(
+    hub, home, tmp_path, models, profile, tied, lists_hashes, step, caplog
+):
+    workshop = Workshop(hub, tmp_path, models[tied], lists_hashes=lists_hashes)
+    quantize_folder(workshop.model, tmp_path / "names", "s0", CPU)
+    shards = sorted(path.name for path in (tmp_path / "names").glob("*.safetensors"))
+    with pytest.raises(TransientError):
+        workshop.build(profile, fail_at=(step, shards[4]))
+    assert not list(workshop.shared_memory.iterdir())
+
+    with caplog.at_level(logging.INFO, "greenroom"):
+        manifest = workshop.build(profile)
+
+    assert workshop.shards("quantize") == workshop.shards("upload") == shards[4:]
+    assert not any(name.startswith(("model-00002", "model-00003")) for name in workshop.shards("download"))
+    assert f"the store has 4 of the {len(shards)} shards" in caplog.text
+    workshop.assert_is_like_a_plain_run(manifest, profile)
+
+
+@pytest.mark.parametrize("suffix", ["", ".state", ".receipt"])
+@pytest.mark.parametrize(
+    "harm", [lambda path: path.unlink(), lambda path: path.write_bytes(b"?" + path.read_bytes()[1:])]
+)
+def test_a_rerun_does_not_trust_a_damaged_draft(workshop, suffix, harm):
+    last = max(path.name for path in workshop.model.glob("*.safetensors"))
+    with pytest.raises(TransientError):
+        workshop.build(fail_at=("download", last))
+    harm(next(workshop.root.glob(f"weights/*/model-00002-*.safetensors{suffix}")))
+
+    manifest = workshop.build()
+
+    assert workshop.shards("quantize")[0].startswith("model-00002")
+    workshop.assert_is_like_a_plain_run(manifest, "s0")
+
+
+def test_a_build_that_failed_at_the_very_end_moves_no_weights_again(workshop, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("greenroom.packaging.draft.write_manifest", None)
+        workshop.build()
+
+    manifest = workshop.build()
+
+    assert not workshop.shards("download") + workshop.shards("upload")
+    workshop.assert_is_like_a_plain_run(manifest, "s0")
+
+
+def test_a_damaged_download_is_repeated_alone_and_counted(workshop):
+    workshop.hub.fail(r"GET .*model-00003", corrupt=True, only_downloads=True)
+
+    manifest = workshop.build()
+
+    assert {step.name: step.attempts for step in manifest.steps} == {
+        "download": 2,
+        "quantize": 1,
+        "damage": 1,
+        "upload": 1,
+    }
+    workshop.assert_is_like_a_plain_run(manifest, "s0")
+
+
+def test_stored_weights_are_built_again_only_on_refresh(workshop):
+    first = workshop.build()
+    count = len(workshop.shards("quantize"))
+
+    assert workshop.build() == first
+    assert not workshop.done
+    assert workshop.build(refresh=True).files == first.files
+    assert len(workshop.shards("quantize")) == count
+
+
+def test_without_listed_hashes_known_weights_are_recognised_once_downloaded(hub, home, tmp_path, tiny_model):
+    workshop = Workshop(hub, tmp_path, tiny_model, lists_hashes=False)
+    first = workshop.build()
+    hub.push(workshop.repo, {"README.md": b"Only this is new."})
+
+    assert workshop.build() == first
+    assert (workshop.shards("download"), workshop.shards("quantize")) == (["model.safetensors"], [])
+    workshop.assert_is_like_a_plain_run(first, "s0")
+
+
+def test_two_builds_at_once_do_the_work_once(workshop):
+    recipe, quantized = workshop.recipe("s0"), []
+    settings = TargetSettings(shared_memory=str(workshop.shared_memory), device="cpu")
+
+    def run(step, subject, work):
+        quantized.extend([subject] * (step == "quantize"))
+        return work()
+
+    with ThreadPoolExecutor() as pool:
+        list(
+            pool.map(
+                lambda owner: Build(recipe, workshop.store, settings, run, refresh=False).run(owner), "ab"
+            )
+        )
+
+    assert len(quantized) == len(set(quantized)) > 1
+    workshop.assert_is_like_a_plain_run(cache.stored_weights(recipe, workshop.store), "s0")
