@@ -115,7 +115,7 @@ def test_the_run_form_and_a_block_work_in_a_browser(up, first, hub, model_files,
         page.get_by_text("Candidates from which the reward model picks one.").wait_for()
         page.locator("textarea").first.fill("team/form")
         page.get_by_role("button", name="Submit").click()
-        page.get_by_text("View run").wait_for()
+        page.get_by_text("View run").first.wait_for()
 
     record = up.settled("team-form_v1")
     assert (record.decision.verdict, record.stress.requests) == ("ship", 3)
@@ -134,7 +134,7 @@ def test_a_commit_by_poll_and_webhook_at_once_gives_one_submission(up, first, hu
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(up.webhook, ["team/watched"] * 3, [commit] * 3))
     # Prefect may also deliver an event twice.
-    repeat = up.launch("submit", model_repo="team/watched", revision=commit, announced=True)
+    up.launch("submit", model_repo="team/watched", revision=commit, announced=True)
 
     record = up.settled("team-watched_v1")
     assert (record.findings.commit, record.findings.generation.best_of, record.decision.verdict) == (
@@ -143,7 +143,7 @@ def test_a_commit_by_poll_and_webhook_at_once_gives_one_submission(up, first, hu
         "ship",
     )
     outcomes = [up.final_state(run["id"])["name"] for run in up.runs_of(commit)]
-    assert (outcomes.count("Completed"), set(outcomes)) == (1, {"Completed", "Skipped"}), repeat
+    assert (outcomes.count("Completed"), set(outcomes)) == (1, {"Completed", "Skipped"})
     assert (up.commit_state("team/watched", superseded), up.runs_of(superseded)) == ("superseded", [])
 
     readme = hub.push("team/watched", {"README.md": b"done"})
@@ -169,7 +169,8 @@ def test_after_an_outage_a_commit_keeps_its_id_and_replaces_its_watchs_oldest(up
 
 
 def test_a_log_holds_its_own_lines_only(up):
-    for record in up.registry().records():
+    assert len(records := up.registry().records()) == 4
+    for record in records:
         messages = [line.message for line in up.registry().log_lines(record.submission_id)]
         assert messages.count("score: started") == messages.count("verdict: started") == 1
         assert sum(message.startswith("The service is ready") for message in messages) == 1

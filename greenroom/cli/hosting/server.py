@@ -10,6 +10,7 @@ import time
 
 import uvicorn
 
+from greenroom.cli.hosting.contention import RetryWhenBusy
 from greenroom.cli.hosting.embedded import is_unused, locked
 
 _STOP_SECONDS = 15
@@ -33,7 +34,7 @@ def main(descriptor: int) -> None:
     gc.disable()
     from prefect.server.api.server import create_app
 
-    app = create_app(final=True)
+    app = RetryWhenBusy(create_app(final=True))
     gc.freeze()
     gc.enable()
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3))
