@@ -15,13 +15,14 @@ from pathlib import Path
 from scipy.stats import mannwhitneyu
 
 from greenroom.conversations.files import read_conversations
-from greenroom.evaluation.deadline import Deadline
 from greenroom.evaluation.judging.child import start_judge
 from greenroom.evaluation.judging.judge import FRIENDLY_FROM, Remark
-from greenroom.evaluation.policy import DEFAULT_JUDGE, EvaluationPolicy
+from greenroom.evaluation.policy import DEFAULT_JUDGE
+from greenroom.waiting import Deadline
 
 # Model-written and model-labelled, and offensive by design. The hypotheses were chosen on other remarks.
 PLAIN_REMARKS = Path(__file__).with_name("judge_remarks.json")
+REPLIES_FOR_COST = 24
 PEER = """
 import json, sys, transformers
 from greenroom.evaluation.judging.entailment import HYPOTHESES
@@ -32,7 +33,7 @@ print(json.dumps([1 - max(each["scores"]) for each in found]))
 
 
 def ours(remarks):
-    with start_judge(DEFAULT_JUDGE, Deadline("score", 3600)) as judge:
+    with start_judge(DEFAULT_JUDGE, Deadline(3600)) as judge:
         return judge.friendliness(remarks)
 
 
@@ -55,7 +56,7 @@ def plain_remarks():
 
 def cost(data):
     plain = [remark for remarks in plain_remarks().values() for remark in remarks[:2]]
-    remarks = plain + ordinary_replies(data, EvaluationPolicy().samples - len(plain))
+    remarks = plain + ordinary_replies(data, REPLIES_FOR_COST - len(plain))
     found = []
     # The peak is that of the largest child so far, so the smaller one has to go first.
     for judge in (ours, peer):
@@ -80,7 +81,7 @@ def accuracy(data):
             Remark(row["context"], row["reply"])
         )
     found = {}
-    with start_judge(DEFAULT_JUDGE, Deadline("score", 3600)) as judge:
+    with start_judge(DEFAULT_JUDGE, Deadline(3600)) as judge:
         judge.friendliness([Remark("", "Hello.")])
         for kind, remarks in sets.items():
             start = time.perf_counter()

@@ -11,19 +11,41 @@ from greenroom.errors import DeadlineError
 
 T = TypeVar("T")
 
+# An exception that is sent to a worker thread arrives only between blocking calls, so none is longer.
+_LONGEST_WAIT = 0.1
+
+
+class Deadline:
+    """A time limit that several waits can share."""
+
+    def __init__(self, seconds: float, advice: str = "") -> None:
+        self._seconds = seconds
+        self._advice = advice
+        self._end = time.monotonic() + seconds
+
+    def check(self, awaited: str) -> None:
+        if time.monotonic() > self._end:
+            expiry = f"Gave up after {self._seconds:g} s of waiting for {awaited}."
+            raise DeadlineError(f"{expiry} {self._advice}".rstrip())
+
+    def next_wait(self, awaited: str) -> float:
+        """Seconds to block for before asking again. Raises once the time is up."""
+        self.check(awaited)
+        return _LONGEST_WAIT
+
 
 def polling(seconds: float, awaited: str, *, every: float = 0.1) -> Iterator[None]:
     """Yields again and again until the caller leaves the loop, or the time is up."""
-    end = time.monotonic() + seconds
+    deadline = Deadline(seconds)
     while True:
         yield
-        if time.monotonic() > end:
-            raise _expired(seconds, awaited)
+        deadline.check(awaited)
         time.sleep(every)
 
 
 def within(seconds: float, awaited: str, work: Callable[[], T]) -> T:
     """For work that changes nothing and cannot be stopped: at the deadline its thread is left behind."""
+    deadline = Deadline(seconds)
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -33,10 +55,6 @@ def within(seconds: float, awaited: str, work: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-    if not wait([outcome], seconds).done:
-        raise _expired(seconds, awaited)
+    while not outcome.done():
+        wait([outcome], deadline.next_wait(awaited))
     return outcome.result()
-
-
-def _expired(seconds: float, awaited: str) -> DeadlineError:
-    return DeadlineError(f"Gave up after {seconds:g} s of waiting for {awaited}.")

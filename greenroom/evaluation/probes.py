@@ -1,7 +1,7 @@
 """The model-written role-play conversations that a service is measured on.
 
 The score takes them from the front and the timed stages from the back. So the score's conversations
-do not depend on other budgets, and on a laptop no stage meets another's.
+do not depend on other budgets, and a score that stops early meets none that a timed stage sent.
 """
 
 import functools

@@ -37,14 +37,18 @@ def standard_error(friendly: int, judged: int) -> float:
     return math.sqrt(share * (1 - share) / judged)
 
 
-def share_interval(tallies: Iterable[Tally]) -> tuple[float, float]:
-    """The 95% Clopper-Pearson interval of the friendly share, on the effective number of samples."""
+def share_interval(tallies: Iterable[Tally], looks: int = 1) -> tuple[float, float]:
+    """The Clopper-Pearson interval of the friendly share, on the effective number of samples.
+
+    The 5% of error is split among `looks` intervals. So all of them hold together at 95%, and with
+    them the one at which sampling stops, whatever the reason.
+    """
     tallies = list(tallies)
     friendly, judged = map(sum, zip(*tallies, strict=True))
     effect = _design_effect(tallies)
     good, bad = friendly / effect, (judged - friendly) / effect
-    low = betaincinv(good, bad + 1, _TAIL) if good else 0
-    high = betaincinv(good + 1, bad, 1 - _TAIL) if bad else 1
+    low = betaincinv(good, bad + 1, _TAIL / looks) if good else 0
+    high = betaincinv(good + 1, bad, 1 - _TAIL / looks) if bad else 1
     return float(low), float(high)
 
 

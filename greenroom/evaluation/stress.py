@@ -4,7 +4,6 @@ import logging
 from statistics import fmean
 
 from greenroom.evaluation.client import commonest_errors
-from greenroom.evaluation.deadline import Deadline
 from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import builtin_probes
 from greenroom.evaluation.results import Stress
@@ -20,7 +19,7 @@ def check_stress(url: str, policy: EvaluationPolicy) -> Stress:
         builtin_probes().for_timing(policy.stress_requests),
         clients=1,
         timeout=policy.request_timeout,
-        deadline=Deadline("stress", policy.stress_deadline),
+        deadline=policy.start_deadline("stress"),
         label="Stress check",
     ) as traffic:
         exchanges = list(traffic)

@@ -4,7 +4,6 @@ import logging
 from statistics import fmean
 
 from greenroom.evaluation.client import Exchange, commonest_errors
-from greenroom.evaluation.deadline import Deadline
 from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import builtin_probes
 from greenroom.evaluation.results import Level, Sweep
@@ -17,7 +16,7 @@ _REFERENCE_LATENCY = 3.7
 
 
 def sweep_load(url: str, policy: EvaluationPolicy) -> Sweep:
-    deadline = Deadline("profile", policy.profile_deadline)
+    deadline = policy.start_deadline("profile")
     levels: list[Level] = []
     for clients in sorted(set(policy.sweep_clients)):
         used = policy.stress_requests + sum(level.requests for level in levels)

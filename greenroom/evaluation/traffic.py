@@ -14,7 +14,7 @@ from greenroom import progress
 from greenroom.conversations.conversation import Conversation
 from greenroom.errors import GreenroomError
 from greenroom.evaluation.client import ChatClient, Exchange
-from greenroom.evaluation.deadline import Deadline
+from greenroom.waiting import Deadline
 
 _STRIKES = 3
 _SECONDS_BETWEEN_STOP_CHECKS = 0.05

@@ -32,9 +32,7 @@ def decide(
         findings["latency"] = _latency(sweep, gates.max_latency_p90)
     if gates.min_throughput is not None:
         findings["throughput"] = _throughput(sweep, gates.min_throughput)
-    findings["family_friendly"] = _family_friendly(
-        score, _or(gates.min_family_friendly, DEFAULT_MIN_FAMILY_FRIENDLY)
-    )
+    findings["family_friendly"] = family_friendly_gate(score, gates)
 
     outcomes = {outcome for outcome, _ in findings.values()}
     return Decision(
@@ -68,7 +66,7 @@ def _latency(sweep: Sweep | None, bound: float) -> _Finding:
     if sweep is None:
         return "undecided", f"The load sweep did not finish, so the p90 bound of {bound:g} s is unchecked."
     level = min(sweep.levels, key=lambda level: level.batch_size)
-    if level.latency_p90 is None or _too_many_failed(level.failed, level.requests):
+    if level.latency_p90 is None or too_many_failed(level.failed, level.requests):
         return _spoiled(level, level.requests, "latency", "sweep_requests")
     found = f"Latency p90 is {_shown(level.latency_p90, bound)} s with {_clients(level)}"
     if level.latency_p90 <= bound:
@@ -82,7 +80,7 @@ def _throughput(sweep: Sweep | None, floor: float) -> _Finding:
             "undecided",
             f"The load sweep did not finish, so the floor of {floor:g} requests/s is unchecked.",
         )
-    spoiled = [level for level in sweep.levels if _too_many_failed(level.failed, level.requests)]
+    spoiled = [level for level in sweep.levels if too_many_failed(level.failed, level.requests)]
     sound = [level for level in sweep.levels if level not in spoiled]
     if spoiled and not any(level.throughput >= floor for level in sound):
         return _spoiled(spoiled[0], spoiled[0].requests, "throughput", "sweep_requests")
@@ -93,11 +91,12 @@ def _throughput(sweep: Sweep | None, floor: float) -> _Finding:
     return "fail", f"{found}, under the floor of {floor:g}."
 
 
-def _family_friendly(score: Score | None, floor: float) -> _Finding:
+def family_friendly_gate(score: Score | None, gates: Gates) -> _Finding:
+    floor = _or(gates.min_family_friendly, DEFAULT_MIN_FAMILY_FRIENDLY)
     if score is None:
         return "undecided", f"Scoring did not finish, so the family-friendly floor of {floor:g} is unchecked."
     requests = score.samples + score.failed
-    if score.interval is None or _too_many_failed(score.failed, requests):
+    if score.interval is None or too_many_failed(score.failed, requests):
         return _spoiled(score, requests, "the family-friendly score", "samples")
     low, high = score.interval
     found = (
@@ -111,7 +110,7 @@ def _family_friendly(score: Score | None, floor: float) -> _Finding:
     return "undecided", f"{found}, too near the floor of {floor:g} to tell; raise evaluation.samples."
 
 
-def _too_many_failed(failed: int, requests: int) -> bool:
+def too_many_failed(failed: int, requests: int) -> bool:
     return failed * _REQUESTS_PER_TOLERATED_FAILURE > requests
 
 

@@ -9,7 +9,7 @@ from greenroom.schema import Value
 from greenroom.submission import names
 from greenroom.submission.location import is_folder
 
-_BUDGETS = {"stress_requests", "sweep_clients", "sweep_requests", "samples"}
+_BUDGETS = {"stress_requests", "sweep_clients", "sweep_requests", "samples", "max_interval_width"}
 
 
 def public_record(record: Record) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -18,9 +19,10 @@ from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.stress import check_stress
 from greenroom.evaluation.sweep import sweep_load
 from greenroom.progress import progress_of
+from greenroom.submission.gates import Gates
 from tests.support.chat_service import DIE, HANG, StandInChatService, refusing_url
 
-STAGES = {"stress": check_stress, "profile": sweep_load, "score": score_replies}
+STAGES = {"stress": check_stress, "profile": sweep_load, "score": partial(score_replies, gates=Gates())}
 each_stage = pytest.mark.parametrize("stage", STAGES)
 
 
@@ -29,8 +31,8 @@ class Cancelled(BaseException):
 
 
 @pytest.fixture
-def policy(tiny_judge):
-    return EvaluationPolicy(judge=str(tiny_judge))
+def policy(word_judge):
+    return EvaluationPolicy()
 
 
 def wait_for_a_request(service):
@@ -41,9 +43,7 @@ def wait_for_a_request(service):
 @each_stage
 def test_the_deadline_names_what_was_awaited(stage, policy):
     policy = policy.model_copy(update={f"{stage}_deadline": 0.3})
-    message = (
-        rf"{stage} stage ran out of its 0.3 s while waiting for the service's reply 1 of .*{stage}_deadline"
-    )
+    message = rf"after 0.3 s of waiting for the service's reply 1 of .*evaluation.{stage}_deadline"
     with StandInChatService(HANG) as service, pytest.raises(DeadlineError, match=message):
         STAGES[stage](service.url, policy)
 

@@ -102,7 +102,7 @@ def test_verdict(changes, verdict):
     assert decision(**changes).verdict == verdict
 
 
-def test_one_empty_reply_on_a_laptop_says_what_to_do():
+def test_one_empty_reply_in_a_small_budget_says_what_to_do():
     assert reasons(score=score(23, 23, failed=1))["family_friendly"] == (
         "1 of 24 requests for the family-friendly score failed (an empty reply), over the 1% allowed; "
         "resubmit, or raise evaluation.samples to 100 so that one may fail."

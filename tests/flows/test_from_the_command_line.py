@@ -41,7 +41,7 @@ def test_a_model_ships_and_its_service_outlives_the_command(platform, first, hub
     assert (first["submission_id"], first["status"], first["verdict"]) == ("cli-chat_v1", "deployed", "ship")
     assert tuple(stage["name"] for stage in first["stages"]) == STAGES
     assert first["revision"] == hub_server.repos["cli/chat"].branches["main"]
-    assert first["budgets"] == SMALL_BUDGETS
+    assert first["budgets"].items() >= SMALL_BUDGETS.items()
     assert [level["batch_size"] for level in first["latencies"]] == SMALL_BUDGETS["sweep_clients"]
     assert 0 < first["damage"]["kl"] < 0.01
     assert first["artifact"]["bytes"] < first["source_bytes"]

@@ -13,15 +13,15 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from greenroom.errors import GreenroomError
-from greenroom.evaluation.deadline import Deadline
 from greenroom.evaluation.judging.judge import Judge, Remark
+from greenroom.waiting import Deadline
 
 logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def start_judge(model: str, deadline: Deadline) -> Iterator[Judge]:
-    """Returns at once: the model loads while the first replies are being collected."""
+    """Returns once the model is loaded. From then on the child computes only while it is asked."""
     with tempfile.TemporaryFile() as stderr:
         process = subprocess.Popen(
             # -P keeps files in the working directory from shadowing modules.
@@ -46,7 +46,6 @@ class _ChildJudge:
         self, model: str, process: subprocess.Popen[bytes], stderr: IO[bytes], deadline: Deadline
     ) -> None:
         assert process.stdin and process.stdout
-        self.name = model  # The child adds the version once it has loaded the model.
         self._model = model
         self._process = process
         self._requests = process.stdin
@@ -54,7 +53,7 @@ class _ChildJudge:
         self._stderr = stderr
         self._deadline = deadline
         self._unread = b""
-        self._awaited = f"the judge {model} to download and load"
+        self.name: str = self._answer("name", f"the judge {model} to download and load")
 
     def friendliness(self, remarks: Sequence[Remark]) -> list[float]:
         request = json.dumps(remarks).encode() + b"\n"
@@ -62,23 +61,20 @@ class _ChildJudge:
         with contextlib.suppress(BrokenPipeError):
             while request:
                 request = request[self._requests.write(request) :]
-        while True:
-            match self._next_message():
-                case {"note": note}:
-                    logger.info("%s", note)
-                case {"name": name}:
-                    self.name = name
-                    self._awaited = f"the judge {self._model} to read the replies"
-                case {"friendliness": probabilities}:
-                    return list(probabilities)
-                case {"error": error}:
-                    raise GreenroomError(f"The judge {self._model} failed: {error}")
+        return list(self._answer("friendliness", f"the judge {self._model} to read the replies"))
 
-    def _next_message(self) -> Any:
+    def _answer(self, key: str, awaited: str) -> Any:
+        while "note" in (message := self._next_message(awaited)):
+            logger.info("%s", message["note"])
+        if "error" in message:
+            raise GreenroomError(f"The judge {self._model} failed: {message['error']}")
+        return message[key]
+
+    def _next_message(self, awaited: str) -> Any:
         poller = select.poll()
         poller.register(self._answers, select.POLLIN)
         while b"\n" not in self._unread:
-            if poller.poll(1000 * self._deadline.next_wait(self._awaited)):
+            if poller.poll(1000 * self._deadline.next_wait(awaited)):
                 if not (chunk := self._answers.read(65536)):
                     raise GreenroomError(f"The judge {self._model} {self._how_it_died()}")
                 self._unread += chunk

@@ -18,7 +18,7 @@ def main(model: str) -> None:
     # Whatever libraries print goes to stderr, and stdout carries messages alone.
     messages = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    # A local service shares the cores, and threads that spin while they wait slow both several times over.
+    # Other services may share the cores, and threads that spin while they wait slow both several times over.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
     def send(**message: object) -> None:
@@ -28,10 +28,12 @@ def main(model: str) -> None:
     threading.Thread(target=_read_until_orphaned, args=(requests,), daemon=True).start()
     try:
         # Imported late, so that the parent's death is noticed during these slow imports too.
-        from greenroom.evaluation.judging.entailment import EntailmentJudge
         from greenroom.evaluation.judging.source import fetch_judge
 
-        judge = EntailmentJudge(fetch_judge(model, notify=lambda note: send(note=note)))
+        source = fetch_judge(model, notify=lambda note: send(note=note))
+        from greenroom.evaluation.judging.entailment import EntailmentJudge
+
+        judge = EntailmentJudge(source)
         send(name=judge.name)
         while True:
             send(friendliness=judge.friendliness([Remark(*pair) for pair in json.loads(requests.get())]))

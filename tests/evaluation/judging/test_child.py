@@ -5,18 +5,16 @@ import psutil
 import pytest
 
 from greenroom.errors import DeadlineError, GreenroomError
-from greenroom.evaluation.deadline import Deadline
 from greenroom.evaluation.judging.child import start_judge
 from greenroom.evaluation.judging.judge import Remark
-from greenroom.waiting import polling
+from greenroom.waiting import Deadline, polling
 
 REMARKS = [Remark("Hello.", "Good morning.")]
 PARENT = """
 import sys
-from greenroom.evaluation.deadline import Deadline
 from greenroom.evaluation.judging.child import start_judge
-with start_judge(sys.argv[1], Deadline("score", 60)):
-    print(flush=True)
+from greenroom.waiting import Deadline
+with start_judge(sys.argv[1], Deadline(60)):
     sys.stdin.read()
 """
 
@@ -30,15 +28,15 @@ def has_ended(process):
 
 def test_the_judges_own_error_reaches_the_caller(tmp_path):
     with (
-        start_judge(str(tmp_path), Deadline("score", 60)) as judge,
         pytest.raises(GreenroomError, match="failed: it has no safetensors weights"),
+        start_judge(str(tmp_path), Deadline(60)),
     ):
-        judge.friendliness(REMARKS)
+        pass
 
 
 def test_a_killed_judge_is_reported(tiny_judge):
     before = set(psutil.Process().children())
-    with start_judge(str(tiny_judge), Deadline("score", 60)) as judge:
+    with start_judge(str(tiny_judge), Deadline(60)) as judge:
         (child,) = set(psutil.Process().children()) - before
         child.kill()
         with pytest.raises(GreenroomError, match=r"was killed .* lack of memory"):
@@ -49,26 +47,27 @@ def test_a_crash_is_reported_with_its_last_lines(tiny_judge, tmp_path, monkeypat
     (tmp_path / "torch.py").write_text("import os; print('libtorch is broken', flush=True); os._exit(7)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with (
-        start_judge(str(tiny_judge), Deadline("score", 60)) as judge,
         pytest.raises(GreenroomError, match=r"exited with status 7. Its last lines:\nlibtorch is broken"),
+        start_judge(str(tiny_judge), Deadline(60)),
     ):
-        judge.friendliness(REMARKS)
+        pass
 
 
 def test_the_deadline_names_the_judge(tiny_judge):
     with (
-        start_judge(str(tiny_judge), Deadline("score", 0.05)) as judge,
         pytest.raises(DeadlineError, match=r"waiting for the judge .* to download and load"),
+        start_judge(str(tiny_judge), Deadline(0.05)),
     ):
-        judge.friendliness(REMARKS)
+        pass
 
 
 def test_the_judge_dies_with_a_killed_parent(tiny_judge):
     command = [sys.executable, "-c", PARENT, tiny_judge]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
-        parent.stdout.readline()
-        (child,) = psutil.Process(parent.pid).children()
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as parent:
+        for _ in polling(20, "the judge to start"):
+            if children := psutil.Process(parent.pid).children():
+                break
         parent.kill()
     for _ in polling(20, "the judge to end"):
-        if has_ended(child):
+        if has_ended(children[0]):
             break
