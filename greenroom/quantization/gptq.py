@@ -44,7 +44,9 @@ def factor(hessian: Tensor, damping: float) -> tuple[Feedback, Tensor]:
     activity = hessian.diagonal()
     order = activity.argsort(stable=True)
     ordered = hessian.tril(-1)
-    ordered = (ordered + ordered.T).index_select(0, order).index_select(1, order)
+    ordered = ordered + ordered.T
+    for axis in (0, 1):  # One copy at a time: each is 4 GB for a 24B model.
+        ordered = ordered.index_select(axis, order)
     # The share of the mean keeps dead columns in play: they are rounded plainly, not zeroed.
     ordered.diagonal().copy_((activity * (1 + damping) + 0.1 * damping * activity.mean())[order])
     lower, failure = torch.linalg.cholesky_ex(ordered)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from greenroom.devices import choose_device
+from greenroom.errors import BadInputError
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
 from tests.quantization.models import CPU, QUANTIZING_PROFILES, file_bytes, make_family
@@ -29,7 +30,10 @@ def check(device, family, profile, folder):
 
 
 if __name__ == "__main__":
-    chosen = choose_device(sys.argv[1])
+    try:
+        chosen = choose_device(sys.argv[1])
+    except BadInputError as error:
+        sys.exit(f"error: {error}")
     for case in CASES:
         with tempfile.TemporaryDirectory() as scratch:
             check(chosen, *case, Path(scratch))
