@@ -23,6 +23,8 @@ _VERBS = {
     "deactivate": "Stop a service; keep its artifact.",
     "activate": "Start an inactive submission's service.",
     "teardown": "Stop a service and delete its artifact.",
+    "promote": "Make a submission the champion.",
+    "rollback": "Bring back the previous champion.",
     "pin": "Keep a submission live when room is made.",
     "unpin": "Undo pin.",
     "up": "Run Prefect with its UI, a worker and the gateway.",
@@ -72,4 +74,8 @@ def main() -> None:
     except GreenroomError as error:
         print_text(f"error: {error}", err=True)
         status = error.exit_status
+    except OSError as error:
+        # A full disk or a missing permission is no fault of ours, and a traceback would not help.
+        print_text(f"error: {error}", err=True)
+        status = GreenroomError.exit_status
     sys.exit(status)

@@ -16,6 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 file_option = click.option("-f", "--file", type=Path, metavar="FILE", help="A submission file, YAML or JSON.")
 verbose_option = click.option("--verbose", "-v", is_flag=True, help="Show Prefect's log lines.")
+force_option = click.option("--force", is_flag=True, help="Also if it is needed, as a recent champion is.")
 why_option = click.option(
     "--why", default="asked for on the command line", help="The reason, for the history."
 )

@@ -3,8 +3,9 @@
 import logging
 from collections import defaultdict
 
-from greenroom.lifecycle.transitions import deactivate
-from greenroom.registry.platform import is_paused
+from greenroom.lifecycle.protection import needed_live
+from greenroom.lifecycle.transitions import activate, deactivate, needs_activation
+from greenroom.registry.platform import is_paused, last_seen
 from greenroom.registry.record import AUTOMATIC, Record
 from greenroom.registry.registry import Registry
 from greenroom.triggers.watches import DEFAULT_KEEP, list_watches
@@ -14,8 +15,17 @@ logger = logging.getLogger(__name__)
 
 def must_wait_for_room(registry: Registry, limit: int) -> bool:
     """Whether the target is full, and room will come only when a service has had its verdict."""
-    staying = [record for record in _live(registry) if record.pinned or record.runs]
-    return len(staying) >= limit and any(not record.pinned for record in staying)
+    spared = _spared(registry)
+    staying = [record for record in _live(registry) if record.submission_id in spared or record.runs]
+    return len(staying) >= limit and any(record.submission_id not in spared for record in staying)
+
+
+def bring_live(registry: Registry, submission_id: str, *, by: str, why: str) -> Record:
+    """Make room for its service and start it, unless it is running."""
+    if not needs_activation(registry, submission_id):
+        return registry.get(submission_id)
+    keep_within_limits(registry, last_seen(registry).settings.target.max_live_services, arriving=1)
+    return activate(registry, submission_id, by=by, why=why)
 
 
 def keep_within_limits(registry: Registry, limit: int, *, arriving: int = 0) -> list[str]:
@@ -26,7 +36,7 @@ def keep_within_limits(registry: Registry, limit: int, *, arriving: int = 0) -> 
     live = _live(registry)
     surplus = max(0, len(live) + arriving - limit)
     why = f"the target keeps {limit} services live (target.max_live_services)"
-    return retired + [_retire(registry, record, why) for record in list(filter(_may_retire, live))[:surplus]]
+    return retired + [_retire(registry, record, why) for record in _retirable(registry, live)[:surplus]]
 
 
 def _live(registry: Registry) -> list[Record]:
@@ -35,8 +45,13 @@ def _live(registry: Registry) -> list[Record]:
     return sorted(records, key=lambda record: record.history[-1].at)
 
 
-def _may_retire(record: Record) -> bool:
-    return record.status == "deployed" and not record.pinned and not record.runs
+def _spared(registry: Registry) -> set[str]:
+    return {*needed_live(registry), *(record.submission_id for record in _live(registry) if record.pinned)}
+
+
+def _retirable(registry: Registry, records: list[Record]) -> list[Record]:
+    spared = _spared(registry)
+    return [r for r in records if r.status == "deployed" and r.submission_id not in spared and not r.runs]
 
 
 def _beyond_their_watch(registry: Registry) -> list[tuple[Record, str]]:
@@ -50,7 +65,7 @@ def _beyond_their_watch(registry: Registry) -> list[tuple[Record, str]]:
         (record, f"the watch on {watch} keeps its latest {keep} live")
         for watch, records in by_watch.items()
         for keep in [keeps.get(watch, DEFAULT_KEEP)]
-        for record in filter(_may_retire, records[:-keep])
+        for record in _retirable(registry, records[:-keep])
     ]
 
 

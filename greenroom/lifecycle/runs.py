@@ -31,6 +31,8 @@ def begin(registry: Registry, submission_id: str, duty: Duty, flow_run_id: str |
         # A measure that was promised still runs, and fails, so that the verdict is written.
         if record.status != needed and not (earlier and duty in ("profile", "score")):
             raise BadInputError(f"{submission_id} is {record.status}, and {duty} needs it to be {needed}.")
+        if record.error and record.error.startswith(f"{duty}:"):
+            record = record.changed(error=None)
         return record.with_run(duty, Run(flow_run_id=flow_run_id, process=Process.of()))
 
     return registry.update(submission_id, change)

@@ -8,6 +8,7 @@ import logging
 from greenroom.errors import BadInputError, describe
 from greenroom.lifecycle import runs
 from greenroom.lifecycle.artifacts import release_artifact
+from greenroom.lifecycle.protection import needed_live, needed_stored
 from greenroom.lifecycle.service import start_service
 from greenroom.registry.record import AUTOMATIC, Record, Status
 from greenroom.registry.registry import Registry
@@ -16,20 +17,23 @@ from greenroom.targets.factory import open_target
 logger = logging.getLogger(__name__)
 
 
-def deactivate(registry: Registry, submission_id: str, *, by: str, why: str) -> Record:
+def deactivate(registry: Registry, submission_id: str, *, by: str, why: str, force: bool = False) -> Record:
     """Stop the service and keep the artifact."""
+    why = _overriding(needed_live(registry), submission_id, why, force)
     return _retire(registry, submission_id, "inactive", ("deployed",), by, why)
 
 
-def teardown(registry: Registry, submission_id: str, *, by: str, why: str) -> Record:
+def teardown(registry: Registry, submission_id: str, *, by: str, why: str, force: bool = False) -> Record:
     """Stop the service and delete the artifact, unless another submission shares it."""
+    why = _overriding(needed_stored(registry), submission_id, why, force)
     record = _retire(registry, submission_id, "torndown", ("deployed", "inactive", "failed"), by, why)
     release_artifact(registry, record)
     return record
 
 
 def note_lost_service(registry: Registry, submission_id: str) -> Record:
-    return deactivate(registry, submission_id, by=AUTOMATIC, why="its service was no longer running")
+    why = "its service was no longer running"
+    return _retire(registry, submission_id, "inactive", ("deployed",), AUTOMATIC, why)
 
 
 def needs_activation(registry: Registry, submission_id: str) -> bool:
@@ -65,6 +69,17 @@ def activate(registry: Registry, submission_id: str, *, by: str, why: str) -> Re
     finally:
         runs.end(registry, submission_id, "activate")
     return registry.get(submission_id)
+
+
+def _overriding(needed: dict[str, str], submission_id: str, why: str, force: bool) -> str:
+    """The reason for the history. One that is needed is refused without `force`."""
+    if submission_id not in needed:
+        return why
+    if not force:
+        raise BadInputError(
+            f"{submission_id} {needed[submission_id]}. Use --force to remove it all the same."
+        )
+    return f"{why} (with --force)"
 
 
 def _retire(

@@ -56,6 +56,8 @@ def test_every_verb_has_help(run, verb):
         (["configure", "-f", "absent.yaml"], "Cannot read absent.yaml"),
         (["show", "absent_v1"], "There is no submission"),
         (["teardown", "absent_v1"], "There is no submission"),
+        (["promote", "absent_v1"], "There is no submission"),
+        (["rollback"], "There is no champion"),
         (["watch", "add", "org/absent"], "The Hub has no model org/absent"),
         (["watch", "remove", "org/absent"], "is not watched"),
     ],

@@ -150,7 +150,7 @@ def test_a_fault_in_the_job_is_the_records_error(platform, tiny_model, model_fil
     assert platform.leftovers("local-diverged_v1") == []
 
 
-def test_deactivate_activate_and_teardown(platform, first):
+def test_deactivate_activate_promote_and_teardown(platform, first):
     artifact = Path(urlsplit(first["artifact"]["uri"]).path)
 
     assert platform.json("deactivate", "cli-chat_v1")["service_url"] is None
@@ -160,8 +160,14 @@ def test_deactivate_activate_and_teardown(platform, first):
     assert platform.json("activate", "cli-chat_v1")["status"] == "deployed"
     assert platform.run("chat", "cli-chat_v1", "Hi").stdout.strip()
 
+    assert "verdict reject" in platform.run("promote", "cli-chat_v2", status=2).stderr
+    platform.run("promote", "cli-chat_v1")
+    assert platform.json("promote", "cli-chat_v2", "--force")["status"] == "deployed"
+    assert platform.json("rollback")["submission_id"] == "cli-chat_v1"
+    assert "is the champion" in platform.run("teardown", "cli-chat_v1", status=2).stderr
+
     for record in platform.registry().records():
-        assert platform.json("teardown", record.submission_id)["status"] == "torndown"
+        assert platform.json("teardown", record.submission_id, "--force")["status"] == "torndown"
     assert not artifact.exists()
     assert not list((platform.home / "store" / "weights").glob("*/greenroom.json"))
     assert platform.processes("greenroom.serving") == []

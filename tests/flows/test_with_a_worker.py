@@ -169,7 +169,8 @@ def test_after_an_outage_a_commit_keeps_its_id_and_replaces_its_watchs_oldest(up
 
 
 def test_a_log_holds_its_own_lines_only(up):
-    assert len(records := up.registry().records()) == 4
+    records = up.registry().records()
+    assert len(records) == 4
     for record in records:
         messages = [line.message for line in up.registry().log_lines(record.submission_id)]
         assert messages.count("score: started") == messages.count("verdict: started") == 1

@@ -49,3 +49,9 @@ def test_a_failed_run_that_prefect_retries_keeps_its_id(registry):
         ["pending", "failed", "pending"],
         None,
     )
+
+
+def test_a_measure_that_runs_again_clears_its_own_error_alone(registry):
+    submission_id = deployed(registry, error="score: the judge died").submission_id
+    assert runs.begin(registry, submission_id, "profile", "a run").error == "score: the judge died"
+    assert runs.begin(registry, submission_id, "score", "another").error is None

@@ -1,0 +1,23 @@
+"""Submissions that others depend on. Nothing automatic removes them, and a person needs --force."""
+
+from greenroom.registry.registry import Registry
+from greenroom.registry.succession import read_line
+
+_LIVE = ("is the champion", "is the previous champion, which stays live for a rollback")
+_STORED = (*_LIVE, "is one of the last three champions, which keep their artifacts")
+
+
+def needed_live(registry: Registry) -> dict[str, str]:
+    """The ids of those whose service must stay, each with the reason, worded to follow the id."""
+    return _champions(registry, _LIVE)
+
+
+def needed_stored(registry: Registry) -> dict[str, str]:
+    """The same for those whose artifact must stay."""
+    return _champions(registry, _STORED) | needed_live(registry)
+
+
+def _champions(registry: Registry, reasons: tuple[str, ...]) -> dict[str, str]:
+    return {
+        promotion.submission_id: why for promotion, why in zip(read_line(registry), reasons, strict=False)
+    }
