@@ -1,0 +1,1 @@
+"""The arena: battles between submissions, the ratings that follow from them, and what those decide."""

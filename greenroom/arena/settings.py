@@ -1,0 +1,29 @@
+"""How submissions are rated, promoted and retired. The defaults suit a small team."""
+
+from pydantic import Field
+
+from greenroom.schema import Typed
+
+
+class ArenaSettings(Typed):
+    request_timeout: float = Field(
+        120, gt=0, description="Seconds that the gateway waits for a reply, or for more of a stream."
+    )
+    min_battles: int = Field(1, ge=1, description="A submission with fewer battles shows no rating.")
+    anchor: str | None = Field(
+        None, description="The submission whose rating is fixed. Empty: the earliest that is rated."
+    )
+    anchor_rating: float = Field(1114, description="The anchor's rating.")
+    auto_promote: bool = Field(
+        False, description="Promote a challenger that beats the champion with confidence."
+    )
+    retire_after_battles: int = Field(5000, ge=0, description="Deactivate after this many battles. 0: never.")
+    retire_after_idle_hours: float = Field(
+        168, ge=0, description="Deactivate after this long without a battle or a gateway request. 0: never."
+    )
+    retire_below_champion: bool = Field(
+        True, description="Deactivate a submission that the champion beats with confidence."
+    )
+    teardown_after_hours: float = Field(
+        168, ge=0, description="Tear down this long after an automatic deactivation. 0: never."
+    )
