@@ -2,14 +2,16 @@
 
 from typing import Self, TypeVar
 
+import httpx
 from prefect.blocks.core import Block
 from prefect.exceptions import ObjectNotFound
 from pydantic import ConfigDict
 
-from greenroom.errors import BadInputError
+from greenroom.errors import BadInputError, TransientError
 from greenroom.schema import Typed, parse
 
 S = TypeVar("S", bound=Typed)
+B = TypeVar("B", bound=Block)
 
 BLOCK_NAME = "default"
 
@@ -38,3 +40,17 @@ class SettingsBlock(Block):
     def _build(self, settings: type[S]) -> S:
         values = {name: getattr(self, name) for name in settings.model_fields}
         return parse(settings, values, f"The block {self.get_block_type_slug()}")
+
+
+def named_block(kind: type[B], name: str, setting: str) -> B:
+    """The block that a setting names."""
+    try:
+        return kind.load(name, _sync=True)  # type: ignore[call-arg,return-value]
+    except httpx.HTTPError as error:
+        raise TransientError(f"Could not read the block that {setting} names from Prefect: {error}") from error
+    except (ValueError, RuntimeError) as error:
+        is_absent = isinstance(error.__cause__, ObjectNotFound)
+        trouble = "Prefect does not have. Create" if is_absent else "cannot be used. Correct"
+        raise BadInputError(
+            f"{setting} names the block {kind.get_block_type_slug()}/{name}, which {trouble} it in Prefect's UI."
+        ) from None
