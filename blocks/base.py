@@ -47,7 +47,9 @@ def named_block(kind: type[B], name: str, setting: str) -> B:
     try:
         return kind.load(name, _sync=True)  # type: ignore[call-arg,return-value]
     except httpx.HTTPError as error:
-        raise TransientError(f"Could not read the block that {setting} names from Prefect: {error}") from error
+        raise TransientError(
+            f"Could not read the block that {setting} names from Prefect: {error}"
+        ) from error
     except (ValueError, RuntimeError) as error:
         is_absent = isinstance(error.__cause__, ObjectNotFound)
         trouble = "Prefect does not have. Create" if is_absent else "cannot be used. Correct"

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from greenroom.errors import GreenroomError
-from greenroom.schema import Typed
+
 
 Supplier = Callable[[Any], Any]
 F = TypeVar("F", bound=Supplier)
 
-_suppliers: dict[type[Typed], Supplier] = {}
+_suppliers: dict[type, Supplier] = {}
 _openers: list[Callable[[], object]] = []
 _opening = threading.Lock()
 
 
-def supplies(kind: type[Typed]) -> Callable[[F], F]:
+def supplies(kind: type) -> Callable[[F], F]:
     """For greenroom.blocks: marks the function that makes the client for this kind of settings."""
 
     def register(supplier: F) -> F:
@@ -34,7 +34,7 @@ def on_first_need(open_blocks: Callable[[], object]) -> None:
     _openers[:] = [open_blocks]
 
 
-def from_block(settings: Typed) -> Any:
+def from_block(settings: object) -> Any:
     """Reads the block anew each time, so asking again renews credentials that have expired or changed."""
     with _opening:
         if type(settings) not in _suppliers and _openers:
