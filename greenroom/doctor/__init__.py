@@ -1,0 +1,1 @@
+"""The doctor: checks each configured part of the platform, and says how to fix what fails."""
