@@ -1,7 +1,10 @@
 """Starting a submission's service from its stored artifact."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from greenroom.errors import GreenroomError
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.serving.spec import ServiceSpec
@@ -27,3 +30,16 @@ def start_service(registry: Registry, record: Record) -> Record:
     service = open_target(record.settings).deploy(record.submission_id, spec)
     logger.info("The service is ready at %s", service.url)
     return registry.set(record.submission_id, service_url=service.url, gpu_counts=service.gpu_counts)
+
+
+def profile_precedes_score(record: Record) -> bool:
+    """Whether the two would load the same hardware, so that scoring must wait for profiling to end."""
+    return True
+
+
+@contextmanager
+def service_to_profile(record: Record) -> Iterator[str]:
+    """The URL to profile."""
+    if record.service_url is None:
+        raise GreenroomError(f"{record.submission_id} is {record.status}, so it has no service to measure.")
+    yield record.service_url
