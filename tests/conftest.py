@@ -9,6 +9,8 @@ import pytest
 from tests.support.hub import StandInHub
 from tests.support.requirements import shared_data
 
+pytest_plugins = ["tests.support.seaweed", "tests.support.postgres"]
+
 # Prefect and boto3 read these at import, so they are set before any test module loads.
 _SANDBOX = tempfile.mkdtemp(prefix="greenroom-tests-")
 atexit.register(shutil.rmtree, _SANDBOX, ignore_errors=True)

@@ -6,6 +6,7 @@ import sys
 
 import click
 
+from greenroom import clients
 from greenroom.cli.console import print_text
 from greenroom.errors import GreenroomError
 
@@ -53,11 +54,18 @@ class _Verbs(click.Group):
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="greenroom")
-def greenroom() -> None:
+@click.pass_context
+def greenroom(context: click.Context) -> None:
     """Take a Hugging Face commit to a checked, scored chat service.
 
     Exit status: 0 done, 1 failed, 2 bad input, 3 the verdict is reject, 4 it is inconclusive.
     """
+    clients.on_first_need(lambda: _open_blocks(context))
+
+
+def _open_blocks(context: click.Context) -> None:
+    """Only for settings that name a block of credentials: this may start Prefect."""
+    context.with_resource(importlib.import_module("greenroom.cli.hosting.blocks").readable_blocks())
 
 
 def main() -> None:
