@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from prefect import flow
+from prefect.cache_policies import CachePolicy
 from prefect.exceptions import PrefectException
 
 from greenroom.blocks.platform import load_settings
@@ -98,8 +99,7 @@ def _cache_key(context: object, parameters: dict[str, Any]) -> str:
 @stage(
     "package",
     retries=0,
-    cache_policy=None,
-    cache_key_fn=_cache_key,
+    cache_policy=CachePolicy.from_cache_key_fn(_cache_key),
     persist_result=True,
     result_serializer="json",
 )

@@ -80,7 +80,7 @@ def _announce_unanswered(queue: CommitQueue) -> list[str]:
 def _answers(commit: Commit) -> list[FlowRun]:
     """The submit runs that the commit's last announcement started."""
     assert commit.announced_at
-    since = filters.FlowRunFilterExpectedStartTime(after_=commit.announced_at - _EVENT_DELAY)  # type: ignore[arg-type]
+    since = filters.FlowRunFilterExpectedStartTime(after_=commit.announced_at - _EVENT_DELAY)
     with get_client(sync_client=True) as client:
         runs = client.read_flow_runs(
             flow_filter=filters.FlowFilter(name=filters.FlowFilterName(any_=["submit"])),

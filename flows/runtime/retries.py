@@ -1,6 +1,5 @@
 """Tasks that are tried again after an outage, and after nothing else."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -8,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
-from prefect.results import ResultRecord
+from prefect.results import ResultRecord  # type: ignore[attr-defined]
 
 from greenroom.errors import TransientError
 
@@ -21,7 +20,7 @@ _LONGEST_RETRY_AFTER = 600
 
 def retried_task(name: str, **options: Any) -> Callable[[Callable[P, R]], Task[P, R]]:
     """Three attempts, with backoff and jitter. Retries are here alone, so that they do not multiply."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "retries": len(_BACKOFF_SECONDS),
         "retry_delay_seconds": _BACKOFF_SECONDS,
         "retry_jitter_factor": 0.5,
@@ -30,7 +29,7 @@ def retried_task(name: str, **options: Any) -> Callable[[Callable[P, R]], Task[P
         "cache_policy": NO_CACHE,
         "persist_result": False,
     }
-    return functools.partial(task, name=name, **defaults | options)
+    return task(name=name, **defaults | options)
 
 
 def error_of(state: State[Any]) -> object:

@@ -21,7 +21,7 @@ _DEFAULT_POOL = "greenroom"
 def apply_deployments() -> tuple[str, str]:
     """Returns the work pool's name and type."""
     register_block_types()
-    name = Variable.get(_POOL_VARIABLE, _sync=True)  # type: ignore[call-arg]
+    name = Variable.get(_POOL_VARIABLE)
     if not name:
         name = _DEFAULT_POOL
         Variable.set(_POOL_VARIABLE, name, overwrite=True, _sync=True)  # type: ignore[call-arg]
