@@ -9,12 +9,26 @@ _STORED = (*_LIVE, "is one of the last three champions, which keep their artifac
 
 def needed_live(registry: Registry) -> dict[str, str]:
     """The ids of those whose service must stay, each with the reason, worded to follow the id."""
-    return _champions(registry, _LIVE)
+    members = {
+        member: f"is a member of the live blend {record.submission_id}"
+        for record in registry.live_blends()
+        if record.blend
+        for member in record.blend.members
+    }
+    return members | _champions(registry, _LIVE)
 
 
 def needed_stored(registry: Registry) -> dict[str, str]:
     """The same for those whose artifact must stay."""
-    return _champions(registry, _STORED) | needed_live(registry)
+    recent = _champions(registry, _STORED)
+    # A blend is nothing without its members.
+    members = {
+        member: f"is a member of {champion}, one of the last three champions"
+        for champion in recent
+        if (blend := registry.get(champion).blend)
+        for member in blend.members
+    }
+    return members | recent | needed_live(registry)
 
 
 def _champions(registry: Registry, reasons: tuple[str, ...]) -> dict[str, str]:

@@ -10,10 +10,15 @@ from greenroom.submission import names
 from greenroom.submission.location import is_folder
 
 _BUDGETS = {"stress_requests", "sweep_clients", "sweep_requests", "samples", "max_interval_width"}
+_NOT_OF_A_BLEND = (
+    *("model_repo", "model_group", "language_model", "profile", "service_name", "budgets"),
+    *("generation_params", "best_of"),
+)
 
 
 def public_record(record: Record) -> dict[str, Any]:
-    return _identity(record) | _model(record) | _state(record) | _measures(record) | _outcome(record)
+    fields = _identity(record) | _model(record) | _state(record) | _measures(record) | _outcome(record)
+    return fields | _standing(record) | _blend(record)
 
 
 def _identity(record: Record) -> dict[str, Any]:
@@ -27,7 +32,7 @@ def _identity(record: Record) -> dict[str, Any]:
         "revision": record.findings.commit if record.findings else submission.revision,
         "subfolder": submission.subfolder,
         "model_name": record.submission_id,
-        "display_name": submission.display_name or record.submission_id,
+        "display_name": record.name,
         "model_group": names.model_group(submission.repo_id),
         "developer_uid": submission.developer,
         "is_internal_developer": (submission.developer or "").lower() in internal,
@@ -97,11 +102,30 @@ def _outcome(record: Record) -> dict[str, Any]:
         "verdict": decision and decision.verdict,
         "reasons": decision and [gate.reason for gate in decision.gates],
         "gate_results": decision and [_plain(gate) for gate in decision.gates],
-        "num_battles": 0,
-        "num_wins": 0,
-        "win_ratio": None,
-        "celo_rating": None,
+        "forced_by": record.forced_by,
     }
+
+
+def _standing(record: Record) -> dict[str, Any]:
+    standing = record.standing
+    rated = standing if standing and standing.is_rated else None
+    return {
+        "num_battles": standing.battles if standing else 0,
+        "num_wins": standing.wins if standing else 0,
+        "win_ratio": standing and standing.win_ratio,
+        "celo_rating": rated and round(rated.rating, 2),
+        "celo_interval": rated and [round(bound, 2) for bound in rated.interval],
+        "celo_anchor": rated and rated.anchor,
+        "rank": rated and rated.rank,
+        "against_champion": rated and rated.against_champion,
+    }
+
+
+def _blend(record: Record) -> dict[str, Any]:
+    if record.blend is None:
+        return {"members": None}
+    kind = {"submission_type": record.blend.kind, "ranking_group": "blended"}
+    return dict.fromkeys(_NOT_OF_A_BLEND) | kind | {"members": list(record.blend.members)}
 
 
 def _plain(value: Value | None) -> dict[str, Any] | None:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from greenroom.arena.standing import Standing
+from greenroom.errors import BadInputError
 from greenroom.evaluation.results import Decision, Score, Stress, Sweep
 from greenroom.preflight.findings import Findings
 from greenroom.processes import Process
@@ -42,6 +44,22 @@ class Run(Value):
     seen_at: datetime = Field(default_factory=now)
 
 
+class Blend(Value):
+    """A submission that has no model of its own, and answers through its members' services."""
+
+    kind: Literal["blend", "reward_blend"]
+    members: tuple[str, ...]
+
+
+class Crowning(Value):
+    """How a submission became the champion."""
+
+    by: str
+    why: str
+    replaced: str | None
+    at: datetime = Field(default_factory=now)
+
+
 class Record(Value):
     format_version: Literal[1] = 1
     submission_id: str
@@ -68,6 +86,26 @@ class Record(Value):
     sweep: Sweep | None = None
     score: Score | None = None
     decision: Decision | None = None
+    blend: Blend | None = None
+    # Who let it into battles and blends with --force, though its verdict was not ship.
+    forced_by: str | None = None
+    # The latest time that it became the champion, which it may no longer be.
+    crowning: Crowning | None = None
+    # Every battle moves every rating, so this is stored in a table of its own.
+    standing: Standing | None = Field(None, exclude=True)
+
+    @property
+    def verdict(self) -> str | None:
+        return self.decision.verdict if self.decision else None
+
+    @property
+    def is_admitted(self) -> bool:
+        """Whether it may enter battles and blends."""
+        return self.verdict == "ship" or self.forced_by is not None
+
+    @property
+    def name(self) -> str:
+        return self.submission.display_name or self.submission_id
 
     @property
     def status(self) -> Status:
@@ -76,6 +114,13 @@ class Record(Value):
     @property
     def timestamp(self) -> datetime:
         return self.history[0].at
+
+    def refuse_blend(self, action: str) -> None:
+        if self.blend:
+            raise BadInputError(
+                f"{self.submission_id} is a blend, with no model of its own to {action}. "
+                f"Its members are {', '.join(self.blend.members)}."
+            )
 
     def changed(self, **fields: Any) -> "Record":
         assert fields.keys() <= Record.model_fields.keys(), fields

@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from greenroom.arena.standing import Standing
 from greenroom.errors import BadInputError
 from greenroom.registry import tables
 from greenroom.registry.database import Database, database_url
@@ -18,6 +19,10 @@ from greenroom.submission.submission import Submission
 Listener = Callable[[Record | None, Record], None]
 
 _rows = tables.submissions.c
+
+RECORDS: sa.Select[Any] = sa.select(
+    _rows.record, *(tables.standings.c[name] for name in Standing.model_fields)
+).select_from(tables.submissions.outerjoin(tables.standings))
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,10 @@ class Registry:
         with self.database.reading() as connection:
             return select_records(connection, _rows.is_busy)
 
+    def live_blends(self) -> list[Record]:
+        with self.database.reading() as connection:
+            return select_records(connection, (_rows.status == "deployed") & _rows.is_blend)
+
     def using_weights(self, weights_key: str) -> list[Record]:
         with self.database.reading() as connection:
             return select_records(connection, _rows.weights_key == weights_key)
@@ -112,8 +121,16 @@ class Registry:
 
 
 def select_records(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Record]:
-    query = sa.select(_rows.record).where(condition).order_by(_rows.number)
-    return [Record.model_validate(document) for document in connection.scalars(query)]
+    return read_records(connection, RECORDS.where(condition).order_by(_rows.number))
+
+
+def read_records(connection: sa.Connection, query: sa.Select[Any]) -> list[Record]:
+    """`query` is RECORDS, filtered and ordered."""
+    records = []
+    for document, *values in connection.execute(query):
+        standing = None if values[0] is None else dict(zip(Standing.model_fields, values, strict=True))
+        records.append(Record.model_validate(document | {"standing": standing}))
+    return records
 
 
 def insert_record(
@@ -130,8 +147,8 @@ def insert_record(
 def update_record(
     connection: sa.Connection, submission_id: str, change: Callable[[Record], Record]
 ) -> tuple[Record, Record]:
-    query = sa.select(_rows.record).where(_rows.id == submission_id).with_for_update()
-    before = Record.model_validate(connection.execute(query).scalar_one())
+    query = RECORDS.where(_rows.id == submission_id).with_for_update(of=tables.submissions)
+    [before] = read_records(connection, query)
     after = change(before)
     if after != before:
         connection.execute(
@@ -160,12 +177,18 @@ def _next_record(connection: sa.Connection, submission: Submission, settings: Se
 
 
 def _columns(record: Record) -> dict[str, Any]:
+    submission = record.submission
+    searched = (record.submission_id, submission.display_name, submission.repo_id, submission.developer)
     return {
         "service_name": record.service_name,
         "flow_run_id": record.flow_run_id,
         "status": record.status,
         "is_busy": bool(record.runs) or record.status == "pending",
         "weights_key": record.artifact and record.artifact.weights_key,
+        "is_blend": record.blend is not None,
+        "is_admitted": record.is_admitted,
+        "family_friendly_score": record.score and record.score.score,
+        "search_text": " ".join(filter(None, searched)).casefold().replace("\0", ""),
         "record": record.model_dump(mode="json"),
     }
 

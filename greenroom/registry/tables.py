@@ -7,6 +7,7 @@ SCHEMA_VERSION = "0001"
 metadata = sa.MetaData()
 
 # `record` is the truth. The columns beside it repeat what is searched for, or must be unique.
+# `used_at` alone is not in it: when the submission last had a battle or a gateway request, to the minute.
 submissions = sa.Table(
     "submissions",
     metadata,
@@ -19,6 +20,11 @@ submissions = sa.Table(
     sa.Column("status", sa.Text, nullable=False, index=True),
     sa.Column("is_busy", sa.Boolean, nullable=False, index=True),
     sa.Column("weights_key", sa.Text, index=True),
+    sa.Column("is_blend", sa.Boolean, nullable=False),
+    sa.Column("is_admitted", sa.Boolean, nullable=False),
+    sa.Column("family_friendly_score", sa.Float),
+    sa.Column("search_text", sa.Text, nullable=False),
+    sa.Column("used_at", sa.Float),
     sa.Column("record", sa.JSON, nullable=False),
     sa.UniqueConstraint("slug", "version"),
 )
@@ -58,4 +64,43 @@ commits = sa.Table(
     sa.Column("submission_id", sa.Text, sa.ForeignKey("submissions.id"), index=True),
     sa.Column("details", sa.JSON, nullable=False),
     sa.UniqueConstraint("repo", "revision"),
+)
+
+# Rows are only ever added, so their count tells whether `standings` is up to date.
+battles = sa.Table(
+    "battles",
+    metadata,
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("battle_id", sa.Text, nullable=False, unique=True),
+    sa.Column("winner", sa.Integer, sa.ForeignKey("submissions.number"), nullable=False),
+    sa.Column("loser", sa.Integer, sa.ForeignKey("submissions.number"), nullable=False),
+    sa.Column("time", sa.Float, nullable=False),
+    sa.Column("texts", sa.JSON(none_as_null=True)),
+    sa.Index("ix_battles_outcome", "winner", "loser"),
+)
+
+# Pairs of replies that have been shown for a vote.
+deals = sa.Table(
+    "deals",
+    metadata,
+    sa.Column("battle_id", sa.Text, primary_key=True),
+    sa.Column("time", sa.Float, nullable=False, index=True),
+    sa.Column("deal", sa.JSON, nullable=False),
+)
+
+# What follows from `battles`, for each submission that has had one.
+standings = sa.Table(
+    "standings",
+    metadata,
+    sa.Column("number", sa.Integer, sa.ForeignKey("submissions.number"), primary_key=True),
+    sa.Column("battles", sa.Integer, nullable=False),
+    sa.Column("wins", sa.Integer, nullable=False),
+    sa.Column("rating", sa.Float, nullable=False),
+    sa.Column("margin", sa.Float, nullable=False),
+    sa.Column("spread", sa.Float, nullable=False),
+    sa.Column("anchor", sa.Text, nullable=False),
+    sa.Column("group", sa.Integer, nullable=False),
+    sa.Column("rank", sa.Integer),
+    sa.Column("lead", sa.Float),
+    sa.Column("lead_margin", sa.Float),
 )

@@ -1,0 +1,54 @@
+"""One battle, from a request's body or a file's row."""
+
+from dataclasses import dataclass
+
+from greenroom.conversations.records import RecordError, fold
+
+TEXT_KEYS = ("prompt", "chosen", "rejected")
+KEYS = ("winner", "loser", "battle_id", "model_a", "model_b", *TEXT_KEYS)
+
+_LONGEST_ID = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Battle:
+    winner: str
+    loser: str
+    battle_id: str | None = None
+    # What was asked, and the two replies: TEXT_KEYS, as preference trainers read them.
+    texts: dict[str, object] | None = None
+
+
+def to_battle(record: object) -> Battle | None:
+    """None for a tie, which only the form with `model_a` and `model_b` can state."""
+    if not isinstance(record, dict):
+        raise RecordError(f"a battle should be an object with winner and loser, not {record!r:.60}.")
+    fields = {fold(key): value for key, value in record.items() if value not in (None, "")}
+    winner = _name(fields, "winner").lower()
+    if "loser" not in fields and {"model_a", "model_b"} <= fields.keys():
+        if fold(winner).startswith(("tie", "draw", "both_bad")):
+            return None
+        winner, loser = _sides(winner, _name(fields, "model_a").lower(), _name(fields, "model_b").lower())
+    else:
+        loser = _name(fields, "loser").lower()
+    battle_id = _name(fields, "battle_id") if "battle_id" in fields else None
+    has_texts = all(key in fields for key in TEXT_KEYS)
+    return Battle(winner, loser, battle_id, {key: fields[key] for key in TEXT_KEYS} if has_texts else None)
+
+
+def _sides(winner: str, a: str, b: str) -> tuple[str, str]:
+    if winner == a or fold(winner) in ("a", "model_a"):
+        return a, b
+    if winner == b or fold(winner) in ("b", "model_b"):
+        return b, a
+    raise RecordError(f"winner should be model_a, model_b or tie, not {winner!r:.60}.")
+
+
+def _name(fields: dict[str, object], key: str) -> str:
+    if key not in fields:
+        raise RecordError(f"{key} is missing. A battle needs winner and loser, each a submission's id.")
+    value = fields[key]
+    text = str(value).strip() if type(value) in (str, int) else ""
+    if not text or len(text) > _LONGEST_ID or not text.isprintable():
+        raise RecordError(f"{key} should be text of up to {_LONGEST_ID} characters, not {value!r:.60}.")
+    return text

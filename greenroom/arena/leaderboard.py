@@ -1,0 +1,73 @@
+"""The submissions in order of merit, sorted and filtered by the database."""
+
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from pydantic import Field
+
+from greenroom.registry import tables
+from greenroom.registry.public import public_record
+from greenroom.registry.record import Record, Status
+from greenroom.registry.registry import RECORDS, Registry, read_records
+from greenroom.schema import Value
+
+Sort = Literal["rating", "battles", "win_ratio", "score", "name", "status", "submitted"]
+
+CSV_COLUMNS = (
+    *("rank", "submission_id", "display_name", "celo_rating", "celo_low", "celo_high", "celo_anchor"),
+    *("against_champion", "num_battles", "num_wins", "win_ratio", "status", "verdict", "submission_type"),
+    *("family_friendly_score", "throughput_3p7s", "model_repo", "revision", "model_size", "profile"),
+    *("best_of", "developer_uid", "timestamp"),
+)
+
+_rows, _standings = tables.submissions.c, tables.standings.c
+_is_rated = _standings.rank.is_not(None)
+# Each in the direction that people expect at first.
+_KEYS: dict[Sort, sa.ColumnElement[Any]] = {
+    "rating": _standings.rank,
+    "battles": -_standings.battles,
+    "win_ratio": -sa.cast(_standings.wins, sa.Float) / _standings.battles,
+    "score": -_rows.family_friendly_score,
+    "name": _rows.search_text,
+    "status": _rows.status,
+    "submitted": -_rows.number,
+}
+
+
+class View(Value):
+    search: str = Field("", max_length=200, pattern=r"^[^\x00]*$")
+    status: Status | None = None
+    ranking_group: Literal["single", "blended"] | None = None
+    sort: Sort = "rating"
+    reverse: bool = False
+
+
+def leaderboard(registry: Registry, view: View, *, limit: int | None = None, offset: int = 0) -> list[Record]:
+    key = _KEYS[view.sort]
+    order = [(key.desc() if view.reverse else key.asc()).nulls_last(), _rows.number.desc()]
+    if view.sort == "rating":
+        order.insert(0, sa.case((_is_rated, _standings.group)).asc().nulls_last())
+    # Numbers are sorted first, and only the page's own records are read.
+    page = _matching(view, _rows.number).order_by(*order).limit(limit).offset(offset).correlate(None)
+    with registry.database.reading() as connection:
+        return read_records(connection, RECORDS.where(_rows.number.in_(page)).order_by(*order))
+
+
+def count_matches(registry: Registry, view: View) -> int:
+    with registry.database.reading() as connection:
+        return connection.scalar(_matching(view, sa.func.count())) or 0
+
+
+def csv_row(record: Record) -> dict[str, Any]:
+    public = public_record(record)
+    low, high = public["celo_interval"] or (None, None)
+    return public | {"celo_low": low, "celo_high": high}
+
+
+def _matching(view: View, column: sa.ColumnElement[Any]) -> sa.Select[Any]:
+    conditions = [_rows.search_text.contains(word, autoescape=True) for word in view.search.casefold().split()]
+    if view.status:
+        conditions.append(_rows.status == view.status)
+    if view.ranking_group:
+        conditions.append(_rows.is_blend == (view.ranking_group == "blended"))
+    return sa.select(column).select_from(tables.submissions.outerjoin(tables.standings)).where(*conditions)

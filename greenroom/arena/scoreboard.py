@@ -1,0 +1,58 @@
+"""Keeping the stored standings up to date with the battles."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from greenroom.registry import tables
+from greenroom.registry.platform import last_seen, read_value, write_value
+from greenroom.registry.registry import Registry
+from greenroom.registry.succession import champion_id
+
+# What the stored standings were worked out from.
+_BASIS = "ratings"
+
+
+def count_battles(registry: Registry) -> int:
+    with registry.database.reading() as connection:
+        return connection.scalar(sa.select(sa.func.count()).select_from(tables.battles)) or 0
+
+
+def update_ratings(registry: Registry) -> bool:
+    """Rate every battle so far, unless nothing has changed. Returns whether anything had."""
+    if not (battles := count_battles(registry)):
+        return False
+    settings, champion = last_seen(registry).settings.arena, champion_id(registry)
+    basis = settings.model_dump(include={"min_battles", "anchor", "anchor_rating"}) | {"champion": champion}
+    with registry.database.reading() as connection:
+        if read_value(connection, _BASIS) == basis | {"battles": battles}:
+            return False
+        winners, losers = _outcomes(connection)
+        rows = tables.submissions.c
+        ids = dict(connection.execute(sa.select(rows.number, rows.id)).all())
+
+    # SciPy takes longer to import than a whole `greenroom list` that finds nothing new.
+    from greenroom.arena.rating import rate
+
+    standings = rate(winners, losers, ids, settings, champion)
+    with registry.database.writing() as connection:
+        if (read_value(connection, _BASIS) or {}).get("battles", 0) > len(winners):
+            return True  # Another process began later and finished sooner.
+        connection.execute(tables.standings.delete())
+        connection.execute(
+            tables.standings.insert(),
+            [{"number": number, **standing.model_dump()} for number, standing in standings.items()],
+        )
+        write_value(connection, _BASIS, basis | {"battles": len(winners)})
+    return True
+
+
+def _outcomes(connection: sa.Connection) -> tuple[Any, Any]:
+    """A row for each winner, with its losers as one text: several times faster than a row for each battle."""
+    import numpy as np
+
+    battles = tables.battles.c
+    beaten = sa.func.aggregate_strings(sa.cast(battles.loser, sa.Text), " ")
+    rows = connection.execute(sa.select(battles.winner, sa.func.count(), beaten).group_by(battles.winner))
+    winners, counts, losers = zip(*rows, strict=True)
+    return np.repeat(winners, counts), np.fromstring(" ".join(losers), np.intp, sep=" ")

@@ -1,0 +1,1 @@
+"""From a submission's id, or `champion`, to the service that answers for it."""

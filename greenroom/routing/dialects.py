@@ -1,0 +1,85 @@
+"""The routes that a service speaks, and where each keeps its model's name and its replies."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from greenroom.conversations.conversation import Conversation
+from greenroom.routing.connections import Json
+from greenroom.schema import parse
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a reply is judged against."""
+
+    conversation: Conversation
+    reward_input: str
+
+
+@dataclass(frozen=True)
+class Dialect:
+    path: str
+    # The key of the answer that holds the reply, or a list with one for each turn.
+    replies_key: str
+    name_key: str | None
+    text_of: Callable[[Any], str]
+    # From the request. None: the route is the bare engine's, where nothing chooses among replies.
+    turns: Callable[[Json], list[Turn]] | None
+
+
+def _turn(conversation: Conversation) -> Turn:
+    lines = [f"{message.sender}: {message.message}" for message in conversation.chat_history]
+    parts = [conversation.memory, conversation.prompt, *lines, f"{conversation.bot_name}: "]
+    return Turn(conversation, "\n".join(filter(None, parts)))
+
+
+def _openai_turns(body: Json) -> list[Turn]:
+    # This brings in FastAPI, which `greenroom chat` has no use for.
+    from greenroom.serving.http.openai_bodies import ChatCompletionBody
+
+    request = parse(ChatCompletionBody, body, "The request")
+    return [_turn(request.conversation())] * request.n
+
+
+CHAT = Dialect(
+    "/chat", "model_output", "model_name", str, lambda body: [_turn(parse(Conversation, body, "The request"))]
+)
+PREDICT = Dialect(
+    "/v1/models/{}:predict",
+    "predictions",
+    None,
+    str,
+    lambda body: [Turn(Conversation(), text) for text in body["instances"]],
+)
+COMPLETIONS = Dialect("/v1/completions", "choices", "model", lambda choice: str(choice["text"]), None)
+CHAT_COMPLETIONS = Dialect(
+    "/v1/chat/completions", "choices", "model", lambda choice: choice["message"]["content"], _openai_turns
+)
+
+
+def as_events(completion: Json, *, with_usage: bool) -> Iterator[bytes]:
+    """A whole chat completion, for a client that asked for a stream."""
+    head = {key: completion.get(key) for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+    for choice in completion["choices"]:
+        rest = {key: value for key, value in choice.items() if key != "message"}
+        yield event(head | {"choices": [rest | {"delta": choice["message"]}]})
+    if with_usage:
+        yield event(head | {"choices": [], "usage": completion.get("usage")})
+    yield DONE
+
+
+def event(data: object) -> bytes:
+    return f"data: {json.dumps(data)}\n\n".encode()
+
+
+def renamed(events: bytes, key: str, name: str) -> bytes:
+    return b"".join(
+        event(json.loads(line[5:]) | {key: name}) if line.startswith(b"data: {") else line + b"\n\n"
+        for line in events.split(b"\n\n")
+        if line
+    )
+
+
+DONE = b"data: [DONE]\n\n"
