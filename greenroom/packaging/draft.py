@@ -24,6 +24,8 @@ class Receipt(Value):
     # Of the source files downloaded so far: a rerun does not see all of them again.
     source_digests: dict[str, str]
     state_sha256: str
+    # The state is that of one tokenizer's and one chat template's tokens, which the weights' key leaves out.
+    companions_key: str
     damage: Damage | None
 
 
@@ -37,6 +39,7 @@ class Draft:
             else recipe.weights_key
         )
         self.key = key_of("draft", content, recipe.profile, QUANTIZER_VERSION)
+        self._companions_key = key_of([source.files[name].sha256 for name in recipe.files.companions])
         self.files: dict[str, StoredFile] = {}
         self._store, self._prefix = store, weights_prefix(self.key)
 
@@ -49,6 +52,8 @@ class Draft:
             try:
                 receipt = Receipt.model_validate_json(self._store.read(f"{key}.receipt") or b"")
             except ValidationError:
+                break
+            if receipt.companions_key != self._companions_key:
                 break
             state = self._store.read(f"{key}.state") or b""
             if name not in stored or self._store.digest(key) != receipt.file.sha256:
@@ -71,6 +76,7 @@ class Draft:
             file=self.files[path.name],
             source_digests=source_digests,
             state_sha256=hashlib.sha256(state).hexdigest(),
+            companions_key=self._companions_key,
             damage=damage,
         )
         self._store.write(f"{self._prefix}/{path.name}.receipt", receipt.model_dump_json().encode())

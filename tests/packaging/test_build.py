@@ -1,5 +1,6 @@
 import itertools
 import logging
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,8 @@ from greenroom.store.folder import FolderStore
 from greenroom.targets.settings import TargetSettings
 from tests.quantization.models import CPU, file_bytes, make_family
 from tests.support.hub import files_of
+
+pytestmark = pytest.mark.usefixtures("short_texts")
 
 _NUMBERS = itertools.count()
 
@@ -166,6 +169,17 @@ def test_a_rerun_does_not_trust_a_damaged_draft(workshop, suffix, harm):
 
     assert workshop.shards("quantize")[0].startswith("model-00002")
     workshop.assert_is_like_a_plain_run(manifest, "s0")
+
+
+def test_a_draft_of_another_chat_template_is_not_taken_up(hub, home, tmp_path, models):
+    workshop = Workshop(hub, tmp_path, shutil.copytree(models[True], tmp_path / "model"))
+    last = max(path.name for path in workshop.model.glob("*.safetensors"))
+    with pytest.raises(TransientError):
+        workshop.build("q4", fail_at=("download", last))
+    (workshop.model / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    hub.push(workshop.repo, files_of(workshop.model))
+
+    workshop.assert_is_like_a_plain_run(workshop.build("q4"), "q4")
 
 
 def test_a_build_that_failed_at_the_very_end_moves_no_weights_again(workshop, monkeypatch):
