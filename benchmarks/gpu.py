@@ -20,7 +20,7 @@ from greenroom.quantization.quantize import quantize_folder
 
 TWELVE_B = Size(hidden=5120, inner=14336, blocks=39, vocabulary=131072, head=128)
 TWENTY_FOUR_B = Size(hidden=5120, inner=32768, blocks=40, vocabulary=131072, head=128)
-SMALL = Size(hidden=256, inner=512, blocks=4, vocabulary=1024)
+SMALL = Size(hidden=64, inner=128, blocks=4, vocabulary=1024)
 # What our calibration text comes to with a real tokenizer. The generated one cuts it much finer.
 CALIBRATION_TOKENS = 14_500
 
@@ -45,9 +45,7 @@ def s0(size, device, work):
 def q4(size, device, work):
     one, two = (make_checkpoint(work / f"blocks-{n}", replace(size, blocks=n), n) for n in (1, 2))
     totals = itertools.accumulate(map(len, calibration_tokens(one)))
-    chats = [
-        chat for chat, total in zip(calibration_chats(), totals, strict=True) if total <= CALIBRATION_TOKENS
-    ]
+    chats = calibration_chats()[: sum(total <= CALIBRATION_TOKENS for total in totals)]
     seconds_for(one, "q4", device, chats)  # Loads the libraries and kernels.
     first, both = (seconds_for(source, "q4", device, chats) for source in (one, two))
     whole = first + (both - first) * (size.blocks - 1)

@@ -21,3 +21,9 @@ def choose_device(requested: str = "auto") -> torch.device:
             "and that torch is a CUDA build."
         )
     return device
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return "cpu" if torch.cuda.is_available() else "cpu, as torch sees no GPU"

@@ -104,11 +104,11 @@ class Build:
             self._steps.run("upload", name, partial(self._draft.add_file, folder / name))
 
     def _open_stream(self, layout: Layout, scratch: Scratch, state: bytes) -> "ShardStream":
-        from greenroom.devices import choose_device
+        from greenroom.devices import choose_device, describe_device
         from greenroom.quantization.streaming import ShardStream
 
         device = choose_device(self._target.device)
-        logger.info("Quantizing on %s", device)
+        logger.info("Quantizing on %s", describe_device(device))
         stream = ShardStream(scratch.source, scratch.built, layout, device)
         if state:
             stream.restore(state)

@@ -31,7 +31,8 @@ class Feedback:
 
 def directions(inputs: Tensor) -> Tensor:
     """Makes every token count the same. A few have huge activations, and would be all that is seen."""
-    return inputs / torch.linalg.vector_norm(inputs, dim=1, keepdim=True).clamp_(min=1e-20)
+    lengths: Tensor = torch.linalg.vector_norm(inputs, dim=1, keepdim=True)
+    return inputs / lengths.clamp_(min=1e-20)
 
 
 def accumulate(hessian: Tensor, inputs: Tensor, band: slice) -> None:

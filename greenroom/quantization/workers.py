@@ -1,6 +1,7 @@
 """Spreading pieces of work over CPU cores or CUDA streams."""
 
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MAX_STREAMS = 8
+# Only torch's own allocator raises OutOfMemoryError. The driver, cuBLAS and cuSOLVER each have their words.
+_OUT_OF_GPU_MEMORY = re.compile(r"CUDA (error: )?out of memory|_STATUS_ALLOC_FAILED")
 
 
 def piece_elements(device: torch.device) -> int:
@@ -40,10 +43,12 @@ def across_streams(work: Callable[[T], R], pieces: Sequence[T], device: torch.de
 def explaining_gpu_memory(device: torch.device) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not _OUT_OF_GPU_MEMORY.search(str(error)):
+            raise
         raise GreenroomError(
-            f"The GPU {device} ran out of memory. End other processes that use it, pick a larger one with "
-            "--device cuda:N, give q4 less calibration text, or use --device cpu."
+            f"The GPU {device} ran out of memory. End other processes that use it, give q4 less calibration "
+            "text, or choose another device with --device cuda:N or --device cpu (target.device for a submission)."
         ) from error
 
 

@@ -51,14 +51,15 @@ def test_rounding_without_the_damage_measure_never_loads_transformers(tiny_model
 def test_q4_calibrates_on_the_users_conversations(tiny_model, tmp_path):
     messages = [{"role": "user", "content": "How are you today?"}, {"role": "assistant", "content": "Fine."}]
     (chats := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    (other := tmp_path / "other.jsonl").write_text(chats.read_text().replace("Fine", "Tired"))
 
-    quantize(tiny_model, tmp_path / "ours", "--profile", "q4", "--no-damage")
-    result = quantize(tiny_model, tmp_path / "theirs", "--profile", "Q4", "--calibration", chats)
+    quantize(tiny_model, tmp_path / "tired", "--profile", "q4", "--no-damage", "--calibration", other)
+    result = quantize(tiny_model, tmp_path / "fine", "--profile", "Q4", "--calibration", chats)
 
     assert "damage: KL" in result.stdout
-    ours, theirs = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("ours", "theirs"))
-    assert len(ours) == len(theirs)
-    assert ours != theirs
+    tired, fine = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("tired", "fine"))
+    assert len(tired) == len(fine)
+    assert tired != fine
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from greenroom.quantization.profiles import MAX_DAMAGE_KL
 from greenroom.quantization.quantize import quantize_folder
 from tests.quantization.models import CPU, QUANTIZING_PROFILES, edit_tensors, make_family
 
+pytestmark = pytest.mark.usefixtures("short_texts")
+
 
 @pytest.fixture(params=QUANTIZING_PROFILES)
 def profile(request):

@@ -2,14 +2,19 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from benchmarks import gpu
 from greenroom.quantization import codes, gptq
 from greenroom.quantization.damage import compare, measure_damage
 from greenroom.quantization.quantize import quantize_folder
 from greenroom.quantization.schemes import Scheme
 from tests.quantization import device_checks
-from tests.quantization.models import CPU, QUANTIZING_PROFILES, make_family
+from tests.quantization.models import CPU, QUANTIZING_PROFILES, make_family, read_tensors
+
+pytestmark = pytest.mark.usefixtures("short_texts")
 
 META = torch.device("meta")
 
@@ -62,6 +67,44 @@ def test_no_tensor_of_a_whole_run_is_made_on_the_default_device(family, profile,
         damage = measure_damage(source, tmp_path / "out", CPU)
 
     assert damage == measure_damage(source, tmp_path / "usual", CPU)
+
+
+class MetaAsGpu(TorchFunctionMode):
+    """Like a GPU, refuses to mix its tensors with the CPU's. What is read back from it is all ones."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if any(tensor.is_meta for tensor in tensors):
+            assert all(t.is_meta or not t.dim() for t in tensors), f"{function} mixes devices"
+            if function in (torch.Tensor.item, torch.Tensor.__bool__):
+                return True
+            if function is torch.Tensor.to and args[1:] == ("cpu",):
+                return torch.ones(args[0].shape, dtype=args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
+def test_the_guard_catches_a_tensor_that_was_left_on_the_cpu():
+    with MetaAsGpu(), pytest.raises(AssertionError, match="mixes devices"):
+        torch.ones(2, 2, device=META) @ torch.ones(2, 2)
+
+
+@pytest.mark.parametrize("profile", QUANTIZING_PROFILES)
+def test_a_whole_run_moves_every_tensor_to_its_device(profile, tmp_path):
+    source = make_family(tmp_path / "source", num_hidden_layers=1, hidden_size=32, intermediate_size=32)
+
+    with MetaAsGpu():
+        quantize_folder(source, tmp_path / "out", profile, META)
+        measure_damage(source, tmp_path / "out", META)
+
+    assert any(name.endswith("down_proj.weight_scale") for name in read_tensors(tmp_path / "out"))
+
+
+def test_the_gpu_command_runs_on_the_cpu_too(tmp_path, capsys):
+    device_checks.check(CPU, "llama", "s0", tmp_path)
+    gpu.s0(gpu.SMALL, CPU, tmp_path / "benchmark")
+    gpu.q4(gpu.SMALL, CPU, tmp_path / "benchmark")
+
+    assert "q4 of one block" in capsys.readouterr().out
 
 
 @pytest.mark.gpu

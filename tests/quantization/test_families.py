@@ -1,37 +1,44 @@
 """Each family goes through the quantizer, and back into plain transformers."""
 
+import functools
+
 import pytest
 import torch
 import transformers
 
-from greenroom.quantization.chats import calibration_chats, damage_tokens
+from greenroom.quantization.chats import damage_tokens
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.families import FAMILIES
 from greenroom.quantization.quantize import quantize_folder
 from tests.quantization.models import CPU, QUANTIZING_PROFILES, make_family, read_tensors
 
+pytestmark = pytest.mark.usefixtures("short_texts")
+
 MOST_KL = {"s0": 0.005, "q4": 0.2, "fp8": 0.05}
 
 
+@pytest.fixture(scope="module", params=FAMILIES)
+def source(request, tmp_path_factory):
+    return make_family(tmp_path_factory.mktemp("source"), request.param)
+
+
+@functools.cache
+def log_probabilities(folder, original):
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    with torch.no_grad():
+        logits = torch.cat([model(torch.tensor([tokens])).logits[0] for tokens in damage_tokens(original)])
+    return logits.double().log_softmax(-1)
+
+
 def damage_by_transformers(original, quantized):
-    sequences = damage_tokens(original)
-    log_probabilities = []
-    for folder in (original, quantized):
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-        assert not any(loading.values())
-        with torch.no_grad():
-            logits = torch.cat([model(torch.tensor([sequence])).logits[0] for sequence in sequences])
-        log_probabilities.append(logits.double().log_softmax(-1))
-    p, q = log_probabilities
+    p, q = (log_probabilities(folder, original) for folder in (original, quantized))
     return (p.exp() * (p - q)).sum(-1).mean().item(), (p.argmax(-1) == q.argmax(-1)).float().mean().item()
 
 
 @pytest.mark.parametrize("profile", QUANTIZING_PROFILES)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_transformers_loads_the_output_and_finds_the_damage_that_we_report(family, profile, tmp_path):
-    source = make_family(tmp_path / "source", family)
-
-    quantize_folder(source, tmp_path / "out", profile, CPU, calibration_chats()[:4])
+def test_transformers_loads_the_output_and_finds_the_damage_that_we_report(source, profile, tmp_path):
+    quantize_folder(source, tmp_path / "out", profile, CPU)
 
     damage = measure_damage(source, tmp_path / "out", CPU)
     kl, agreement = damage_by_transformers(source, tmp_path / "out")

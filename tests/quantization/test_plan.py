@@ -8,6 +8,8 @@ from greenroom.quantization import plan
 from greenroom.quantization.quantize import quantize_folder
 from tests.quantization.models import CPU, QUANTIZING_PROFILES, read_tensors
 
+pytestmark = pytest.mark.usefixtures("short_texts")
+
 LLAMA = {"model_type": "llama", "num_hidden_layers": 1}
 DOWN = "model.layers.0.mlp.down_proj.weight"
 SHAPES = {

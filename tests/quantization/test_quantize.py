@@ -1,5 +1,6 @@
 import json
 import logging
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from tests.quantization.models import (
     make_family,
     read_tensors,
 )
+
+pytestmark = pytest.mark.usefixtures("short_texts")
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -152,11 +155,18 @@ def test_a_stored_head_wins_over_a_config_that_ties_it(tmp_path):
     assert torch.equal(heads[0], read_tensors(source)["lm_head.weight"])
 
 
-def test_running_out_of_gpu_memory_names_the_remedy(tiny_model, tmp_path, monkeypatch):
-    def exhausted(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+@pytest.mark.parametrize(
+    ("error", "is_explained"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 4.00 GiB."), True),
+        (RuntimeError("CUDA error: out of memory"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+    ],
+)
+def test_running_out_of_gpu_memory_names_the_remedy(tiny_model, tmp_path, monkeypatch, error, is_explained):
+    monkeypatch.setattr("greenroom.quantization.codes.round_rows", Mock(side_effect=error))
+    kind, words = (GreenroomError, "ran out.*--device cpu") if is_explained else (RuntimeError, "illegal")
 
-    monkeypatch.setattr("greenroom.quantization.codes.round_rows", exhausted)
-
-    with pytest.raises(GreenroomError, match=r"ran out of memory.*--device cpu"):
+    with pytest.raises(kind, match=words):
         quantize_folder(tiny_model, tmp_path, "s0", CPU)

@@ -85,11 +85,11 @@ def command(
 
 
 def _choose_device(requested: str) -> "torch.device":
-    from greenroom.devices import choose_device
+    from greenroom.devices import choose_device, describe_device
 
     device = choose_device(requested)
     if requested == "auto":
-        logger.info("Device: %s", "cuda" if device.type == "cuda" else "cpu, as torch sees no GPU")
+        logger.info("Device: %s", describe_device(device))
     return device
 
 
