@@ -41,7 +41,9 @@ def make_blend(
         _, record = update_record(
             connection,
             pending.submission_id,
-            lambda it: it.moved_to("deployed", by=by, why="its members are live").changed(forced_by=forced_by),
+            lambda it: it.moved_to("deployed", by=by, why="its members are live").changed(
+                forced_by=forced_by
+            ),
         )
     registry.notify(None, record)
     for member in members:
@@ -65,7 +67,9 @@ def _members(registry: Registry, names: Sequence[str], force: bool) -> list[Reco
 def _check_deployed(member: Record) -> None:
     if member.status != "deployed":
         remedy = f" Use `greenroom activate {member.submission_id}`." * (member.status == "inactive")
-        raise BadInputError(f"{member.submission_id} is {member.status}, and a member must be deployed.{remedy}")
+        raise BadInputError(
+            f"{member.submission_id} is {member.status}, and a member must be deployed.{remedy}"
+        )
 
 
 def _reward_model(members: list[Record]) -> str:

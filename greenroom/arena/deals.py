@@ -62,7 +62,9 @@ async def deal(router: Router, conversation: Conversation) -> Deal:
             return dealt
     if failures:
         raise RouteError(failures[0].status, " ".join(["Fewer than two could reply.", *map(str, failures)]))
-    raise RouteError(409, "A battle needs two deployed submissions whose verdict is ship. Submit another model.")
+    raise RouteError(
+        409, "A battle needs two deployed submissions whose verdict is ship. Submit another model."
+    )
 
 
 def store_deal(registry: Registry, dealt: Deal) -> None:

@@ -65,7 +65,9 @@ def csv_lines(columns: tuple[str, ...], rows: Iterable[Mapping[str, object]]) ->
         yield line.getvalue()
 
 
-def _with_header(columns: tuple[str, ...], rows: Iterable[Mapping[str, object]]) -> Iterator[Iterable[object]]:
+def _with_header(
+    columns: tuple[str, ...], rows: Iterable[Mapping[str, object]]
+) -> Iterator[Iterable[object]]:
     yield columns
     yield from (map(row.get, columns) for row in rows)
 

@@ -65,7 +65,9 @@ def csv_row(record: Record) -> dict[str, Any]:
 
 
 def _matching(view: View, column: sa.ColumnElement[Any]) -> sa.Select[Any]:
-    conditions = [_rows.search_text.contains(word, autoescape=True) for word in view.search.casefold().split()]
+    conditions = [
+        _rows.search_text.contains(word, autoescape=True) for word in view.search.casefold().split()
+    ]
     if view.status:
         conditions.append(_rows.status == view.status)
     if view.ranking_group:

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 
+from greenroom.errors import BadInputError
 from greenroom.lifecycle.protection import needed_live
 from greenroom.lifecycle.transitions import activate, deactivate, needs_activation
 from greenroom.registry.platform import is_paused, last_seen
@@ -22,8 +23,11 @@ def must_wait_for_room(registry: Registry, limit: int) -> bool:
 
 def bring_live(registry: Registry, submission_id: str, *, by: str, why: str) -> Record:
     """Make room for its service and start it, unless it is running."""
-    if not needs_activation(registry, submission_id):
-        return registry.get(submission_id)
+    is_needed, record = needs_activation(registry, submission_id), registry.get(submission_id)
+    if record.blend:
+        return _bring_blend_live(registry, record, by, why)
+    if not is_needed:
+        return record
     keep_within_limits(registry, last_seen(registry).settings.target.max_live_services, arriving=1)
     return activate(registry, submission_id, by=by, why=why)
 
@@ -37,6 +41,19 @@ def keep_within_limits(registry: Registry, limit: int, *, arriving: int = 0) -> 
     surplus = max(0, len(live) + arriving - limit)
     why = f"the target keeps {limit} services live (target.max_live_services)"
     return retired + [_retire(registry, record, why) for record in _retirable(registry, live)[:surplus]]
+
+
+def _bring_blend_live(registry: Registry, record: Record, by: str, why: str) -> Record:
+    assert record.blend
+    members = [name for name in record.blend.members if registry.get(name).status != "torndown"]
+    if not members:
+        raise BadInputError(f"Every member of {record.submission_id} has been torn down. Make a new blend.")
+    # The blend goes first, so that no member is deactivated to make room for the next.
+    if record.status != "deployed":
+        record = activate(registry, record.submission_id, by=by, why=why)
+    for member in members:
+        bring_live(registry, member, by=by, why=f"it is a member of {record.submission_id}")
+    return record
 
 
 def _live(registry: Registry) -> list[Record]:

@@ -1,14 +1,14 @@
 """The champion: the submission now preferred."""
 
 from greenroom.errors import BadInputError
-from greenroom.registry.record import Record
+from greenroom.registry.record import Crowning, Record
 from greenroom.registry.registry import Registry
-from greenroom.registry.succession import Line, Promotion, change_line, read_line
+from greenroom.registry.succession import Line, Promotion, champion_id, change_line, read_line
 
 
 def current_champion(registry: Registry) -> Record | None:
-    line = read_line(registry)
-    return registry.get(line[0].submission_id) if line else None
+    champion = champion_id(registry)
+    return registry.get(champion) if champion else None
 
 
 def previous_champion(registry: Registry) -> Record:
@@ -17,27 +17,41 @@ def previous_champion(registry: Registry) -> Record:
 
 
 def refuse_unless_shipped(record: Record, *, force: bool) -> None:
-    if not force and not _has_shipped(record):
-        verdict = f"the verdict {record.decision.verdict}" if record.decision else "no verdict"
+    if not force and record.verdict != "ship":
+        verdict = f"the verdict {record.verdict}" if record.verdict else "no verdict"
         raise BadInputError(
             f"{record.submission_id} has {verdict}, and only one that ships becomes the champion. "
             "--force overrides that, and is recorded."
         )
 
 
-def promote(registry: Registry, submission_id: str, *, by: str, why: str, force: bool = False) -> Record:
+def promote(
+    registry: Registry,
+    submission_id: str,
+    *,
+    by: str,
+    why: str,
+    force: bool = False,
+    replacing: str | None = None,
+) -> Record:
+    """With `replacing`, only if that one is still the champion."""
     record = registry.get(submission_id)
     refuse_unless_shipped(record, force=force)
     _refuse_unless_deployed(record)
     if (champion := current_champion(registry)) and champion.submission_id == record.submission_id:
         return record
-    promotion = Promotion(submission_id=record.submission_id, by=by, why=why, forced=not _has_shipped(record))
-    line = change_line(
-        registry, lambda line: (promotion, *(p for p in line if p.submission_id != record.submission_id))
-    )
-    how = ", with --force" if promotion.forced else ""
-    _log_change(registry, record.submission_id, line[1] if line[1:] else None, f"by {by}{how}: {why}")
-    return record
+    promotion = Promotion(submission_id=record.submission_id, by=by, why=why, forced=record.verdict != "ship")
+
+    def with_it_first(line: Line) -> Line:
+        if replacing and [p.submission_id for p in line[:1]] != [replacing]:
+            raise BadInputError(f"{replacing} is no longer the champion. Look again before you promote.")
+        return (promotion, *(p for p in line if p.submission_id != record.submission_id))
+
+    line = change_line(registry, with_it_first)
+    crowning = Crowning(by=by, why=why, replaced=line[1].submission_id if line[1:] else None)
+    if promotion.forced:
+        registry.set(record.submission_id, forced_by=by)
+    return _crown(registry, record.submission_id, crowning, ", with --force" * promotion.forced)
 
 
 def rollback(registry: Registry, *, by: str, why: str) -> Record:
@@ -54,8 +68,8 @@ def rollback(registry: Registry, *, by: str, why: str) -> Record:
         return line[1:]
 
     change_line(registry, without_first)
-    _log_change(registry, record.submission_id, seen[0], f"by {by}, in a rollback: {why}")
-    return record
+    crowning = Crowning(by=by, why=why, replaced=seen[0].submission_id)
+    return _crown(registry, record.submission_id, crowning, ", in a rollback")
 
 
 def _previous(line: Line) -> Promotion:
@@ -65,16 +79,14 @@ def _previous(line: Line) -> Promotion:
     return line[1]
 
 
-def _has_shipped(record: Record) -> bool:
-    return bool(record.decision and record.decision.verdict == "ship")
-
-
 def _refuse_unless_deployed(record: Record) -> None:
     if record.status != "deployed":
         raise BadInputError(f"{record.submission_id} is {record.status}, and a champion must be deployed.")
 
 
-def _log_change(registry: Registry, champion: str, former: Promotion | None, cause: str) -> None:
+def _crown(registry: Registry, champion: str, crowning: Crowning, how: str) -> Record:
+    cause = f"by {crowning.by}{how}: {crowning.why}"
     registry.log(champion, "INFO", f"Now the champion, {cause}")
-    if former:
-        registry.log(former.submission_id, "INFO", f"{champion} took over as the champion, {cause}")
+    if crowning.replaced:
+        registry.log(crowning.replaced, "INFO", f"{champion} took over as the champion, {cause}")
+    return registry.set(champion, crowning=crowning)

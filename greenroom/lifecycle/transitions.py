@@ -39,6 +39,8 @@ def note_lost_service(registry: Registry, submission_id: str) -> Record:
 def needs_activation(registry: Registry, submission_id: str) -> bool:
     """False if it is deployed and running. One that cannot be activated is refused."""
     record = registry.get(submission_id)
+    if record.status == "deployed" and record.blend:
+        return False
     if record.status == "deployed":
         presence = open_target(record.settings).survey().get(submission_id)
         if presence and presence.has_service:
@@ -54,6 +56,8 @@ def needs_activation(registry: Registry, submission_id: str) -> bool:
 
 def activate(registry: Registry, submission_id: str, *, by: str, why: str) -> Record:
     """Start an inactive submission's service again."""
+    if registry.get(submission_id).blend:
+        return registry.update(submission_id, lambda record: record.moved_to("deployed", by=by, why=why))
     record = runs.begin(registry, submission_id, "activate", None)
     try:
         with runs.heartbeat(registry, submission_id, "activate"):
@@ -93,5 +97,6 @@ def _retire(
         return record.moved_to(status, by=by, why=why) if record.status in sources else record
 
     record = registry.update(submission_id, change)
-    open_target(record.settings).remove(submission_id)
+    if not record.blend:
+        open_target(record.settings).remove(submission_id)
     return record

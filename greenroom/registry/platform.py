@@ -9,6 +9,8 @@ from greenroom.registry.registry import Registry
 from greenroom.schema import Value
 from greenroom.settings import Settings
 
+_VALUE = sa.select(tables.platform.c.value).where(tables.platform.c.name == sa.bindparam("name"))
+
 
 class LastSeen(Value):
     """The blocks, as the last flow run or `configure` found them."""
@@ -33,12 +35,20 @@ def set_paused(registry: Registry, paused: bool) -> None:
     _write(registry, "paused", paused)
 
 
+def read_value(connection: sa.Connection, name: str) -> Any:
+    return connection.scalar(_VALUE, {"name": name})
+
+
+def write_value(connection: sa.Connection, name: str, value: Any) -> None:
+    connection.execute(tables.platform.delete().where(tables.platform.c.name == name))
+    connection.execute(tables.platform.insert().values(name=name, value=value))
+
+
 def _read(registry: Registry, name: str) -> Any:
     with registry.database.reading() as connection:
-        return connection.scalar(sa.select(tables.platform.c.value).where(tables.platform.c.name == name))
+        return read_value(connection, name)
 
 
 def _write(registry: Registry, name: str, value: Any) -> None:
     with registry.database.writing() as connection:
-        connection.execute(tables.platform.delete().where(tables.platform.c.name == name))
-        connection.execute(tables.platform.insert().values(name=name, value=value))
+        write_value(connection, name, value)

@@ -115,6 +115,13 @@ class Record(Value):
     def timestamp(self) -> datetime:
         return self.history[0].at
 
+    @property
+    def loaded_reward_model(self) -> str | None:
+        """A service that never has candidates to choose among loads none."""
+        found = self.findings
+        chooses = found and found.generation.best_of > 1 and found.generation.temperature > 0
+        return found.reward_model if found and chooses else None
+
     def refuse_blend(self, action: str) -> None:
         if self.blend:
             raise BadInputError(

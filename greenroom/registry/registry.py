@@ -1,6 +1,6 @@
 """Reading and changing submissions. Every change is one transaction on one record."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,10 @@ _rows = tables.submissions.c
 RECORDS: sa.Select[Any] = sa.select(
     _rows.record, *(tables.standings.c[name] for name in Standing.model_fields)
 ).select_from(tables.submissions.outerjoin(tables.standings))
+# Built once, since the gateway runs it for every request.
+_BY_NAME = RECORDS.where((_rows.id == sa.bindparam("name")) | (_rows.service_name == sa.bindparam("name")))
+# A mistyped id is compared with this many of the latest.
+_HINTED = 1000
 
 
 @dataclass(frozen=True)
@@ -70,12 +74,15 @@ class Registry:
         """By id or by service name, as a person typed it."""
         wanted = name.strip().lower()
         with self.database.reading() as connection:
-            if found := select_records(connection, (_rows.id == wanted) | (_rows.service_name == wanted)):
+            if wanted.isprintable() and (found := read_records(connection, _BY_NAME, name=wanted)):
                 return found[0]
-            hint = (
-                nearest(wanted, connection.scalars(sa.select(_rows.id))) or "`greenroom list` shows them all."
-            )
-        raise BadInputError(f"There is no submission {name!r}. {hint}")
+        raise BadInputError(self.why_unknown(name))
+
+    def why_unknown(self, name: str) -> str:
+        with self.database.reading() as connection:
+            latest = connection.scalars(sa.select(_rows.id).order_by(_rows.number.desc()).limit(_HINTED))
+            hint = nearest(name.strip().lower()[:100], latest) or "`greenroom list` shows them all."
+        return f"There is no submission {name!r:.120}. {hint}"
 
     def records(self, *statuses: Status) -> list[Record]:
         """Oldest first; all of them if no status is given."""
@@ -124,10 +131,16 @@ def select_records(connection: sa.Connection, condition: sa.ColumnElement[bool])
     return read_records(connection, RECORDS.where(condition).order_by(_rows.number))
 
 
-def read_records(connection: sa.Connection, query: sa.Select[Any]) -> list[Record]:
+def select_by_id(connection: sa.Connection, ids: Sequence[str]) -> list[Record]:
+    """In the order of `ids`."""
+    found = select_records(connection, _rows.id.in_(ids))
+    return sorted(found, key=lambda record: ids.index(record.submission_id))
+
+
+def read_records(connection: sa.Connection, query: sa.Select[Any], **parameters: object) -> list[Record]:
     """`query` is RECORDS, filtered and ordered."""
     records = []
-    for document, *values in connection.execute(query):
+    for document, *values in connection.execute(query, parameters):
         standing = None if values[0] is None else dict(zip(Standing.model_fields, values, strict=True))
         records.append(Record.model_validate(document | {"standing": standing}))
     return records

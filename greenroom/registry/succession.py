@@ -7,12 +7,16 @@ import sqlalchemy as sa
 from pydantic import Field
 
 from greenroom.registry import tables
+from greenroom.registry.platform import read_value, write_value
 from greenroom.registry.record import now
 from greenroom.registry.registry import Registry
 from greenroom.schema import Value
 
 _NAME = "champions"
-_is_ours = tables.platform.c.name == _NAME
+_rows = tables.submissions.c
+_NOT_TORN_DOWN = sa.select(_rows.id).where(
+    _rows.id.in_(sa.bindparam("ids", expanding=True)), _rows.status != "torndown"
+)
 
 
 class Promotion(Value):
@@ -33,21 +37,20 @@ def read_line(registry: Registry) -> Line:
         return _read(connection)
 
 
+def champion_id(registry: Registry) -> str | None:
+    return next((promotion.submission_id for promotion in read_line(registry)), None)
+
+
 def change_line(registry: Registry, change: Callable[[Line], Line]) -> Line:
     """Apply `change` to the line as it is now. No other change comes in between."""
     with registry.database.writing() as connection:
         line = change(_read(connection))
-        connection.execute(tables.platform.delete().where(_is_ours))
-        stored = [promotion.model_dump(mode="json") for promotion in line]
-        connection.execute(tables.platform.insert().values(name=_NAME, value=stored))
+        write_value(connection, _NAME, [promotion.model_dump(mode="json") for promotion in line])
     return line
 
 
 def _read(connection: sa.Connection) -> Line:
     """A submission that has been torn down can never serve again, so it has left the line."""
-    stored = connection.scalar(sa.select(tables.platform.c.value).where(_is_ours)) or []
-    line = [Promotion.model_validate(promotion) for promotion in stored]
-    rows = tables.submissions.c
-    standing = sa.select(rows.id).where(rows.id.in_(p.submission_id for p in line), rows.status != "torndown")
-    ids = set(connection.scalars(standing)) if line else set()
+    line = [Promotion.model_validate(promotion) for promotion in read_value(connection, _NAME) or []]
+    ids = set(connection.scalars(_NOT_TORN_DOWN, {"ids": [p.submission_id for p in line]})) if line else set()
     return tuple(promotion for promotion in line if promotion.submission_id in ids)

@@ -41,7 +41,12 @@ class Blender:
         raise _all_down(route, failures)
 
     async def best_member(
-        self, route: Route, dialect: Dialect, body: Json, ask: Callable[[Upstream], Awaitable[Json]], seconds: float
+        self,
+        route: Route,
+        dialect: Dialect,
+        body: Json,
+        ask: Callable[[Upstream], Awaitable[Json]],
+        seconds: float,
     ) -> Json:
         assert dialect.turns
         answers = await self._ask_all(route, ask)

@@ -38,7 +38,9 @@ class Connections:
                 return reply
         raise RouteError(502, f"{upstream.submission_id} answered with no {expected}: {content[:200]!r}")
 
-    async def stream(self, upstream: Upstream, path: str, body: Json, seconds: float) -> AsyncGenerator[bytes]:
+    async def stream(
+        self, upstream: Upstream, path: str, body: Json, seconds: float
+    ) -> AsyncGenerator[bytes]:
         """Whole server-sent events. `seconds` bounds each silence. Closing it frees the service's slot."""
         timeout = aiohttp.ClientTimeout(sock_read=seconds, sock_connect=_CONNECT_SECONDS)
         with _naming(upstream, seconds):
@@ -76,7 +78,9 @@ def _naming(upstream: Upstream, seconds: float) -> Iterator[None]:
             f"If it has stopped, start it with: greenroom activate {name}",
         ) from error
     except TimeoutError as error:
-        raise RouteError(504, f"{name} did not answer within {seconds:g} s (arena.request_timeout).") from error
+        raise RouteError(
+            504, f"{name} did not answer within {seconds:g} s (arena.request_timeout)."
+        ) from error
     except aiohttp.ClientError as error:
         raise RouteError(502, f"{name} broke off its answer ({type(error).__name__}).") from error
 

@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 from greenroom.arena.usage import RESOLUTION_SECONDS, note_use
 from greenroom.conversations.conversation import Conversation
 from greenroom.errors import TransientError
-from greenroom.registry.platform import request_timeout
+from greenroom.registry.platform import last_seen
 from greenroom.registry.registry import Registry
 from greenroom.routing import dialects
 from greenroom.routing.blending import Blender
@@ -64,7 +64,7 @@ class Router:
     def _look_up(self, name: str) -> Route:
         route, now = find_route(self.registry, name), time.monotonic()
         if now >= self._timeout_expiry:
-            self._timeout = request_timeout(self.registry)
+            self._timeout = last_seen(self.registry).settings.arena.request_timeout
             self._timeout_expiry = now + _SETTINGS_SECONDS
         if now >= self._next_note.get(route.submission_id, 0):
             self._next_note[route.submission_id] = now + RESOLUTION_SECONDS

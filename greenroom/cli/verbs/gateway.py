@@ -1,0 +1,34 @@
+"""`greenroom gateway`: the gateway alone."""
+
+import os
+from contextlib import suppress
+
+import click
+
+from greenroom.cli.console import print_text
+from greenroom.cli.hosting.connection import standing_url
+from greenroom.serving.server import bind
+from greenroom.web.access import CHAT_VARIABLE, MANAGE_VARIABLE, Tokens
+
+
+@click.command("gateway")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help=f"Off loopback, set {CHAT_VARIABLE} and {MANAGE_VARIABLE}.",
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0: any free.")
+def command(host: str, port: int) -> None:
+    """Serve the pages and the routes to every submission. Any number can share one registry.
+
+    Submitting, the webhook and events need a Prefect server: PREFECT_API_URL, or that of `greenroom up`.
+    """
+    with bind(host, port) as listener, suppress(KeyboardInterrupt):
+        tokens = Tokens.for_address(listener.getsockname()[0])
+        if api_url := standing_url():
+            os.environ["PREFECT_API_URL"] = api_url
+
+        from greenroom.web.server import address_of, serve_gateway
+
+        serve_gateway(listener, tokens, lambda: print_text(f"The gateway is at {address_of(listener)}"))
