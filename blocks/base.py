@@ -1,5 +1,6 @@
 """What Greenroom's blocks have in common: each builds one section of the library's settings."""
 
+from abc import abstractmethod
 from typing import Self, TypeVar
 
 import httpx
@@ -33,6 +34,9 @@ class SettingsBlock(Block):
             if not isinstance(error.__cause__, ObjectNotFound):
                 raise
             return cls()
+
+    @abstractmethod
+    def settings(self) -> Typed: ...
 
     def save_as_default(self) -> None:
         self.save(BLOCK_NAME, overwrite=True, _sync=True)  # type: ignore[call-arg]

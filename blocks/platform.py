@@ -50,9 +50,13 @@ def register_block_types() -> None:
 def save_blocks(file: PlatformFile) -> None:
     """A section replaces its block, but for a token that it does not name. Other blocks stay as they are."""
     token = _secret(file.token_secret) if file.token_secret else HubBlock.saved_or_default().token
+    blocks = []
     for section in file.sections:
         secrets = {"token": token} if section == "hub" else {}
-        _BLOCKS[section](**getattr(file.settings, section).model_dump(), **secrets).save_as_default()
+        blocks.append(_BLOCKS[section](**getattr(file.settings, section).model_dump(), **secrets))
+        blocks[-1].settings()  # It may name a block that is missing, and then nothing is saved.
+    for block in blocks:
+        block.save_as_default()
 
 
 def _secret(name: str) -> SecretStr:

@@ -1,11 +1,8 @@
 """The platform's settings: a section for each block. A submission keeps a copy, and holds no secret."""
 
-from pathlib import Path
-
 from pydantic import Field
 
 from greenroom.evaluation.policy import EvaluationPolicy
-from greenroom.home import home
 from greenroom.hub.settings import HubSettings
 from greenroom.schema import Typed
 from greenroom.store.settings import StoreSettings
@@ -19,6 +16,5 @@ class Settings(Typed):
     evaluation: EvaluationPolicy = Field(default_factory=EvaluationPolicy)
 
     def resolved(self) -> "Settings":
-        """The same, with nothing left that depends on GREENROOM_HOME."""
-        folder = home() / Path(self.store.path or "store").expanduser()
-        return self.model_copy(update={"store": self.store.model_copy(update={"path": str(folder)})})
+        """The same, with nothing left that depends on GREENROOM_HOME or the environment."""
+        return self.model_copy(update={"store": self.store.resolved()})

@@ -8,4 +8,11 @@ from greenroom.store.folder import FolderStore
 
 
 def open_store(settings: Settings) -> Store:
-    return FolderStore(Path(str(settings.resolved().store.path)))
+    """Nothing is contacted until the store is used."""
+    store = settings.store.resolved()
+    if store.type == "folder":
+        return FolderStore(Path(str(store.path)))
+    # boto3 takes as long to import as a whole `greenroom list`.
+    from greenroom.store.s3.store import S3Store
+
+    return S3Store(store)

@@ -1,5 +1,6 @@
 """The store as a folder. An artifact in it is a folder that transformers loads."""
 
+import builtins
 import logging
 import os
 import shutil
@@ -12,9 +13,9 @@ from pathlib import Path
 import filelock
 
 from greenroom.digests import digest_file
-from greenroom.errors import GreenroomError
+from greenroom.errors import GreenroomError, TransientError
 from greenroom.home import make_folder
-from greenroom.store.base import StoredObject
+from greenroom.store.base import StoredObject, checked_key
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,19 @@ class FolderStore:
     def uri(self, prefix: str) -> str:
         return self._path(prefix).as_uri()
 
-    def upload(self, path: Path, key: str) -> None:
+    def upload(self, path: Path, key: str) -> str:
+        sha256 = digest_file(path)
         with self._replacing(key) as partial:
             shutil.copyfile(path, partial)
+            if digest_file(partial) != sha256:
+                raise TransientError(f"{path.name} was damaged on its way into {self._root}. Check the disk.")
+        return sha256
+
+    def download(self, key: str, path: Path) -> None:
+        try:
+            shutil.copyfile(self._path(key), path)
+        except OSError as error:
+            raise GreenroomError(f"Cannot copy {self._path(key)} to {path}: {error.strerror}.") from error
 
     def write(self, key: str, data: bytes) -> None:
         with self._replacing(key) as partial:
@@ -66,6 +77,9 @@ class FolderStore:
         else:
             path.unlink(missing_ok=True)
 
+    def tidy(self) -> builtins.list[str]:
+        return []
+
     @contextmanager
     def lock(self, name: str, *, wait: bool = True) -> Iterator[bool]:
         lock = filelock.FileLock(make_folder(self._root / "locks") / name)
@@ -80,9 +94,7 @@ class FolderStore:
             lock.release()
 
     def _path(self, key: str) -> Path:
-        if any(part in ("", ".", "..") for part in key.split("/")):
-            raise ValueError(f"{key!r} is not a key inside the store")
-        return self._root / key
+        return self._root / checked_key(key)
 
     @contextmanager
     def _replacing(self, key: str) -> Iterator[Path]:

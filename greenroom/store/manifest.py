@@ -5,8 +5,6 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from greenroom.digests import digest_file
-from greenroom.errors import TransientError
 from greenroom.quantization.profiles import Damage, Profile
 from greenroom.schema import Value
 from greenroom.stages import Stage
@@ -45,9 +43,4 @@ def write_manifest(store: Store, prefix: str, manifest: Manifest) -> None:
 
 
 def upload_checked(store: Store, path: Path, prefix: str) -> StoredFile:
-    key, sha256 = f"{prefix}/{path.name}", digest_file(path)
-    store.upload(path, key)
-    if store.digest(key) != sha256:
-        store.delete(key)
-        raise TransientError(f"{path.name} was damaged on its way into {store.uri(prefix)}. Check the store.")
-    return StoredFile(bytes=path.stat().st_size, sha256=sha256)
+    return StoredFile(bytes=path.stat().st_size, sha256=store.upload(path, f"{prefix}/{path.name}"))

@@ -1,34 +1,41 @@
 """Keeping the store true: checking an artifact on its way out, and deleting what must go."""
 
 from collections import defaultdict
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from greenroom.errors import GreenroomError
 from greenroom.store.artifact import ARTIFACTS, WEIGHTS, Artifact, artifact_prefix, weights_prefix
-from greenroom.store.base import Store, StoredObject
-from greenroom.store.manifest import MANIFEST, read_manifest
+from greenroom.store.base import KEEP_UNFINISHED, Store, StoredObject
+from greenroom.store.manifest import MANIFEST, Manifest, read_manifest
 
-# How long the finished shards of an unfinished build wait for a rerun.
-KEEP_UNFINISHED = timedelta(days=1)
 ASSEMBLY_LOCK = "assembly"
 
 
 def verify(store: Store, artifact: Artifact) -> None:
     """Refuse an artifact whose bytes have changed, and make it a cache miss."""
     prefix = artifact_prefix(artifact.key)
-    manifest = read_manifest(store, prefix)
-    if manifest is None:
-        raise GreenroomError(
-            f"The artifact {artifact.uri} is gone or incomplete. Resubmit to build it again."
-        )
+    manifest = whole_manifest(store, prefix)
     for name, file in manifest.files.items():
         if store.digest(f"{prefix}/{name}") != file.sha256:
-            discard(store, prefix)
-            discard(store, weights_prefix(artifact.weights_key))
-            raise GreenroomError(
-                f"{name} in {artifact.uri} did not match its checksum, so the artifact was deleted. "
-                "Resubmit to build it again."
-            )
+            raise discard_damaged(store, prefix, manifest, name)
+
+
+def whole_manifest(store: Store, prefix: str) -> Manifest:
+    if manifest := read_manifest(store, prefix):
+        return manifest
+    raise GreenroomError(
+        f"The artifact {store.uri(prefix)} is gone or incomplete. Resubmit to build it again."
+    )
+
+
+def discard_damaged(store: Store, prefix: str, manifest: Manifest, name: str) -> GreenroomError:
+    """The weights go too, since the artifact was made from them. Returns the error to raise."""
+    discard(store, prefix)
+    discard(store, weights_prefix(manifest.weights_key))
+    return GreenroomError(
+        f"{name} in {store.uri(prefix)} did not match its checksum, so the artifact was deleted. "
+        "Resubmit to build it again."
+    )
 
 
 def discard(store: Store, prefix: str) -> None:
@@ -48,7 +55,7 @@ def discard_unfinished(store: Store) -> list[str]:
             for stale in _stale(weights_prefix(key), store.list(weights_prefix(key))) if is_idle else ():
                 gone.append(stale)
                 store.delete(stale)
-    return gone
+    return gone + store.tidy()
 
 
 def _unfinished(store: Store, kind: str) -> list[str]:

@@ -1,0 +1,41 @@
+"""Prefect's results in the store, so that workers on different machines share the cache."""
+
+import asyncio
+
+from prefect.filesystems import WritableFileSystem
+
+from greenroom.digests import key_of
+from greenroom.settings import Settings
+from greenroom.store.base import Store
+from greenroom.store.factory import open_store
+from greenroom.store.settings import StoreSettings
+
+
+class ResultsBlock(WritableFileSystem):
+    """Task results under `results/` in Greenroom's store. Greenroom saves this block itself."""
+
+    _block_type_name = "Greenroom Results"
+
+    # prefect-aws's S3Bucket would need a copy of the keys, to join them with the store's own endpoint.
+    store: StoreSettings
+
+    async def read_path(self, path: str) -> bytes:
+        if (data := await asyncio.to_thread(self._open().read, f"results/{path}")) is None:
+            raise ValueError(f"There is no result {path}.")
+        return data
+
+    async def write_path(self, path: str, content: bytes) -> None:
+        await asyncio.to_thread(self._open().write, f"results/{path}", content)
+
+    def _open(self) -> Store:
+        return open_store(Settings(store=self.store))
+
+
+def result_storage(store: StoreSettings) -> ResultsBlock | None:
+    """None, which is Prefect's own storage, for a store that is a folder on this machine."""
+    if store.type == "folder":
+        return None
+    # Prefect takes only a saved block. One for each set of settings, so that no run changes another's.
+    block = ResultsBlock(store=store)
+    block.save(key_of(store.model_dump())[:12], overwrite=True, _sync=True)  # type: ignore[call-arg]
+    return block

@@ -1,0 +1,39 @@
+"""The boto3 client, set up the same way wherever its credentials come from."""
+
+from typing import TYPE_CHECKING, Any
+
+import boto3
+from botocore.config import Config
+
+from greenroom import clients
+from greenroom.store.settings import StoreSettings
+
+if TYPE_CHECKING:
+    from types_boto3_s3 import S3Client
+
+
+def open_client(settings: StoreSettings) -> "S3Client":
+    if settings.credentials:
+        client: S3Client = clients.from_block(settings)
+        return client
+    # boto3's own search: the AWS_* variables, a profile, then workload identity.
+    return client_of(boto3.Session(), settings)
+
+
+def client_of(session: boto3.Session, settings: StoreSettings, **options: Any) -> "S3Client":
+    """`options` are a credentials block's arguments for the client. The settings say where the bucket is."""
+    config = Config(
+        # Many compatible servers refuse the checksums that boto3 sends by default. All take Content-MD5.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        # Content-MD5 is among the signed headers, so hashing each body again for the signature adds nothing.
+        s3={"payload_signing_enabled": False},
+        retries={"mode": "standard", "total_max_attempts": 3},
+        connect_timeout=5,
+        max_pool_connections=settings.transfers + 4,
+    )
+    if own := options.get("config"):
+        config = config.merge(own)
+    options |= {"config": config, "endpoint_url": settings.endpoint_url, "region_name": settings.region}
+    client: S3Client = session.client("s3", **options)
+    return client
