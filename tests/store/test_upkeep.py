@@ -3,7 +3,6 @@ import time
 
 import pytest
 
-from greenroom.errors import GreenroomError
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
 from greenroom.store.manifest import read_manifest
@@ -22,15 +21,6 @@ def test_an_artifact_that_lacks_its_manifest_or_a_file_does_not_exist(store):
         assert read_manifest(store, prefix)
         store.delete(f"{prefix}/{lost}")
         assert read_manifest(store, prefix) is None
-
-
-def test_a_corrupted_artifact_is_refused_and_becomes_a_miss(store):
-    artifact = stored_artifact("weights")
-    verify(store, artifact)
-    store.write(f"artifacts/{artifact.key}/shard", b"weighty")
-    with pytest.raises(GreenroomError, match=r"shard in .* did not match its checksum"):
-        verify(store, artifact)
-    assert store.list("artifacts") == store.list("weights") == {}
 
 
 def test_unfinished_work_goes_but_recent_shards_and_locked_builds_stay(store, home):

@@ -1,4 +1,7 @@
-"""A real S3 server: SeaweedFS, started once for the test run. It checks signatures."""
+"""A real S3 server: SeaweedFS, started once for the test run. It checks signatures.
+
+For its first 15 s it holds up the first write to a new bucket.
+"""
 
 import os
 import socket

@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 import boto3
+import botocore.loaders
+import botocore.session
 from botocore.config import Config
 
 from greenroom import clients
@@ -11,13 +13,18 @@ from greenroom.store.settings import StoreSettings
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
 
+# Reading S3's description is most of the cost of a new session.
+_LOADER = botocore.loaders.create_loader()
+
 
 def open_client(settings: StoreSettings) -> "S3Client":
     if settings.credentials:
         client: S3Client = clients.from_block(settings)
         return client
     # boto3's own search: the AWS_* variables, a profile, then workload identity.
-    return client_of(boto3.Session(), settings)
+    session = botocore.session.get_session()
+    session.register_component("data_loader", _LOADER)
+    return client_of(boto3.Session(botocore_session=session), settings)
 
 
 def client_of(session: boto3.Session, settings: StoreSettings, **options: Any) -> "S3Client":
