@@ -36,7 +36,7 @@ def release_artifact(registry: Registry, record: Record) -> None:
             for other in registry.using_weights(artifact.weights_key)
             if other.artifact
             and other.status in ("pending", "deployed", "inactive")
-            and other.settings.store == record.settings.store
+            and other.settings.store.location == record.settings.store.location
         ]
         if artifact not in needed:
             discard(store, artifact_prefix(artifact.key))
