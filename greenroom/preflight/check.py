@@ -12,6 +12,7 @@ from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
 from greenroom.settings import Settings
 from greenroom.submission.formatter import Formatter
+from greenroom.submission.location import is_reward_url
 from greenroom.submission.submission import Submission
 from greenroom.waiting import within
 
@@ -42,7 +43,7 @@ def _check(submission: Submission, settings: Settings) -> Plan:
     reward_model = submission.reward_model or DEFAULT_REWARD_MODEL
     problems = [
         *model.problems,
-        *classifier_problems(reward_model, "reward model"),
+        *([] if is_reward_url(reward_model) else classifier_problems(reward_model, "reward model")),
         *classifier_problems(settings.evaluation.judge, "judge"),
     ]
     formatter = submission.formatter or (None if model.tokenizer.chat_template else Formatter())

@@ -19,6 +19,10 @@ def is_hub_id(text: str) -> bool:
     return bool(_HUB_ID.fullmatch(text)) and "--" not in text and ".." not in text
 
 
+def is_reward_url(text: str) -> bool:
+    return bool(re.fullmatch(r"https?://[^/\s]+(/\S*)?/classify", text))
+
+
 def repo_id(location: str) -> str:
     return f"local/{Path(location).name}" if is_folder(location) else location
 

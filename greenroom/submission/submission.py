@@ -46,10 +46,21 @@ class Submission(Typed):
     def developer(self) -> str | None:
         return self.developer_uid or self.repo_id.rpartition("/")[0] or None
 
-    @field_validator("model_repo", "reward_model")
+    @field_validator("model_repo")
     @classmethod
-    def _hub_id_or_folder(cls, typed: str | None) -> str | None:
-        return None if typed is None else location.split_location(typed)["model_repo"]
+    def _hub_id_or_folder(cls, typed: str) -> str:
+        return location.split_location(typed)["model_repo"]
+
+    @field_validator("reward_model")
+    @classmethod
+    def _classifier_or_its_url(cls, typed: str | None) -> str | None:
+        if typed is None or not location.is_reward_url(typed):
+            return typed and cls._hub_id_or_folder(typed)
+        if "@" in typed:
+            raise ValueError(
+                "the URL must hold no password. Set GREENROOM_REWARD_KEY where the service runs."
+            )
+        return typed
 
     @field_validator("subfolder")
     @classmethod
