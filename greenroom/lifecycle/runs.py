@@ -23,6 +23,7 @@ SILENCE = timedelta(minutes=5)
 
 def begin(registry: Registry, submission_id: str, duty: Duty, flow_run_id: str | None) -> Record:
     def change(record: Record) -> Record:
+        record.refuse_blend(duty)
         if (earlier := record.runs.get(duty)) and earlier.process and not is_dead(earlier):
             raise BadInputError(f"{submission_id} already has a {duty} run under way. Wait for it to end.")
         if duty == "submit" and record.status == "failed":

@@ -18,4 +18,5 @@ def command(name: str, why: str, as_json: bool) -> None:
     """Start a submission's service from its stored artifact, if it is inactive or the service has died."""
     with changing(name) as (registry, submission_id):
         record = bring_live(registry, submission_id, by=getpass.getuser(), why=why)
-    print_change(record, f"{submission_id} is deployed at {record.service_url}", as_json=as_json)
+    place = f" at {record.service_url}" if record.service_url else "."
+    print_change(record, f"{submission_id} is deployed{place}", as_json=as_json)

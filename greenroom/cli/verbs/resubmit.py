@@ -19,6 +19,7 @@ def command(
 ) -> int:
     """Submit ID's commit again with the same settings, but for those given here."""
     record = Registry.open(create=False).get(submission_id)
+    record.refuse_blend("submit again")
     earlier = record.submission.model_dump(mode="json", exclude_none=True)
     if record.findings and record.findings.commit:
         earlier["revision"] = record.findings.commit

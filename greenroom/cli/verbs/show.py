@@ -2,6 +2,7 @@
 
 import click
 
+from greenroom.arena.scoreboard import update_ratings
 from greenroom.cli.console import json_option, print_json
 from greenroom.cli.summary import print_summary
 from greenroom.registry.public import public_record
@@ -13,7 +14,9 @@ from greenroom.registry.registry import Registry
 @json_option
 def command(submission_id: str, as_json: bool) -> None:
     """Show a submission's summary, or with --json its whole record."""
-    record = Registry.open(create=False).get(submission_id)
+    registry = Registry.open(create=False)
+    update_ratings(registry)
+    record = registry.get(submission_id)
     if as_json:
         print_json(public_record(record))
     else:
