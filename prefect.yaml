@@ -77,3 +77,21 @@ deployments:
     schedules:
       - slug: reconcile
         interval: 300
+
+  - name: default
+    entrypoint: greenroom.flows.rank.rank
+    tags: [greenroom]
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    schedules:
+      - slug: rate-and-retire
+        interval: 600
+
+  - name: default
+    entrypoint: greenroom.flows.canary.canary
+    tags: [greenroom]
+    work_pool: *work_pool
+    concurrency_limit: *one_at_a_time
+    schedules:
+      - slug: check
+        interval: 300

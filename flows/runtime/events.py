@@ -28,6 +28,17 @@ def announce(queue: CommitQueue, commit: Commit) -> None:
     queue.mark_announced(commit)
 
 
+def emit_champion_event(name: str, champion: Record, **payload: object) -> None:
+    emit_event(
+        f"greenroom.champion.{name}",
+        resource={
+            "prefect.resource.id": "greenroom.champion",
+            "prefect.resource.name": champion.submission_id,
+        },
+        payload={"submission_id": champion.submission_id, **payload},
+    )
+
+
 @functools.cache
 def _registry_at(url: str) -> Registry:
     return Registry(Database(url), listener=_publish)
@@ -39,6 +50,8 @@ def _publish(before: Record | None, after: Record) -> None:
     if after.decision and before and "verdict" in before.runs and "verdict" not in after.runs:
         reasons = [gate.reason for gate in after.decision.gates]
         _emit(f"verdict.{after.decision.verdict}", after, verdict=after.decision.verdict, reasons=reasons)
+    if after.crowning and before and after.crowning != before.crowning:
+        emit_champion_event("changed", after, **after.crowning.model_dump(exclude={"at"}))
 
 
 def _emit(name: str, record: Record, **payload: object) -> None:

@@ -19,7 +19,18 @@ from tests.support.platform import eventually
 from tests.support.requirements import program
 from tests.support.up import Up
 
-DEPLOYMENTS = {"submit", "package", "profile", "score", "deactivate", "teardown", "watch", "reap"}
+DEPLOYMENTS = {
+    "submit",
+    "package",
+    "profile",
+    "score",
+    "deactivate",
+    "teardown",
+    "watch",
+    "reap",
+    "rank",
+    "canary",
+}
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +40,8 @@ def up(tmp_path_factory, hub_server, tiny_judge):
     platform = Up(folder, **hub)
     try:
         platform.come_up()
-        # The tests say when `watch` and `reap` run.
-        for flow in ("watch", "reap"):
+        # The tests say when the scheduled flows run.
+        for flow in ("watch", "reap", "rank", "canary"):
             deployment = platform.deployment(flow)
             assert deployment["schedules"][0]["active"]
             platform.api.post(f"/deployments/{deployment['id']}/pause_deployment").raise_for_status()
