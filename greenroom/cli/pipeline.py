@@ -94,19 +94,8 @@ def _run(parameters: dict[str, Any]) -> tuple[Record, GreenroomError | None]:
 
 
 def _hand_over(submission: Submission, parameters: dict[str, Any]) -> Record:
-    from prefect.client.orchestration import get_client
-    from prefect.exceptions import ObjectNotFound
+    from greenroom.flows.runtime.handover import hand_over
 
-    from greenroom.flows.runtime.events import open_registry
-    from greenroom.flows.runtime.flow_runs import tags_of
-
-    settings = _current_settings()
-    with get_client(sync_client=True) as client:
-        try:
-            deployment = client.read_deployment_by_name("submit/default")
-        except ObjectNotFound:
-            raise BadInputError(_NO_WORKER) from None
-        run = client.create_flow_run_from_deployment(deployment.id, parameters=parameters)
-        record = open_registry().register(submission, settings, by=getpass.getuser(), flow_run_id=str(run.id))
-        client.update_flow_run(run.id, name=record.submission_id, tags=tags_of(record))
-    return record
+    if record := hand_over(submission, parameters, by=getpass.getuser()):
+        return record
+    raise BadInputError(_NO_WORKER)

@@ -41,24 +41,27 @@ _KNOWN = {*HISTORY_KEYS, *SENDER_KEYS, *TEXT_KEYS, *SETTING_KEYS, *_ID_KEYS}
 def csv_records(text: str) -> Iterator[tuple[int, object]]:
     if not text.strip():
         return iter(())
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     header_line, separator, columns = _find_header(text)
     if unknown := [column for column in columns if column and column not in _KNOWN]:
         logger.warning("These CSV columns mean nothing here and are left out: %.200s", ", ".join(unknown))
-    rows = _rows(text, header_line, separator, columns)
+    rows = rows_below(text, header_line, separator, columns)
     if first_of(SENDER_KEYS, columns) and first_of(TEXT_KEYS, columns):
         return _from_message_rows(rows, first_of(_ID_KEYS, columns))
     return ((row.line, _from_conversation_row(row)) for row in rows)
 
 
-def _find_header(text: str) -> tuple[int, str, list[str]]:
-    """The line and the separator that give the most columns that we know. A title may stand above it."""
-    candidates = [
+def header_candidates(text: str) -> list[tuple[int, str, list[str]]]:
+    """Each line and separator that may be the header's, with its columns. A title may stand above it."""
+    return [
         (number, separator, [fold(cell) for cell in line[:10_000].split(separator)])
         for number, line in enumerate(text[:1_000_000].split("\n")[: _LINES_ABOVE_HEADER + 1], 1)
         for separator in _SEPARATORS
     ]
-    headers = [header for header in candidates if first_of(HISTORY_KEYS + TEXT_KEYS, header[2])]
+
+
+def _find_header(text: str) -> tuple[int, str, list[str]]:
+    """The one with the most columns that we know."""
+    headers = [header for header in header_candidates(text) if first_of(HISTORY_KEYS + TEXT_KEYS, header[2])]
     if not headers:
         raise RecordError(
             "this is neither JSON nor CSV with a header that we know. A CSV file needs the columns "
@@ -70,7 +73,8 @@ def _find_header(text: str) -> tuple[int, str, list[str]]:
     return line, separator, columns
 
 
-def _rows(text: str, header_line: int, separator: str, columns: list[str]) -> Iterator[Row]:
+def rows_below(text: str, header_line: int, separator: str, columns: list[str]) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     body = "".join(text.rstrip("\x1a\n ").removesuffix("\n```").split("\n", header_line)[header_line:])
     reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True)
     line = header_line + 1
