@@ -49,7 +49,7 @@ def package(
     """
     typed = {"model_repo": model_repo, "revision": revision, "subfolder": subfolder, "profile": profile}
     settings = load_settings(open_registry()).resolved()
-    with logging_to_run(), Slot(settings) as slot:
+    with logging_to_run(), Slot() as slot:
         recipe = stages.preflight(Submission.from_typed(typed), settings)
         slot.take()
         recipe, _ = _package(f"package-{flow_runs.current().id}", recipe, settings, refresh)

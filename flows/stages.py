@@ -2,18 +2,21 @@
 
 import logging
 
-from greenroom.errors import GreenroomError
+from greenroom.errors import DeadlineError, GreenroomError, TransientError
 from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.stress import check_stress
 from greenroom.evaluation.sweep import sweep_load
 from greenroom.flows.runtime import reports
 from greenroom.flows.runtime.events import open_registry
+from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.flows.runtime.stage import stage
 from greenroom.lifecycle.capacity import keep_within_limits
 from greenroom.lifecycle.service import start_service
 from greenroom.lifecycle.verdict import write_verdict
 from greenroom.packaging.recipe import Recipe
+from greenroom.registry.platform import last_seen
 from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.submission.submission import Submission
 
@@ -25,7 +28,10 @@ def preflight(submission: Submission, settings: Settings, submission_id: str | N
     # This brings in torch, which would delay the start of every other flow by seconds.
     from greenroom.preflight.check import check_submission
 
-    plan = check_submission(submission, settings)
+    try:
+        plan = check_submission(submission, settings)
+    except DeadlineError as error:  # A Hub that hangs is an outage like any other.
+        raise TransientError(str(error)) from error
     for warning in plan.findings.warnings:
         logger.warning("%s", warning)
     if submission_id:
@@ -36,9 +42,8 @@ def preflight(submission: Submission, settings: Settings, submission_id: str | N
 @stage("deploy")
 def deploy(submission_id: str) -> None:
     registry = open_registry()
-    record = registry.get(submission_id)
-    keep_within_limits(registry, record.settings.target.max_live_services, arriving=1)
-    start_service(registry, record)
+    _make_room(registry, arriving=1)
+    start_service(registry, registry.get(submission_id))
 
 
 @stage("stress")
@@ -77,9 +82,13 @@ def score(submission_id: str) -> None:
 @stage("verdict")
 def verdict(submission_id: str) -> None:
     registry = open_registry()
-    record = write_verdict(registry, submission_id)
-    reports.show_verdict(record)
-    keep_within_limits(registry, record.settings.target.max_live_services)
+    reports.show_verdict(write_verdict(registry, submission_id))
+    _make_room(registry, arriving=0)
+
+
+def _make_room(registry: Registry, arriving: int) -> None:
+    with logging_to_run():  # What becomes of others does not belong in this submission's log.
+        keep_within_limits(registry, last_seen(registry).settings.target.max_live_services, arriving=arriving)
 
 
 def _service_url(record: Record) -> str:

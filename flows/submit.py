@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
-from prefect import flow
+from prefect import Flow, flow
 from prefect.client.schemas.objects import State
 from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
 from prefect.states import Completed
 
 from greenroom.blocks.platform import load_settings
@@ -20,11 +21,13 @@ from greenroom.flows.score import score as score_flow
 from greenroom.lifecycle import runs
 from greenroom.quantization.profiles import Profile
 from greenroom.registry.public import public_record
-from greenroom.registry.record import Record
+from greenroom.registry.record import Duty, Record
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.gates import Gates
 from greenroom.submission.generation import GenerationParams
 from greenroom.submission.submission import Submission
+
+_MEASURES: dict[Duty, Flow[[str], None]] = {"profile": profile_flow, "score": score_flow}
 
 
 @flow(flow_run_name="submit {model_repo}")
@@ -63,7 +66,7 @@ def submit(
     )
     registry = open_registry()
     settings = load_settings(registry)
-    with Slot(settings) as slot:
+    with Slot() as slot:
         if announced:
             admitted = admit_commit(submission, settings, slot)
         else:
@@ -86,16 +89,22 @@ def submit(
 
 def _profile_and_score(record: Record) -> None:
     """As runs of their own where there is a worker, else as subflows. Either may fail: the service stays."""
-    submission_id = record.submission_id
-    for duty, measure in (("profile", profile_flow), ("score", score_flow)):
-        if flow_runs.has_worker():
-            scheduled = run_deployment(
-                f"{duty}/default",
-                parameters={"submission_id": submission_id},
-                flow_run_name=f"{submission_id} {duty}",
-                tags=flow_runs.tags_of(record),
-                timeout=0,
-            )
-            runs.promise(open_registry(), submission_id, duty, str(scheduled.id))  # type: ignore[arg-type,union-attr]
-        else:
-            measure(submission_id, return_state=True)
+    for duty, measure in _MEASURES.items():
+        if not (flow_runs.has_worker() and _schedule(duty, record)):
+            measure(record.submission_id, return_state=True)
+
+
+def _schedule(duty: Duty, record: Record) -> bool:
+    """False if there is no such deployment, as when only `submit` has been deployed."""
+    try:
+        scheduled = run_deployment(
+            f"{duty}/default",
+            parameters={"submission_id": record.submission_id},
+            flow_run_name=f"{record.submission_id} {duty}",
+            tags=flow_runs.tags_of(record),
+            timeout=0,
+        )
+    except ObjectNotFound:
+        return False
+    runs.promise(open_registry(), record.submission_id, duty, str(scheduled.id))  # type: ignore[union-attr]
+    return True

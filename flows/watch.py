@@ -1,12 +1,13 @@
 """The scheduled poll for new commits. It also repeats announcements that no run has answered."""
 
 import logging
-from datetime import timedelta
+from datetime import datetime, timedelta
+from typing import Any
 
 from prefect import flow
 from prefect.client.orchestration import get_client
 from prefect.client.schemas import filters
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.sorting import FlowRunSort
 
 from greenroom.blocks.platform import load_settings
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # An event that has not become a run after this long is lost.
 _EVENT_DELAY = timedelta(seconds=30)
-# A run that has not claimed its commit after this long may be dead. A second one does no harm.
+# A run that has started, and has not claimed its commit after this long, may be dead. A second one does no harm.
 _LONGEST_WAIT = timedelta(minutes=30)
 
 
@@ -40,6 +41,7 @@ def watch() -> list[str]:
     problems = []
     with logging_to_run():
         for entry in watches:
+            asked_at = now()
             try:
                 found = poll(entry, hub)
             except GreenroomError as error:
@@ -47,7 +49,7 @@ def watch() -> list[str]:
                 continue
             for repo, revision in found.items():
                 if watch_for(watches, repo) == entry:
-                    queue.offer(repo, revision, is_head=True)
+                    queue.offer(repo, revision, head_at=asked_at)
         queue.requeue_outages()
         announced = _announce_unanswered(queue)
     if problems:
@@ -61,15 +63,15 @@ def poll(entry: Watch, hub: HubSettings) -> dict[str, str]:
 
 
 def _announce_unanswered(queue: CommitQueue) -> list[str]:
-    announced = []
-    for commit in queue.queued():
+    announced, queued = [], queue.queued()
+    runs = _submit_runs_since(min((c.announced_at for c in queued if c.announced_at), default=now()))
+    for commit in queued:
         if commit.announced_at:
-            age, answers = now() - commit.announced_at, _answers(commit)
-            if any(run.state and run.state.is_cancelled() for run in answers):
+            answers = [run.state for run in runs if run.state and _is_answer(run, commit)]
+            if any(state.is_cancelled() for state in answers):
                 queue.skip(commit, "Its run was cancelled.")
                 continue
-            is_waiting = any(run.state and not run.state.is_final() for run in answers)
-            if age < (_LONGEST_WAIT if is_waiting else timedelta() if answers else _EVENT_DELAY):
+            if not _is_overdue(answers, now() - commit.announced_at):
                 continue
         announce(queue, commit)
         logger.info("Announced %s at %s", commit.repo, commit.revision[:7])
@@ -77,15 +79,32 @@ def _announce_unanswered(queue: CommitQueue) -> list[str]:
     return announced
 
 
-def _answers(commit: Commit) -> list[FlowRun]:
-    """The submit runs that the commit's last announcement started."""
-    assert commit.announced_at
-    since = filters.FlowRunFilterExpectedStartTime(after_=commit.announced_at - _EVENT_DELAY)
-    with get_client(sync_client=True) as client:
-        runs = client.read_flow_runs(
-            flow_filter=filters.FlowFilter(name=filters.FlowFilterName(any_=["submit"])),
-            flow_run_filter=filters.FlowRunFilter(expected_start_time=since),
-            sort=FlowRunSort.EXPECTED_START_TIME_ASC,
-        )
+def _is_overdue(answers: list[State[Any]], age: timedelta) -> bool:
+    if not answers:
+        return age > _EVENT_DELAY
+    return all(
+        state.is_final() or (not state.is_scheduled() and now() - state.timestamp > _LONGEST_WAIT)
+        for state in answers
+    )
+
+
+def _is_answer(run: FlowRun, commit: Commit) -> bool:
+    """Whether the commit's last announcement started this run."""
+    assert commit.announced_at and run.created
     wanted = {"model_repo": commit.repo, "revision": commit.revision, "announced": True}
-    return [run for run in runs if all(run.parameters.get(key) == value for key, value in wanted.items())]
+    is_for_it = all(run.parameters.get(key) == value for key, value in wanted.items())
+    return is_for_it and run.created > commit.announced_at - _EVENT_DELAY
+
+
+def _submit_runs_since(since: datetime) -> list[FlowRun]:
+    recent = filters.FlowRunFilterExpectedStartTime(after_=since - _EVENT_DELAY)
+    runs: list[FlowRun] = []
+    with get_client(sync_client=True) as client:
+        while page := client.read_flow_runs(
+            flow_filter=filters.FlowFilter(name=filters.FlowFilterName(any_=["submit"])),
+            flow_run_filter=filters.FlowRunFilter(expected_start_time=recent),
+            sort=FlowRunSort.EXPECTED_START_TIME_ASC,
+            offset=len(runs),
+        ):
+            runs += page
+    return runs

@@ -2,7 +2,8 @@
 
 import difflib
 from collections.abc import Collection, Iterable
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -25,7 +26,7 @@ class Typed(Value):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
+    def _read_as_typed(cls, data: Any) -> Any:
         if not isinstance(data, dict) or cls.model_config["extra"] != "forbid":
             return data
         folded: dict[str, Any] = {}
@@ -36,7 +37,10 @@ class Typed(Value):
             if name in folded:
                 raise ValueError(f"the key {name!r} is given twice. Keep one.")
             folded[name] = value
-        return folded
+        read = {
+            name: _as_meant(name, value, cls.model_fields[name].annotation) for name, value in folded.items()
+        }
+        return {name: value for name, value in read.items() if value is not None or _may_be_none(cls, name)}
 
     @classmethod
     def _hint(cls, name: str) -> str:
@@ -45,6 +49,23 @@ class Typed(Value):
             if name in getattr(field.annotation, "model_fields", ()):
                 return f"Did you mean '{section}.{name}'?"
         return suggestion(name, cls.model_fields)
+
+
+def _as_meant(name: str, value: Any, annotation: Any) -> Any:
+    """A choice is the same in any letter case, and one value is a list of one. `true` is no number."""
+    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    origins = {get_origin(kind) for kind in kinds}
+    if isinstance(value, bool) and bool not in kinds and {int, float}.intersection(kinds):
+        raise ValueError(f"{name} should be a number, not {str(value).lower()}.")
+    if isinstance(value, str) and Literal in origins and str not in kinds:
+        choices = {str(choice).lower(): choice for kind in kinds for choice in get_args(kind)}
+        return choices.get(value.strip().lower(), value)
+    return [value] if tuple in origins and isinstance(value, str | int | float) else value
+
+
+def _may_be_none(model: type[BaseModel], name: str) -> bool:
+    """If not, a key that is left empty takes its default."""
+    return NoneType in get_args(model.model_fields[name].annotation)
 
 
 def folded_key(key: object) -> str:

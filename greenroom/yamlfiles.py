@@ -43,6 +43,14 @@ class _Loader(yaml.SafeLoader):
         # JSON writes a character such as an emoji as two escapes, which PyYAML leaves apart.
         return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
 
+    def construct_decimal(self, node: yaml.ScalarNode) -> float | str:
+        """`1.10` and `1e-5` may be a tag and a folder. They stay text, which a numeric key reads as well."""
+        number = self.construct_yaml_float(node)
+        return number if repr(number) == node.value else str(node.value)
+
+
+_Loader.add_constructor(_TAG + "float", _Loader.construct_decimal)
+
 
 def load_yaml(text: str, what: str) -> Any:
     try:
@@ -51,6 +59,8 @@ def load_yaml(text: str, what: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces." if "'\\t'" in str(error.problem) else "Check the quotes and indentation."
+        if "\N{NO-BREAK SPACE}" in text:
+            hint = "The file has no-break spaces, as from a web page. Replace them with plain ones."
         hint = f" {hint}" if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError) else ""
         raise BadInputError(f"{what}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:

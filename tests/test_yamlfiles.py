@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 from greenroom.errors import BadInputError
+from greenroom.submission.submission import Submission
 from greenroom.yamlfiles import load_yaml, read_mapping
 
 CLEAN = "model_repo: org/name\ndisplay_name: Café\ngates:\n  max_damage_kl: 0.001\n"
@@ -17,7 +18,7 @@ READ = {"model_repo": "org/name", "display_name": "Café", "gates": {"max_damage
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n\r\n").encode(),
-        CLEAN.replace("0.001", "1e-3").replace("model_repo", "Model-Repo").encode(),
+        CLEAN.replace("model_repo", "Model-Repo").encode(),
         json.dumps(READ, indent="\t").encode(),
     ],
 )
@@ -81,3 +82,14 @@ def test_any_text_is_read_or_refused_and_never_crashes():
             load_yaml("".join(rng.choices(pieces, k=rng.randint(1, 10))), "f")
             read += 1
     assert 100 < read < 2900
+
+
+def test_a_decimal_keeps_its_spelling_where_it_is_text_and_is_a_number_elsewhere():
+    text = "model_repo: a/b\nrevision: 1.10\nsubfolder: 1e-5\ngates: {max_damage_kl: 1e-3}"
+    read = Submission.from_typed(load_yaml(text, "The file"))
+    assert (read.revision, read.subfolder, read.gates.max_damage_kl) == ("1.10", "1e-5", 0.001)
+
+
+def test_a_no_break_space_is_named():
+    with pytest.raises(BadInputError, match="no-break spaces"):
+        load_yaml("model_repo:\N{NO-BREAK SPACE}a/b\nprofile: s0", "The file")

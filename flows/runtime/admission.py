@@ -15,6 +15,9 @@ from greenroom.triggers.watches import list_watches, watch_for
 
 def admit_commit(announced: Submission, settings: Settings, slot: Slot) -> Record | str:
     """The commit stays queued while this waits for a slot, so a newer one can still supersede it."""
+    # A run that is retried in Prefect keeps its id, and with it the submission that it had claimed.
+    if claimed := open_registry().of_flow_run(str(flow_runs.current().id)):
+        return claimed
     if isinstance(refusal := _still_queued(announced), str):
         return refusal
     slot.take_for_new_service(open_registry())

@@ -25,18 +25,23 @@ def on_duty(submission_id: str, duty: Duty) -> Iterator[Record]:
             flow_runs.label(record, submission_id if duty == "submit" else f"{submission_id} {duty}")
             yield record
         except BaseException as error:
-            runs.abort(
-                registry, submission_id, duty, _cause(error), may_pass=isinstance(error, TransientError)
-            )
+            cause, may_pass = _cause(error)
+            runs.abort(registry, submission_id, duty, cause, may_pass=may_pass)
             raise
         finally:
             if runs.end(registry, submission_id, duty):
                 stages.verdict(submission_id)
 
 
-def _cause(error: BaseException) -> str:
-    if isinstance(error, KeyboardInterrupt):
-        return "The run was interrupted (Ctrl-C)."
-    if isinstance(error, TerminationSignal):
-        return "The run was cancelled (SIGTERM)."
-    return describe(error)
+def _cause(error: BaseException) -> tuple[str, bool]:
+    """In words, and whether another try may succeed."""
+    if not isinstance(error, KeyboardInterrupt | TerminationSignal):
+        return describe(error), isinstance(error, TransientError)
+    if flow_runs.is_cancelled():
+        return "The run was cancelled.", False
+    if flow_runs.has_worker():
+        return "The run was stopped with its worker.", True
+    return (
+        f"The run was interrupted ({'Ctrl-C' if isinstance(error, KeyboardInterrupt) else 'SIGTERM'}).",
+        False,
+    )

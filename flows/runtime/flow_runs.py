@@ -1,10 +1,12 @@
 """Asking Prefect about flow runs, and telling it what it cannot know by itself."""
 
 import getpass
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 from uuid import UUID
 
+import httpx
 from prefect import Flow, Task
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas import filters
@@ -30,6 +32,14 @@ def current() -> FlowRun:
 def has_worker() -> bool:
     """Whether a worker runs this flow, and so would run others that it schedules."""
     return current().deployment_id is not None
+
+
+def is_cancelled() -> bool:
+    """Whether someone asked Prefect to cancel this run. The signal alone does not tell."""
+    with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
+        state = client.read_flow_run(current().id).state
+        return bool(state and (state.is_cancelling() or state.is_cancelled()))
+    return False
 
 
 def actor() -> str:

@@ -9,10 +9,11 @@ from prefect.client.orchestration import get_client
 from prefect.concurrency.sync import concurrency
 from prefect.exceptions import ObjectAlreadyExists
 
+from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.flows.runtime.upkeep import reconcile
 from greenroom.lifecycle.capacity import must_wait_for_room
-from greenroom.registry.platform import is_paused
+from greenroom.registry.platform import is_paused, last_seen
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 
@@ -25,10 +26,13 @@ _SECONDS_BETWEEN_LOOKS = 5
 
 
 class Slot:
-    """Taken when asked for, and given back at the latest when its `with` block ends."""
+    """Taken when asked for, and given back at the latest when its `with` block ends.
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    The limits are the platform's of today, whatever settings a submission started with.
+    """
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._settings = last_seen(open_registry()).settings
         self._held: ExitStack | None = None
 
     def __enter__(self) -> Self:

@@ -8,7 +8,7 @@ import click
 
 from greenroom import clients
 from greenroom.cli.console import print_text
-from greenroom.errors import GreenroomError
+from greenroom.errors import BadInputError, GreenroomError
 
 # Summaries stand here so that `--help` imports none of the verbs.
 _VERBS = {
@@ -72,10 +72,17 @@ def _open_blocks(context: click.Context) -> None:
     context.with_resource(importlib.import_module("greenroom.cli.hosting.blocks").readable_blocks())
 
 
+def _refuse_undecodable(arguments: list[str]) -> None:
+    for argument in arguments:
+        if not os.path.exists(argument) and argument.encode(errors="replace").decode() != argument:  # noqa: PTH110
+            raise BadInputError(f"The argument {argument!a} is not valid text. Set your terminal to UTF-8.")
+
+
 def main() -> None:
     # We show progress ourselves.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
+        _refuse_undecodable(sys.argv[1:])
         status = greenroom(prog_name="greenroom", standalone_mode=False)
     except click.ClickException as error:
         error.show()

@@ -1,9 +1,11 @@
 """Putting right what killed runs left. It is safe at any time: a live run's things are never touched."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from greenroom.errors import GreenroomError
 from greenroom.lifecycle import runs
 from greenroom.lifecycle.transitions import note_lost_service
 from greenroom.lifecycle.verdict import write_verdict
@@ -31,13 +33,29 @@ class Reaped:
 
 
 def reap(registry: Registry, settings: Settings, obituary: Obituary) -> Reaped:
-    reaped = Reaped()
-    for record in registry.busy():
-        close_dead_runs(registry, record, obituary, reaped)
-    _reconcile_target(registry, settings, reaped)
-    for key in discard_unfinished(open_store(settings)):
-        reaped.note(f"Deleted the unfinished {key} from the store")
+    reaped, busy = Reaped(), registry.busy()
+    for record in busy:
+        with _going_on(record.submission_id):
+            close_dead_runs(registry, record, obituary, reaped)
+    # A submission stays on the target and in the store that it began with, whatever the blocks say now.
+    in_use = [settings, *(record.settings for record in (*busy, *registry.records("deployed")))]
+    for each in {each.target.model_dump_json(): each for each in in_use}.values():
+        with _going_on(f"the {each.target.type} target"):
+            _reconcile_target(registry, each, reaped)
+    for each in {each.resolved().store: each for each in in_use}.values():
+        with _going_on(f"the {each.store.type} store"):
+            for key in discard_unfinished(open_store(each)):
+                reaped.note(f"Deleted the unfinished {key} from the store")
     return reaped
+
+
+@contextmanager
+def _going_on(subject: str) -> Iterator[None]:
+    """Each new submission reaps first, so one thing that cannot be mended must not stop them all."""
+    try:
+        yield
+    except GreenroomError as error:
+        logger.warning("Could not look after %s: %s", subject, error)
 
 
 def close_dead_runs(
@@ -79,7 +97,9 @@ def _reconcile_target(registry: Registry, settings: Settings, reaped: Reaped) ->
         record = registry.find(owner)
         if presence.has_awaited_job or (record and (record.runs or record.status == "pending")):
             continue
-        if record is None or record.status != "deployed":
+        if record is None and presence.has_service:
+            logger.warning("The service of %s is not in this registry, so it is left running.", owner)
+        elif record is None or record.status != "deployed":
             target.remove(owner)
             reaped.note(f"Removed what {owner} had left on the target")
         elif not presence.has_service and target.survey().get(owner) == presence:

@@ -62,6 +62,6 @@ def _check(submission: Submission, settings: Settings) -> Plan:
         generation=generation,
         formatter=formatter,
         reward_model=reward_model,
-        warnings=tuple(generation.warnings()),
+        warnings=(*generation.warnings(), *(formatter.warnings() if formatter else ())),
     )
     return Plan(recipe=model.recipe, findings=findings)

@@ -9,6 +9,7 @@ from greenroom.schema import Typed, suggestion
 
 PLACEHOLDERS = ("bot_name", "user_name", "memory", "prompt", "message")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_STRAY_BRACES = re.compile(rf"\{{[{{ ]+({'|'.join(PLACEHOLDERS)})[ }}]+")
 
 _PRESETS: dict[str, dict[str, str]] = {
     "plain": {},
@@ -56,6 +57,22 @@ class Formatter(Typed):
             if name not in PLACEHOLDERS:
                 raise ValueError(f"unknown placeholder {{{name}}}. {suggestion(name, PLACEHOLDERS)}")
         return template
+
+    def warnings(self) -> list[str]:
+        """Templates that are legal, but probably not what was meant."""
+        found = []
+        for key, template in self.model_dump(exclude={"truncate_by_message"}).items():
+            if "\\n" in template:
+                found.append(
+                    f'The {key} has a backslash and an n, not a new line. In YAML, write "\\n" in double quotes.'
+                )
+            if stray := _STRAY_BRACES.search(template):
+                found.append(
+                    f"The {key} has {stray[0]}. A placeholder has single braces, with no space in them."
+                )
+            if "{message}" in template and key not in ("bot_template", "user_template"):
+                found.append(f"The {key} has {{message}}, which is empty there.")
+        return found
 
 
 def fill(template: str, **values: str) -> str:

@@ -1,8 +1,8 @@
 """How a service samples its replies."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from greenroom.errors import BadInputError
 from greenroom.schema import Typed
@@ -30,18 +30,6 @@ class GenerationParams(Typed):
     max_output_tokens: int | None = Field(
         None, ge=1, description=f"Longest reply. Empty: {DEFAULT_OUTPUT_TOKENS}, or what the model allows."
     )
-
-    @field_validator("stopping_words", mode="before")
-    @classmethod
-    def _one_word_is_a_list_of_one(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_booleans(cls, value: Any) -> Any:
-        if isinstance(value, bool):
-            raise ValueError(f"should be a number, not {str(value).lower()}.")
-        return value
 
     def fitted_to(self, context: int | None) -> "Generation":
         """Fill in the token limits: a default shrinks to fit `context`, a given value is refused."""

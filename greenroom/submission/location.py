@@ -59,6 +59,8 @@ def _split_url(url: str) -> dict[str, str]:
         raise ValueError("this URL is not a model's. It should read https://huggingface.co/ORG/NAME.")
     found = {"model_repo": repo}
     if len(segments) > 3 and segments[2] in ("tree", "commit", "blob", "resolve"):
+        if segments[3] == "refs":  # As refs/pr/1, which the Hub also takes with its slashes as they are.
+            segments[3:6] = ["/".join(segments[3:6])]
         found["revision"] = segments[3]
         if folders := segments[4:] if segments[2] == "tree" else segments[4:-1]:
             found["subfolder"] = "/".join(folders)

@@ -30,6 +30,7 @@ class Commit(Value):
     state: State = "queued"
     note: str | None = None
     announced_at: datetime | None = None
+    superseded_at: datetime | None = None
     # Of the files that we use, so that a commit which changes none of them can be told.
     fingerprint: str | None = None
     submission_id: str | None = None
@@ -42,24 +43,24 @@ class CommitQueue:
         self._database = registry.database
 
     def offer(
-        self, repo: str, revision: str, *, parent: str | None = None, is_head: bool = False
+        self, repo: str, revision: str, *, parent: str | None = None, head_at: datetime | None = None
     ) -> Commit | None:
         """Queue a commit in place of any other of its repo. None if it was known.
 
         Webhooks can overtake one another. So a commit's `parent` is noted as past, and a commit that the Hub
-        itself gives as the head is queued again if a late webhook had superseded it.
+        itself gave as the head, at the time `head_at`, is queued again if it had been superseded before that.
         """
         with self._database.writing() as connection:
             known = _find(connection, repo, revision)
-            if known and not (is_head and known.state == "superseded"):
+            if known and not (head_at and known.superseded_at and known.superseded_at <= head_at):
                 return None
             past = _select(connection, _same_repo(repo) & (_rows.state == "queued"))
             if parent and parent != revision and not _find(connection, repo, parent):
                 past.append(Commit(repo=repo, revision=parent))
             for older in past:
-                _save(connection, older, state="superseded", note=f"{revision[:7]} came after it")
+                _save(connection, older, **_superseded(f"{revision[:7]} came after it"))
             commit = known or Commit(repo=repo, revision=revision)
-            return _save(connection, commit, state="queued", note=None, announced_at=None)
+            return _save(connection, commit, state="queued", note=None, announced_at=None, superseded_at=None)
 
     def find(self, repo: str, revision: str) -> Commit | None:
         with self._database.reading() as connection:
@@ -69,9 +70,10 @@ class CommitQueue:
         with self._database.reading() as connection:
             return _select(connection, _rows.state == "queued")
 
-    def latest(self) -> list[Commit]:
-        """The commit of each repo that was heard of last."""
-        numbers = sa.select(sa.func.max(_rows.number)).where(_rows.state != "superseded").group_by(_rows.repo)
+    def latest(self, *, but: State = "superseded") -> list[Commit]:
+        """The commit of each repo that was heard of last, leaving out those superseded and those in `but`."""
+        counts = _rows.state.not_in(("superseded", but))
+        numbers = sa.select(sa.func.max(_rows.number)).where(counts).group_by(_rows.repo)
         with self._database.reading() as connection:
             return _select(connection, _rows.number.in_(numbers))
 
@@ -82,14 +84,20 @@ class CommitQueue:
         return next((commit for commit in reversed(submitted) if not self._is_worth_retrying(commit)), None)
 
     def mark_announced(self, commit: Commit) -> None:
-        self._change_if_queued(commit, announced_at=now())
+        self._change_if(commit, "queued", announced_at=now())
 
     def skip(self, commit: Commit, why: str) -> None:
-        self._change_if_queued(commit, state="skipped", note=why)
+        self._change_if(commit, "queued", state="skipped", note=why)
 
     def drop(self, commit: Commit) -> None:
         """Take a commit off the queue. If it is still the head when its repo is next polled, it returns."""
-        self._change_if_queued(commit, state="superseded", note="its watch was removed")
+        self._change_if(commit, "queued", **_superseded("its watch was removed"))
+
+    def reconsider(self, watch: Watch) -> None:
+        """A head that other settings skipped may suit these, so the next poll queues it again."""
+        for commit in self.latest():
+            if watch.covers(commit.repo):
+                self._change_if(commit, "skipped", **_superseded("its watch was changed"))
 
     def claim(
         self, commit: Commit, watch: Watch, settings: Settings, *, fingerprint: str | None, flow_run_id: str
@@ -117,7 +125,7 @@ class CommitQueue:
 
     def requeue_outages(self) -> None:
         """Queue again each repo's latest commit if an outage failed its submission."""
-        for commit in self.latest():
+        for commit in self.latest(but="skipped"):
             is_open = commit.state == "submitted" and commit.attempts < MAX_ATTEMPTS
             if is_open and self._is_worth_retrying(commit):
                 with self._database.writing() as connection:
@@ -128,11 +136,15 @@ class CommitQueue:
         record = self._registry.get(str(commit.submission_id))
         return record.status == "failed" and record.is_worth_retrying
 
-    def _change_if_queued(self, commit: Commit, **fields: Any) -> None:
+    def _change_if(self, commit: Commit, was: State, **fields: Any) -> None:
         with self._database.writing() as connection:
             current = _find(connection, commit.repo, commit.revision)
-            if current and current.state == "queued":
+            if current and current.state == was:
                 _save(connection, current, **fields)
+
+
+def _superseded(why: str) -> dict[str, Any]:
+    return {"state": "superseded", "note": why, "superseded_at": now()}
 
 
 def _same_repo(repo: str) -> sa.ColumnElement[bool]:

@@ -59,6 +59,9 @@ def test_every_verb_has_help(run, verb):
         (["promote", "absent_v1"], "There is no submission"),
         (["rollback"], "There is no champion"),
         (["watch", "add", "org/absent"], "The Hub has no model org/absent"),
+        (["watch", "add", "org", "--set", "reward_model=org/absent"], "The reward model: The Hub has no"),
+        (["watch", "add", "org/name", "--revision", "a1" * 20], "A commit never changes"),
+        (["show", "caf\udce9_v1"], "is not valid text"),
         (["watch", "remove", "org/absent"], "is not watched"),
     ],
 )

@@ -104,6 +104,14 @@ def test_a_run_publishes_artifacts_and_events_and_no_secret(up, first):
     assert [path for path in written if b"hf_sesame" in path.read_bytes()] == []
 
 
+def test_only_prefects_own_pages_may_call_its_api(up):
+    def is_allowed(origin):
+        return "access-control-allow-origin" in up.api.get("/health", headers={"Origin": origin}).headers
+
+    assert (is_allowed(up.addresses["ui_url"]), is_allowed("https://example.com")) == (True, False)
+    assert up.api.get("/health", headers={"Host": "example.com"}).status_code == 400
+
+
 def test_the_run_form_and_a_block_work_in_a_browser(up, first, hub, model_files, tiny_reward_model):
     hub.push("team/form", model_files)
     hub.push(DEFAULT_REWARD_MODEL, files_of(tiny_reward_model))
@@ -185,6 +193,8 @@ def test_a_log_holds_its_own_lines_only(up):
     for record in records:
         messages = [line.message for line in up.registry().log_lines(record.submission_id)]
         assert messages.count("score: started") == messages.count("verdict: started") == 1
+        others = [other.submission_id for other in records if other != record]
+        assert [message for message in messages if any(other in message for other in others)] == []
         assert sum(message.startswith("The service is ready") for message in messages) == 1
 
 
@@ -195,8 +205,13 @@ def test_a_measure_that_fails_last_still_writes_the_verdict(up, first):
     record = up.settled("team-first_v1")
     assert (record.stage("score").error is not None, record.decision.verdict) == (True, "inconclusive")
 
-    up.complete("teardown", submission_id="team-form_v1", why="done with it")
-    assert up.registry().get("team-form_v1").history[-1].why == "done with it"
+
+def test_the_smaller_deployments(up):
+    up.complete("package", model_repo="team/form")
+    for flow, status in (("deactivate", "inactive"), ("teardown", "torndown")):
+        up.complete(flow, submission_id="team-form_v1", why="done with it")
+        change = up.registry().get("team-form_v1").history[-1]
+        assert (change.status, change.why) == (status, "done with it")
 
 
 def stall(up, hub, repo, files, quick_flags):
@@ -246,7 +261,7 @@ def test_a_killed_worker_leaves_nothing_once_reap_has_run(up, hub, other_weights
     assert up.webhook("team/watched", hub.repos["team/watched"].branches["main"]) == "ignored"
 
 
-def test_plain_prefect_deploy_works_and_ctrl_c_stops_all_but_the_services(up):
+def test_plain_prefect_deploy_works_and_ctrl_c_stops_all_but_the_services(up, hub, model_files, quick_flags):
     up.prefect("deploy", "--all")
     flows = {flow["id"]: flow["name"] for flow in up.search("flows")}
     assert {(flows[d["flow_id"]], d["name"]) for d in up.search("deployments")} == {
@@ -255,7 +270,12 @@ def test_plain_prefect_deploy_works_and_ctrl_c_stops_all_but_the_services(up):
     assert len(up.search("automations")) == 1
     assert "already running" in up.run("up", status=2).stderr
 
+    hub.push("team/stopped", model_files)
+    up.run("watch", "add", "team/stopped", *quick_flags)
+    eventually(lambda: (record := up.registry().find("team-stopped_v1")) and record.runs)
     os.killpg(up.up.pid, signal.SIGINT)
     _, stderr = up.up.communicate(timeout=120)
     assert (up.up.returncode, "Traceback" in stderr) == (0, False)
     assert up.processes() == up.processes("greenroom.serving") != []
+    stopped = up.registry().get("team-stopped_v1")
+    assert (stopped.status, stopped.is_worth_retrying) == ("failed", True)

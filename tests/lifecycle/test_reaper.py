@@ -1,9 +1,12 @@
 from datetime import timedelta
+from types import SimpleNamespace
 
+from greenroom.errors import TransientError
 from greenroom.lifecycle.reaper import reap
 from greenroom.processes import Process
 from greenroom.registry.record import Run, now
 from greenroom.settings import Settings
+from greenroom.targets.base import Presence
 from tests.support.records import dead_process, deployed, pending
 
 
@@ -39,3 +42,20 @@ def test_a_killed_measure_or_verdict_still_ends_in_a_verdict(registry):
         reap(registry, Settings(), {}.get)
         record = registry.get(submission_id)
         assert (record.status, record.decision.verdict, record.runs) == ("deployed", "inconclusive", {})
+
+
+def test_an_earlier_target_is_reaped_too_though_the_present_one_is_down(registry, monkeypatch):
+    deployed(registry)
+    ended = registry.update(deployed(registry).submission_id, lambda r: r.moved_to("inactive", by="", why=""))
+    left = dict.fromkeys(
+        ("org-name_v1", ended.submission_id, "of-another-registry_v1"), Presence(True, False)
+    )
+
+    def open_target(settings):
+        if settings.target.slots == 2:
+            raise TransientError("It is down.")
+        return SimpleNamespace(survey=left.copy, remove=left.pop)
+
+    monkeypatch.setattr("greenroom.lifecycle.reaper.open_target", open_target)
+    reap(registry, Settings(target={"slots": 2}), {}.get)
+    assert list(left) == ["org-name_v1", "of-another-registry_v1"]

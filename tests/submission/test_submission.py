@@ -93,3 +93,23 @@ def test_the_reference_systems_formatter_is_kept_as_given(golden):
 
 def test_braces_in_peoples_text_stay_text():
     assert fill("{user_name}: {message}", user_name="{message}", message="{0} {}") == "{message}: {0} {}"
+
+
+def test_a_pull_requests_url_gives_its_ref():
+    read = Submission.from_typed({"model_repo": "https://huggingface.co/a/b/tree/refs/pr/1/best"})
+    assert (read.revision, read.subfolder) == ("refs/pr/1", "best")
+
+
+@pytest.mark.parametrize(
+    ("templates", "warning"),
+    [
+        ({"user_template": "{message}\\n"}, "a backslash and an n"),
+        ({"user_template": "{{message}}"}, "has {{message}}. A placeholder"),
+        ({"user_template": "{ message }"}, "has { message }. A placeholder"),
+        ({"response_template": "{message}"}, "empty there"),
+    ],
+)
+def test_a_doubtful_template_gets_one_warning(templates, warning):
+    [found] = Submission(model_repo="a/b", formatter=templates).formatter.warnings()
+    assert warning in found
+    assert Submission(model_repo="a/b", formatter="chatml").formatter.warnings() == []

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from greenroom.lifecycle import runs
+from greenroom.registry.record import now
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.triggers.queue import MAX_ATTEMPTS, CommitQueue
@@ -29,7 +30,7 @@ def queued(queue):
 def test_one_commit_gives_one_submission_however_often_it_is_announced(queue, registry):
     def announce_and_run(number):
         restarted = CommitQueue(Registry.open())
-        restarted.offer(("org/name", "ORG/NAME")[number % 2], "a", is_head=number % 3 == 0)
+        restarted.offer(("org/name", "ORG/NAME")[number % 2], "a", head_at=None if number % 3 else now())
         return claim(restarted, "a", f"run {number}")
 
     with ThreadPoolExecutor(8) as pool:
@@ -53,8 +54,31 @@ def test_a_late_webhook_does_not_push_the_head_out_for_good(queue):
     queue.offer("org/name", "c", parent="b")
     assert queue.offer("org/name", "b", parent="a") is None
     queue.offer("org/name", "a")
-    queue.offer("org/name", "c", is_head=True)
+    queue.offer("org/name", "c", head_at=now())
     assert queued(queue) == ["c"]
+
+
+def test_a_slow_poll_does_not_push_out_a_commit_that_came_meanwhile(queue):
+    asked_at = now()
+    queue.offer("org/name", "b", parent="a")
+    queue.offer("org/name", "a", head_at=asked_at)
+    assert queued(queue) == ["b"]
+
+
+def test_a_skipped_head_is_queued_again_once_its_watch_has_changed(queue):
+    queue.skip(queue.offer("org/name", "a"), "It needs a subfolder.")
+    assert queue.offer("org/name", "a", head_at=now()) is None
+    queue.reconsider(WATCH)
+    assert queue.offer("org/name", "a", head_at=now()).state == "queued"
+
+
+def test_a_skipped_commit_does_not_end_the_tries_of_the_one_before(queue, registry):
+    queue.offer("org/name", "a")
+    record = claim(queue, "a")
+    queue.skip(queue.offer("org/name", "b"), "It changes only the README.")
+    runs.abort(registry, record.submission_id, "submit", "504", may_pass=True)
+    queue.requeue_outages()
+    assert queued(queue) == ["a"]
 
 
 def test_after_an_outage_it_is_tried_again_under_the_same_id_but_not_for_ever(queue, registry):

@@ -117,7 +117,10 @@ def _start(ui_port: int | None) -> Address:
 
 
 def _server_environment(api_url: str, *, is_full: bool) -> dict[str, str]:
+    origin = api_url.removesuffix("/api")
     defaults = {
+        # By default any web page that the user has open could read blocks and start runs.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{origin},{origin.replace('127.0.0.1', 'localhost')}",
         "PREFECT_SERVER_UI_ENABLED": str(is_full),
         "PREFECT_SERVER_UI_API_URL": api_url,
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",

@@ -9,6 +9,7 @@ import threading
 import time
 
 import uvicorn
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from greenroom.cli.hosting.contention import RetryWhenBusy
 from greenroom.cli.hosting.embedded import is_unused, locked
@@ -34,7 +35,8 @@ def main(descriptor: int) -> None:
     gc.disable()
     from prefect.server.api.server import create_app
 
-    app = RetryWhenBusy(create_app(final=True))
+    # A page can also give its own host name a loopback address, and is then of the same origin.
+    app = TrustedHostMiddleware(RetryWhenBusy(create_app(final=True)), ["127.0.0.1", "localhost"])
     gc.freeze()
     gc.enable()
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3))

@@ -7,7 +7,7 @@ import click
 
 from greenroom.cli import options
 from greenroom.cli.console import json_option, print_json, print_text
-from greenroom.cli.hosting.connection import prefect_api
+from greenroom.cli.hub_token import use_hub_token
 from greenroom.cli.summary import print_summary
 from greenroom.registry.platform import last_seen
 from greenroom.registry.public import public_record
@@ -34,8 +34,7 @@ def command(
     submission = Submission.from_typed(typed, str(file or "The submission"))
     registry = Registry.open(create=False)
     seen = last_seen(registry)
-    if seen.has_hub_token:
-        _fetch_hub_token()
+    use_hub_token(seen)
 
     from greenroom.preflight.check import check_submission
 
@@ -50,11 +49,3 @@ def command(
         print_text(
             f"It can be submitted. Its weights will take about {format_bytes(plan.recipe.estimated_bytes)}."
         )
-
-
-def _fetch_hub_token() -> None:
-    """A secret is never in the registry, so this alone takes Prefect."""
-    with prefect_api():
-        from greenroom.blocks.platform import load_hub
-
-        load_hub()

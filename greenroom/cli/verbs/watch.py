@@ -1,5 +1,6 @@
 """`greenroom watch`: the repos whose new commits are submitted."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import click
 from greenroom.cli import options
 from greenroom.cli.changes import run_soon
 from greenroom.cli.console import json_option, print_json, print_table, print_text, program
+from greenroom.cli.hub_token import use_hub_token
 from greenroom.errors import BadInputError, TransientError
 from greenroom.registry.platform import last_seen
 from greenroom.registry.registry import Registry
@@ -44,7 +46,9 @@ def add(
     typed = options.overridden(options.model_or_file(repo, file), revision, profile, assignments)
     watch = Watch.from_typed(typed, keep)
     _check(watch)
-    save_watch(Registry.open(), watch)
+    registry = Registry.open()
+    save_watch(registry, watch)
+    CommitQueue(registry).reconsider(watch)
     is_polling = run_soon("watch")
     if as_json:
         print_json(_public(watch, []))
@@ -60,18 +64,18 @@ def list_(as_json: bool) -> None:
     """List the watches, with what became of each repo's latest commit."""
     registry = Registry.open(create=False)
     latest = CommitQueue(registry).latest()
-    found = [
-        (watch, [commit for commit in latest if watch.covers(commit.repo)])
-        for watch in list_watches(registry)
-    ]
+    watches = list_watches(registry)
+    found = [(watch, [commit for commit in latest if watch.covers(commit.repo)]) for watch in watches]
+    unwatched = [commit for commit in latest if not any(watch.covers(commit.repo) for watch in watches)]
     if as_json:
         print_json([_public(watch, commits) for watch, commits in found])
-    elif found:
+    elif found or unwatched:
         rows = [
             (watch.name, watch.branch, watch.template.profile, str(watch.keep), outcome)
             for watch, commits in found
             for outcome in [*map(_outcome, commits)] or ["-"]
         ]
+        rows += [("(none)", "-", "-", "-", _outcome(commit)) for commit in unwatched]
         print_table(("WATCH", "BRANCH", "PROFILE", "KEEP", "LATEST COMMIT"), rows)
     else:
         print_text(f"Nothing is watched. Start with: {program()} watch add ORG/NAME")
@@ -91,11 +95,12 @@ def remove(repo: str, as_json: bool) -> None:
     if as_json:
         print_json({"removed": watch.name})
     else:
-        print_text(f"No longer watching {watch.name}.")
+        print_text(f"No longer watching {watch.name}. If a webhook on the Hub covers it, remove that too.")
 
 
 def _check(watch: Watch) -> None:
-    """A mistyped repo is refused now, rather than at every poll."""
+    """A mistyped repo, branch or reward model is refused now, rather than at every commit."""
+    from greenroom.preflight.classifiers import classifier_problems
     from greenroom.triggers.polling import heads
 
     seen = last_seen(Registry.open(create=False))
@@ -103,13 +108,21 @@ def _check(watch: Watch) -> None:
         raise BadInputError(
             f"{watch.author} is our own mirror (hub.mirror_namespace), which never triggers a run."
         )
+    if re.fullmatch("[0-9a-f]{40}", watch.branch):
+        raise BadInputError("A commit never changes, so it cannot be watched. Give --revision a branch.")
+    use_hub_token(seen)
+    problems = []
     try:
-        if not seen.has_hub_token and not heads(watch, seen.settings.hub):
+        if watch.template.reward_model:
+            problems = classifier_problems(watch.template.reward_model, "reward model")
+        if not problems and not heads(watch, seen.settings.hub):
             print_text(f"warning: no repo matches {watch.name} yet.", err=True)
     except (TransientError, BadInputError) as error:
         if isinstance(error, BadInputError) and not watch.is_pattern:
             raise
         print_text(f"warning: {error}", err=True)
+    if problems:
+        raise BadInputError(problems[0])
 
 
 def _outcome(commit: Commit) -> str:

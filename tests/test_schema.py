@@ -1,0 +1,18 @@
+import pytest
+
+from greenroom.errors import BadInputError
+from greenroom.schema import parse
+from greenroom.settings import Settings
+
+
+def test_settings_read_as_they_were_meant():
+    typed = {"store": {"type": " FOLDER"}, "hub": {"internal_authors": "org"}, "target": {"slots": None}}
+    assert parse(Settings, typed, "The file") == Settings(hub={"internal_authors": ["org"]})
+
+
+@pytest.mark.parametrize(
+    "typed", [{"target": {"slots": True}}, {"evaluation": {"gates": {"max_damage_kl": False}}}]
+)
+def test_true_and_false_are_not_numbers(typed):
+    with pytest.raises(BadInputError, match="should be a number"):
+        parse(Settings, typed, "The file")
