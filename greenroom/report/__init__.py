@@ -1,0 +1,1 @@
+"""A submission as one self-contained HTML page."""

@@ -1,0 +1,119 @@
+"""Small SVG charts. They carry no style or script, so they pass a strict content security policy.
+
+Text and axes take the page's `currentColor`. Every label is escaped.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+_WIDTH, _RIGHT = 640, 616
+_ROW = 30
+_COLOURS = ("#2f7ed8", "#d9730d", "#2a9d6a", "#9b5de5")
+_DASHES = ("none", "7 4", "2 4", "10 3 2 3")
+
+
+class Line(NamedTuple):
+    label: str
+    points: Sequence[tuple[float, float]]
+
+
+class Span(NamedTuple):
+    """A bar from `start` to `end`, or an interval around `point`."""
+
+    label: str
+    start: float
+    end: float
+    point: float | None = None
+
+
+class _Axis:
+    """From a round number to a round number, with about five ticks."""
+
+    def __init__(self, values: Sequence[float], first_pixel: float, last_pixel: float) -> None:
+        low, high = min(values, default=0), max(values, default=1)
+        high = high if high > low else low + 1
+        unit = 10.0 ** math.floor(math.log10((high - low) / 6))
+        step = next(unit * times for times in (1, 2, 5, 10) if unit * times * 6 >= high - low)
+        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        self.ticks = [step * number for number in range(first, last + 1)]
+        self._first_pixel = first_pixel
+        self._pixels_per_unit = (last_pixel - first_pixel) / (self.ticks[-1] - self.ticks[0])
+
+    def __call__(self, value: float) -> float:
+        return self._first_pixel + (value - self.ticks[0]) * self._pixels_per_unit
+
+
+def line_chart(title: str, lines: Sequence[Line], *, x_label: str, y_label: str) -> Markup:
+    """Both axes include zero."""
+    points = [point for line in lines for point in line.points]
+    x = _Axis([0, *(point[0] for point in points)], 56, _RIGHT)
+    y = _Axis([0, *(point[1] for point in points)], 230, 36)
+    parts = [_text(0, 14, y_label, "start"), *_x_ticks(x, 36, 230), _text(336, 268, x_label)]
+    for tick in y.ticks:
+        parts += [_rule(56, y(tick), _RIGHT, y(tick)), _text(48, y(tick) + 4, f"{tick:g}", "end")]
+    for number, line in enumerate(lines):
+        colour = _COLOURS[number % len(_COLOURS)]
+        pen = {"stroke": colour, "stroke_width": 2, "stroke_dasharray": _DASHES[number % len(_DASHES)]}
+        path = " ".join(f"{x(across):.1f},{y(up):.1f}" for across, up in line.points)
+        key = _RIGHT - 110 * (len(lines) - number)
+        parts += [
+            _tag("polyline", points=path, fill="none", **pen),
+            *(_tag("circle", cx=x(across), cy=y(up), r=3, fill=colour) for across, up in line.points),
+            _tag("line", x1=key, y1=10, x2=key + 24, y2=10, **pen),
+            _text(key + 30, 14, line.label, "start"),
+        ]
+    return _svg(title, 276, parts)
+
+
+def span_chart(
+    title: str, spans: Sequence[Span], *, include: Sequence[float] = (), mark: tuple[str, float] | None = None
+) -> Markup:
+    """A row for each span. The axis covers `include` too, and `mark` is a labelled line across all rows."""
+    values = [*include, *(mark[1:] if mark else ()), *(end for span in spans for end in span[1:3])]
+    left = min(300, 20 + 7 * max((len(span.label) for span in spans), default=0))
+    x, bottom = _Axis(values, left, _RIGHT), 20 + _ROW * len(spans)
+    parts = _x_ticks(x, 20, bottom)
+    for number, span in enumerate(spans):
+        middle, half = 20 + _ROW * (number + 0.5), 8 if span.point is None else 2
+        width = max(1.0, x(span.end) - x(span.start))
+        parts += [
+            _text(left - 10, middle + 4, span.label, "end"),
+            _tag("rect", x=x(span.start), y=middle - half, width=width, height=2 * half, fill=_COLOURS[0]),
+        ]
+        if span.point is not None:
+            parts.append(_tag("circle", cx=x(span.point), cy=middle, r=6, fill=_COLOURS[0]))
+    if mark:
+        at = x(mark[1])
+        pen = {"stroke": _COLOURS[1], "stroke_width": 2, "stroke_dasharray": "4 3"}
+        parts += [_tag("line", x1=at, y1=18, x2=at, y2=bottom, **pen), _text(at, 12, mark[0])]
+    return _svg(title, bottom + 24, parts)
+
+
+def _x_ticks(x: _Axis, top: float, bottom: float) -> list[Markup]:
+    return [_rule(x(tick), top, x(tick), bottom) + _text(x(tick), bottom + 17, f"{tick:g}") for tick in x.ticks]
+
+
+def _rule(x1: float, y1: float, x2: float, y2: float) -> Markup:
+    return _tag("line", x1=x1, y1=y1, x2=x2, y2=y2, stroke="currentColor", opacity=0.2)
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle") -> Markup:
+    return _tag("text", text, x=x, y=y, text_anchor=anchor, fill="currentColor")
+
+
+def _svg(title: str, height: int, parts: list[Markup]) -> Markup:
+    content = _tag("title", title) + Markup().join(parts)
+    return _tag("svg", content, viewBox=f"0 0 {_WIDTH} {height}", role="img", font_size=12, class_="chart")
+
+
+def _tag(name: str, content: str = "", **attributes: str | float) -> Markup:
+    pairs = Markup().join(
+        Markup(' {}="{}"').format(
+            key.rstrip("_").replace("_", "-"), round(value, 1) if isinstance(value, float) else value
+        )
+        for key, value in attributes.items()
+    )
+    return Markup("<{0}{1}>{2}</{0}>").format(name, pairs, content)
