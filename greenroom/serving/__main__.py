@@ -8,10 +8,10 @@ from pathlib import Path
 
 import click
 
-from greenroom.errors import BadInputError, GreenroomError, describe
+from greenroom.errors import BadInputError, GreenroomError, TransientError, describe
 from greenroom.schema import parse
 from greenroom.serving.server import bind, serve
-from greenroom.serving.spec import ServiceSpec
+from greenroom.serving.spec import OUTAGE_EXIT_STATUS, ServiceSpec
 
 
 @click.command()
@@ -19,19 +19,23 @@ from greenroom.serving.spec import ServiceSpec
 @click.option("--fd", type=click.IntRange(0), help="A TCP socket that is bound and not yet listening.")
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535))
-def main(spec_file: Path, fd: int | None, host: str, port: int | None) -> None:
+@click.option("--no-key", is_flag=True, help="Ask for no key on any address: the network guards the port.")
+def main(spec_file: Path, fd: int | None, host: str, port: int | None, no_key: bool) -> None:
     """Run the service that SPEC_FILE describes. It listens once its models are loaded."""
     if (fd is None) == (port is None):
         raise click.UsageError("Give either --fd or --port.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("greenroom").setLevel(logging.INFO)
     try:
-        serve(_read(spec_file), bind(host, port or 0) if fd is None else socket.socket(fileno=fd))
+        listener = bind(host, port or 0) if fd is None else socket.socket(fileno=fd)
+        serve(_read(spec_file), listener, is_network_guarded=no_key)
     except Exception as error:
-        if not isinstance(error, BadInputError):
+        if not isinstance(error, BadInputError | TransientError):
             logging.exception("The service failed.")
         # Targets show the last line of the log, so the whole cause goes on one.
         click.echo(f"error: {' '.join(describe(error).split())}", err=True)
+        if isinstance(error, TransientError):
+            sys.exit(OUTAGE_EXIT_STATUS)
         sys.exit(error.exit_status if isinstance(error, GreenroomError) else 1)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from greenroom.errors import BadInputError, describe
+from greenroom.errors import BadInputError, TransientError, describe
+from greenroom.hub.failures import explaining_hub_errors
 from greenroom.serving.layout import lay_out_for_inference
-
-_LAST_TOKENS = 256
+from greenroom.serving.reward import LAST_TOKENS
 
 
 class Classifier:
@@ -22,9 +22,9 @@ class Classifier:
         self._tokenizer, self._model = _load(name, device)
         self._compute = compute
         self._max_tokens = min(
-            _LAST_TOKENS,
+            LAST_TOKENS,
             self._tokenizer.model_max_length,
-            getattr(self._model.config, "max_position_embeddings", None) or _LAST_TOKENS,
+            getattr(self._model.config, "max_position_embeddings", None) or LAST_TOKENS,
         )
 
     async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
@@ -56,6 +56,7 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
         except (OSError, ValueError):
             tokenizer, model, missing = _fetch(name, device, local_files_only=False)
     except Exception as error:
+        _raise_any_outage(name, error)
         raise BadInputError(
             f"Cannot load the reward model {name!r} ({describe(error).splitlines()[0]}). "
             "Name a sequence classifier on the Hub, or its folder."
@@ -71,6 +72,20 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
     model.config.pad_token_id = tokenizer.pad_token_id
     lay_out_for_inference(model.to(device))
     return tokenizer, model
+
+
+def _raise_any_outage(name: str, error: BaseException | None) -> None:
+    """transformers turns the Hub's errors into OSError, so the truth is among the causes."""
+    while error is not None:
+        try:
+            with explaining_hub_errors(f"the reward model {name}"):
+                raise error
+        except TransientError:
+            raise
+        except BadInputError:
+            return
+        except Exception:
+            error = error.__cause__
 
 
 def _fetch(name: str, device: torch.device, *, local_files_only: bool) -> tuple[Any, Any, set[str]]:

@@ -27,6 +27,8 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     seed: int | None = None
+    # Requests share cached prefixes only if they have the same salt.
+    cache_salt: str | None = None
 
 
 @dataclass(frozen=True)

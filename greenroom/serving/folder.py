@@ -10,7 +10,7 @@ from greenroom.errors import BadInputError
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
-def find_folder(location: str) -> Path:
+def find_folder(location: str, *, with_weights: bool = True) -> Path:
     """The model folder at a path or a file:// URI."""
     if location.startswith("file://"):
         location = url2pathname(urlsplit(location).path)
@@ -19,7 +19,7 @@ def find_folder(location: str) -> Path:
         raise BadInputError(f"There is no folder {location}. Give a model's folder, or its file:// URI.")
     if not (folder / "config.json").is_file():
         raise BadInputError(f"{folder} has no config.json. Give the folder that holds the model's files.")
-    if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
+    if with_weights and not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise BadInputError(f"{folder} has no weights. Give a folder with *.safetensors files.")
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise BadInputError(f"{folder} has no tokenizer. Copy the model's tokenizer.json into it.")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import transformers
@@ -11,18 +12,19 @@ import transformers
 from greenroom.conversations.conversation import Conversation
 from greenroom.devices import choose_device
 from greenroom.errors import GreenroomError, describe
-from greenroom.serving.classifier import Classifier
-from greenroom.serving.embedded.engine import EmbeddedEngine, Limits
-from greenroom.serving.embedded.model import load_model, read_vocabulary
-from greenroom.serving.embedded.packed import choose_runner
 from greenroom.serving.engine import Engine, Sampling, collect
 from greenroom.serving.folder import find_folder, read_context
 from greenroom.serving.prompt import PromptBuilder
+from greenroom.serving.remote.engine import RemoteEngine
+from greenroom.serving.remote.reward import RemoteReward
 from greenroom.serving.reward import RewardModel
 from greenroom.serving.service import Service
 from greenroom.serving.spec import ServiceSpec
+from greenroom.submission.location import is_reward_url
 
 logger = logging.getLogger(__name__)
+
+Tokenizer = transformers.PreTrainedTokenizerBase
 
 
 def load_service(spec: ServiceSpec) -> Service:
@@ -31,31 +33,55 @@ def load_service(spec: ServiceSpec) -> Service:
     # Both models compute on one thread: two would each start a team of workers on the same cores.
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
     try:
-        prompts, engine, reward = _load_parts(spec, device, compute)
+        folder = find_folder(spec.model_path, with_weights=not spec.engine_url)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        prompts = PromptBuilder(tokenizer, spec.formatter, spec.generation.max_input_tokens)
+        reward = _load_reward(spec, device, compute)
+        if spec.engine_url:
+            engine = _await_engine(spec.engine_url, spec.model_name, tokenizer)
+        else:
+            engine = _load_engine(spec, folder, tokenizer, device, compute)
         asyncio.run(_try_out(prompts, engine, reward))
     except GreenroomError:
         raise
     except Exception as error:
         raise GreenroomError(f"Cannot load the model in {spec.model_path}: {describe(error)}") from error
-    gpu_counts = {torch.cuda.get_device_name(device): 1} if device.type == "cuda" else {}
+    holds_gpu = device.type == "cuda" and not spec.engine_url
+    gpu_counts = {torch.cuda.get_device_name(device): 1} if holds_gpu else {}
     return Service.assemble(spec, prompts, engine, reward, gpu_counts)
 
 
-def _load_parts(
-    spec: ServiceSpec, device: torch.device, compute: Executor
-) -> tuple[PromptBuilder, Engine, RewardModel | None]:
-    folder, generation = find_folder(spec.model_path), spec.generation
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    prompts = PromptBuilder(tokenizer, spec.formatter, generation.max_input_tokens)
-    choosing = generation.best_of > 1 and generation.temperature > 0
-    reward = Classifier(spec.reward_model, device, compute) if choosing else None
-    model = load_model(folder, device)
+def _load_reward(spec: ServiceSpec, device: torch.device, compute: Executor) -> RewardModel | None:
+    if spec.generation.best_of == 1 or spec.generation.temperature == 0:
+        return None
+    if is_reward_url(spec.reward_model):
+        return RemoteReward(spec.reward_model)
+    from greenroom.serving.classifier import Classifier
+
+    return Classifier(spec.reward_model, device, compute)
+
+
+def _await_engine(url: str, model: str, tokenizer: Tokenizer) -> Engine:
+    special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+    engine = RemoteEngine(url, model, special)
+    asyncio.run(engine.wait_until_ready())
+    return engine
+
+
+def _load_engine(
+    spec: ServiceSpec, folder: Path, tokenizer: Tokenizer, device: torch.device, compute: Executor
+) -> Engine:
+    # Model code takes seconds to import, which a front before another engine is spared.
+    from greenroom.serving.embedded.engine import EmbeddedEngine, Limits
+    from greenroom.serving.embedded.model import load_model, read_vocabulary
+    from greenroom.serving.embedded.packed import choose_runner
+
+    model, generation = load_model(folder, device), spec.generation
     logger.info("Loaded %s on %s, in %s.", folder, device, str(model.dtype).removeprefix("torch."))
     limits = Limits(read_context(folder))
     one_chat = generation.max_input_tokens + generation.best_of * generation.max_output_tokens
     limits = replace(limits, cache_tokens=max(limits.cache_tokens, one_chat))
-    engine = EmbeddedEngine(choose_runner(model), read_vocabulary(folder, model, tokenizer), limits, compute)
-    return prompts, engine, reward
+    return EmbeddedEngine(choose_runner(model), read_vocabulary(folder, model, tokenizer), limits, compute)
 
 
 async def _try_out(prompts: PromptBuilder, engine: Engine, reward: RewardModel | None) -> None:

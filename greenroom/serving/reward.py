@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+# A reward model reads this much of the end of conversation and candidate.
+LAST_TOKENS = 256
+
 
 class RewardModel(Protocol):
     async def score(self, context: str, candidates: Sequence[str]) -> list[float]:

@@ -35,10 +35,10 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(spec: ServiceSpec, listener: socket.socket) -> None:
+def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: bool = False) -> None:
     host, port = listener.getsockname()[:2]
-    api_key = required_key(host)
-    find_folder(spec.model_path)
+    api_key = None if is_network_guarded else required_key(host)
+    find_folder(spec.model_path, with_weights=not spec.engine_url)
     # uvicorn drains first, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 

@@ -15,6 +15,7 @@ class Service:
     spec: ServiceSpec
     prompts: PromptBuilder
     engine: Engine
+    reward: RewardModel | None
     front: ChatFront
     metrics: Metrics
     # How many GPUs of each name it holds.
@@ -31,6 +32,5 @@ class Service:
     ) -> "Service":
         metrics = Metrics()
         engine = MeteredEngine(engine, metrics)
-        return cls(
-            spec, prompts, engine, ChatFront(prompts, engine, reward, spec.generation), metrics, gpu_counts
-        )
+        front = ChatFront(prompts, engine, reward, spec.generation)
+        return cls(spec, prompts, engine, reward, front, metrics, gpu_counts)

@@ -9,6 +9,8 @@ from greenroom.submission.formatter import Formatter
 from greenroom.submission.generation import Generation
 
 DEFAULT_REWARD_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+# How a service ends when an outage kept it from starting: EX_TEMPFAIL.
+OUTAGE_EXIT_STATUS = 75
 
 
 class ServiceSpec(Value):
@@ -18,10 +20,12 @@ class ServiceSpec(Value):
     aliases: tuple[str, ...] = ()
     # A folder that transformers loads.
     model_path: str
+    # A server that speaks OpenAI completions, and has the same model. None: the embedded engine.
+    engine_url: str | None = None
     generation: Generation
     # None: the model's own chat template, or the plain preset if it has none.
     formatter: Formatter | None = None
-    # A Hub id or a folder.
+    # A Hub id, a folder, or the URL of a /classify route.
     reward_model: str = DEFAULT_REWARD_MODEL
     device: str = "auto"
     # Requests held at once, running or waiting. One more is answered 429.

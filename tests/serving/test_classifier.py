@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from greenroom.errors import BadInputError
+from greenroom.errors import BadInputError, TransientError
 from greenroom.serving.classifier import Classifier
 from tests.support.tiny_models import make_classifier, make_tokenizer
 
@@ -47,3 +47,11 @@ def test_a_model_without_a_trained_head_is_refused(tiny_model):
 def test_a_missing_folder_is_refused(tmp_path):
     with pytest.raises(BadInputError, match="Cannot load the reward model"):
         scorer(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(("status", "kind"), [(503, TransientError), (None, BadInputError)])
+def test_an_outage_of_the_hub_is_transient_and_a_model_that_it_lacks_is_not(hub, monkeypatch, status, kind):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The Hub's client has retries of its own.
+    hub.fail("org/absent-reward", status, times=float("inf"))
+    with pytest.raises(kind, match="org/absent-reward"):
+        scorer("org/absent-reward")

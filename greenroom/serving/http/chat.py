@@ -1,16 +1,16 @@
-"""`/chat`, and KServe's V1 protocol."""
+"""`/chat`, `/reward`, and KServe's V1 protocol."""
 
 import asyncio
 from dataclasses import replace
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, HTTPException, Request
 from pydantic import Field
 
 from greenroom.conversations.conversation import Conversation, Message
 from greenroom.schema import Value
 from greenroom.serving.engine import collect
 from greenroom.serving.front import Turn
-from greenroom.serving.http.reading import MAX_PROMPTS, check_model, read_body
+from greenroom.serving.http.reading import MAX_PROMPTS, CacheSalt, check_model, read_body
 from greenroom.serving.service import Service
 
 
@@ -18,17 +18,23 @@ class _ChatBody(Conversation):
     # Needed here, so that a body meant for another route is refused and not taken for an empty chat.
     chat_history: tuple[Message, ...] = Field(fail_fast=True)
     seed: int | None = None
+    cache_salt: CacheSalt | None = None
 
 
 class _PredictBody(Value):
     instances: list[str] = Field(max_length=MAX_PROMPTS)
 
 
+class _RewardBody(Value):
+    context: str
+    candidates: list[str] = Field(min_length=1, max_length=128)
+
+
 def chat_routes(service: Service) -> APIRouter:
     router, front, spec = APIRouter(), service.front, service.spec
 
-    async def reply(turn: Turn, seed: int | None = None) -> str:
-        (best,) = await collect(front.answer(turn, replace(front.sampling, seed=seed)))
+    async def reply(turn: Turn, seed: int | None = None, cache_salt: str | None = None) -> str:
+        (best,) = await collect(front.answer(turn, replace(front.sampling, seed=seed, cache_salt=cache_salt)))
         return best.text
 
     @router.post("/chat")
@@ -38,9 +44,18 @@ def chat_routes(service: Service) -> APIRouter:
         return {
             "model_input": turn.prompt.text,
             "reward_input": turn.reward_input,
-            "model_output": await reply(turn, body.seed),
+            "model_output": await reply(turn, body.seed, body.cache_salt),
             "model_name": spec.model_name,
         }
+
+    @router.post("/reward")
+    async def reward(request: Request) -> dict[str, list[float]]:
+        body = await read_body(request, _RewardBody)
+        if service.reward is None:
+            raise HTTPException(
+                409, "This service has no reward model: its best_of is 1, or its temperature 0."
+            )
+        return {"scores": await service.reward.score(body.context, body.candidates)}
 
     @router.post("/v1/models/{name:path}:predict")
     async def predict(name: str, request: Request) -> dict[str, list[str]]:

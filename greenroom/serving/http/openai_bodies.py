@@ -9,7 +9,7 @@ from greenroom.conversations.conversation import Conversation, Message
 from greenroom.errors import BadInputError
 from greenroom.schema import Value
 from greenroom.serving.engine import Sampling
-from greenroom.serving.http.reading import MAX_PROMPTS
+from greenroom.serving.http.reading import MAX_PROMPTS, CacheSalt
 
 # To ignore one of these would give the caller something other than what was asked for.
 _UNSUPPORTED = ("logprobs", "top_logprobs", "prompt_logprobs", "echo", "suffix", "tools", "functions")
@@ -42,6 +42,7 @@ class Body(Value):
     stop_token_ids: tuple[int, ...] | None = Field(None, max_length=64)
     ignore_eos: bool | None = None
     seed: int | None = None
+    cache_salt: CacheSalt | None = None
 
     @model_validator(mode="before")
     @classmethod

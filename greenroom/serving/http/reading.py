@@ -1,8 +1,10 @@
 """Reading what a request asks for."""
 
 import codecs
+from typing import Annotated
 
 from fastapi import HTTPException, Request
+from pydantic import Field
 from pydantic_core import from_json
 
 from greenroom.errors import BadInputError
@@ -10,6 +12,8 @@ from greenroom.schema import M, parse
 from greenroom.serving.spec import ServiceSpec
 
 MAX_PROMPTS = 64
+
+CacheSalt = Annotated[str, Field(min_length=1, max_length=128)]
 
 
 async def read_body(request: Request, shape: type[M]) -> M:

@@ -1,0 +1,1 @@
+"""An engine and a reward model that other servers run."""

@@ -1,0 +1,100 @@
+import json
+import random
+from dataclasses import fields
+
+import pytest
+
+from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.serving.engine import Delta, Sampling
+from greenroom.serving.remote.engine import RemoteEngine
+from greenroom.serving.remote.request import completion_body
+from tests.serving.running import generate
+from tests.support import vllm_facts
+
+SPECIAL = {"<s>": 1, "<|im_start|>": 2}
+
+
+def event(text, index=0, reason=None):
+    chunk = {"choices": [{"index": index, "text": text, "finish_reason": reason}]}
+    return f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n".encode()
+
+
+def ask(server, *pieces, **sampling):
+    server.pieces = pieces
+    return generate(RemoteEngine(server.url, "m", SPECIAL), ([5, 6], Sampling(**sampling)))[0]
+
+
+def test_every_setting_reaches_vllm_in_a_field_that_it_knows():
+    everything = Sampling(
+        n=8,
+        min_tokens=1,
+        top_k=-1,
+        logit_bias={7: -100.0},
+        stop=(*"abcdef", "<s>"),
+        stop_token_ids=(9,),
+        ignore_eos=True,
+        seed=2**70,
+        cache_salt="salt",
+    )
+    plain = completion_body("m", (5, 6), everything, SPECIAL)
+    special = completion_body("m", (5, 6), Sampling(stop=("<|im_start|>user",)), SPECIAL)
+    for body in (plain, special):
+        assert vllm_facts.objections(body, vllm_facts.COMPLETION_FIELDS) == []
+    assert plain.keys() >= {field.name for field in fields(Sampling)}
+    assert plain.keys() | special.keys() == vllm_facts.COMPLETION_FIELDS.keys()
+    assert (plain["prompt"], plain["n"], plain["stop"], plain["stop_token_ids"]) == (
+        [5, 6],
+        8,
+        [*"abcd"],
+        [9, 1],
+    )
+
+
+def test_a_fifth_stop_string_is_applied_here_and_the_engine_is_let_go(scripted):
+    scripted.keeps_writing = True
+    (whole,) = ask(scripted, event("Hi Bo"), event("t: more"), stop=("1", "2", "3", "4", "Bot:"))
+    assert (whole.text, whole.finish_reason) == ("Hi ", "stop")
+    assert scripted.was_left.wait(10)
+
+
+def test_a_special_token_inside_a_stop_string_is_seen_and_no_other_is(scripted):
+    pieces = map(event, ["Hi", "<s>", "!", "<|im_start|>", "user", " more"])
+    assert ask(scripted, *pieces, stop=("\n", "<|im_start|>user"))[0].text == "Hi!"
+    assert scripted.bodies[0]["skip_special_tokens"] is False
+
+
+def test_the_stream_may_be_cut_anywhere_even_inside_a_character(scripted):
+    usage = b'data: {"choices": [], "usage": {"completion_tokens": 9}}\r\n\r\n'
+    stream = b": ping\n\n" + event("né\u2028", 1) + event("🙂", 0, "stop") + event("e", 1, "length") + usage
+    for seed in range(10):
+        cuts = [0, *sorted(random.Random(seed).sample(range(1, len(stream)), 40)), len(stream)]
+        pieces = [stream[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+        wholes = ask(scripted, *pieces, b"data: [DONE]\n\n", n=2)
+        assert wholes == [Delta(0, "🙂", 1, "stop"), Delta(1, "né\u2028e", 8, "length")]
+
+
+@pytest.mark.parametrize(
+    ("status", "answer", "kind", "words"),
+    [
+        (400, b'{"error": {"message": "too long"}}', BadInputError, "answered 400: too long"),
+        (401, b"", GreenroomError, "Set GREENROOM_ENGINE_KEY"),
+        (503, b"loading", TransientError, "answered 503: loading"),
+        (200, b'data: {"error": {"message": "it died"}}\n\n', GreenroomError, "failed: it died"),
+        (200, b"data: <html>\n", GreenroomError, "does not speak OpenAI's protocol"),
+        (200, event("one", 0, "stop"), GreenroomError, "left 1 of 2 candidates unfinished"),
+    ],
+)
+def test_each_failure_is_of_its_kind_and_says_why(scripted, status, answer, kind, words):
+    scripted.status = status
+    with pytest.raises(kind, match=words) as raised:
+        ask(scripted, answer, n=2)
+    assert raised.type is kind
+
+
+def test_the_key_comes_from_the_environment_and_never_from_the_url(scripted, monkeypatch):
+    monkeypatch.setenv("GREENROOM_ENGINE_KEY", "sesame")
+    ask(scripted, event("", 0, "stop"))
+    assert scripted.authorization == "Bearer sesame"
+    for url in ("localhost:8000", "http://me:sesame@127.0.0.1"):
+        with pytest.raises(BadInputError, match="should read like http://HOST:PORT"):
+            RemoteEngine(url, "m", {})

@@ -1,0 +1,85 @@
+"""What the source of one vLLM version says of everything that we send it. Paths are inside its package.
+
+To move to another version, read each of these files again in that version, and then change VERSION.
+"""
+
+import argparse
+
+VERSION = "0.35.0"
+
+FLAGS = {
+    "--host": (str, "entrypoints/common/cli_args.py"),
+    "--port": (int, "entrypoints/common/cli_args.py"),
+    "--disable-uvicorn-access-log": (bool, "entrypoints/common/cli_args.py"),
+    "--served-model-name": (str, "engine/arg_utils.py"),
+    # With the value vllm, the repo's sampling defaults are not used (config/model.py). Its end tokens
+    # still are (v1/engine/input_processor.py).
+    "--generation-config": (str, "engine/arg_utils.py"),
+    "--max-model-len": (int, "engine/arg_utils.py"),
+    # It must divide the attention heads (config/model.py), divide or be a multiple of the key-value heads
+    # (model_executor/models/llama.py), and leave whole groups of columns on each GPU
+    # (model_executor/layers/quantization/compressed_tensors/schemes/compressed_tensors_wNa16.py).
+    "--tensor-parallel-size": (int, "engine/arg_utils.py"),
+    # Unset, one instance takes all of a GPU (config/cache.py).
+    "--gpu-memory-utilization": (float, "engine/arg_utils.py"),
+}
+
+# envs.py
+VARIABLES = {"VLLM_NO_USAGE_STATS"}
+
+_NUMBER = (int, float)
+# CompletionRequest in entrypoints/openai/completion/protocol.py, which has no best_of. It ignores unknown
+# fields, so only this list would catch one. The bounds are in sampling_params.py and envs.py.
+COMPLETION_FIELDS = {
+    "model": (str, bool),
+    "prompt": (list, lambda tokens: tokens and all(type(token) is int and token >= 0 for token in tokens)),
+    "stream": (bool, None),
+    "stream_options": (dict, lambda options: options.keys() <= {"include_usage", "continuous_usage_stats"}),
+    "n": (int, lambda n: 1 <= n <= 16384),
+    "max_tokens": (int, lambda count: count >= 1),
+    "min_tokens": (int, lambda count: count >= 0),
+    "temperature": (_NUMBER, lambda value: 0 <= value <= 2),
+    "top_p": (_NUMBER, lambda value: 0 < value <= 1),
+    "top_k": (int, lambda value: value >= -1),
+    "min_p": (_NUMBER, lambda value: 0 <= value <= 1),
+    "presence_penalty": (_NUMBER, lambda value: -2 <= value <= 2),
+    "frequency_penalty": (_NUMBER, lambda value: -2 <= value <= 2),
+    "repetition_penalty": (_NUMBER, lambda value: value > 0),
+    "seed": (int, lambda seed: -(2**63) <= seed < 2**63),
+    "logit_bias": (dict, lambda biases: all(isinstance(token, str) for token in biases)),
+    "stop": (list, lambda stops: len(stops) <= 4 and all(stops)),
+    "stop_token_ids": (list, lambda tokens: len(tokens) <= 128),
+    "ignore_eos": (bool, None),
+    "skip_special_tokens": (bool, None),
+    "spaces_between_special_tokens": (bool, None),
+    "cache_salt": (str, lambda salt: 1 <= len(salt) <= 128 and not set(salt) & set("@/\\\0")),
+}
+
+# entrypoints/pooling/base/protocol.py. The answer is ClassificationResponse in
+# entrypoints/pooling/classify/protocol.py: {"data": [{"index", "label", "probs", "num_classes"}]}.
+CLASSIFY_FIELDS = {
+    "input": (list, lambda texts: all(isinstance(text, str) for text in texts)),
+    "truncate_prompt_tokens": (int, lambda count: count >= -1),
+    "truncation_side": (str, lambda side: side in ("left", "right")),
+    "use_activation": (bool, None),
+}
+
+
+def parse_arguments(arguments):
+    """`vllm serve [model_tag] [options]`, as in entrypoints/cli/serve.py."""
+    parser = argparse.ArgumentParser("vllm", allow_abbrev=False)
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model_tag")
+    for flag, (kind, _) in FLAGS.items():
+        parser.add_argument(flag, **{"action": "store_true"} if kind is bool else {"type": kind})
+    return parser.parse_args(arguments)
+
+
+def objections(body, fields):
+    def is_fine(value, kind, rule):
+        return isinstance(value, kind) and (rule is None or rule(value))
+
+    found = [name for name, value in body.items() if name not in fields or not is_fine(value, *fields[name])]
+    if body.get("n", 1) > 1 and body.get("temperature") == 0:
+        found.append("n")
+    return found
