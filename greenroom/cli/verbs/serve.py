@@ -15,14 +15,23 @@ from greenroom.submission.generation import GenerationParams
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any free.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Off loopback, set GREENROOM_API_KEY.")
 @click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
-@click.option("--reward-model", default=DEFAULT_REWARD_MODEL, show_default=True, help="A Hub id or a folder.")
-def command(path: str, port: int, host: str, device: str, reward_model: str) -> None:
+@click.option(
+    "--reward-model",
+    default=DEFAULT_REWARD_MODEL,
+    show_default=True,
+    help="A Hub id, a folder, or a URL that ends in /classify.",
+)
+@click.option(
+    "--engine-url", help="An OpenAI-compatible server that has the model. PATH then needs no weights."
+)
+def command(path: str, port: int, host: str, device: str, reward_model: str, engine_url: str | None) -> None:
     """Serve the model at PATH, a folder or a file:// URI, until Ctrl-C. It is named as its folder is."""
-    folder = find_folder(path)
+    folder = find_folder(path, with_weights=not engine_url)
     spec = ServiceSpec(
         model_name=folder.name,
         aliases=(path,),
         model_path=str(folder),
+        engine_url=engine_url,
         generation=GenerationParams().fitted_to(read_context(folder)),
         reward_model=reward_model,
         device=device,
