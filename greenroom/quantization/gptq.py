@@ -35,9 +35,10 @@ def directions(inputs: Tensor) -> Tensor:
     return inputs / lengths.clamp_(min=1e-20)
 
 
-def accumulate(hessian: Tensor, inputs: Tensor, band: slice) -> None:
+def accumulate(hessian: Tensor, inputs: list[Tensor], band: slice) -> None:
     """Add inputs of (tokens, columns) to a band of the Hessian's rows, as far as the diagonal."""
-    hessian[band, : band.stop].addmm_(inputs[:, band].T, inputs[:, : band.stop])
+    for part in inputs:
+        hessian[band, : band.stop].addmm_(part[:, band].T, part[:, : band.stop])
 
 
 def factor(hessian: Tensor, damping: float) -> tuple[Feedback, Tensor]:

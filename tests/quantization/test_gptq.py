@@ -19,7 +19,7 @@ def problem(seed, tokens=2000):
 def input_for(inputs):
     hessian = torch.zeros(COLUMNS, COLUMNS)
     for top in range(0, COLUMNS, 48):
-        gptq.accumulate(hessian, inputs, slice(top, top + 48))
+        gptq.accumulate(hessian, inputs.split(700), slice(top, top + 48))
     return Input([TensorSpec("up_proj.weight", "F32", (24, COLUMNS))], hessian, len(inputs))
 
 
