@@ -1,0 +1,33 @@
+"""The time and peak memory of a whole process."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+THREADS = len(os.sched_getaffinity(0))
+# A process starts from its parent's peak memory, so a small one stands between us and what is measured.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.monotonic()
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: float
+
+    def __str__(self):
+        return f"{self.seconds:6.1f} s  {self.peak_bytes / 1e9:.2f} GB"
+
+
+def cost_of(*command) -> Cost:
+    environment = {"OMP_NUM_THREADS": str(THREADS), "DO_NOT_TRACK": "1", **os.environ}
+    launch = [sys.executable, "-c", _LAUNCHER, *map(str, command)]
+    result = subprocess.run(launch, env=environment, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr[-3000:])
+    return Cost(*map(float, result.stdout.split()))
