@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.home import home, make_folder
+from greenroom.registry import postgres
 from greenroom.registry.tables import SCHEMA_VERSION, metadata
 
 _LOCK_SECONDS = 30
@@ -23,14 +24,20 @@ class Database:
     def __init__(self, url: str, *, create: bool = True) -> None:
         """Without `create`, a SQLite file that is not there reads as empty, and stays absent."""
         try:
-            self._url = sa.make_url(url)
-            file = Path(self._url.database or "") if self._url.get_backend_name() == "sqlite" else None
-            is_absent = file is not None and not create and not file.exists()
-            self._engine = sa.create_engine("sqlite://" if is_absent else self._url)
-        except (sa.exc.ArgumentError, ImportError, ValueError) as error:
-            raise BadInputError(
-                f"GREENROOM_DATABASE_URL cannot be used: {error}. It should read like sqlite:////path/registry.db."
-            ) from None
+            parsed = sa.make_url(postgres.with_our_driver(url.strip()))
+        except (sa.exc.ArgumentError, ValueError):
+            raise _unusable() from None
+        if (backend := parsed.get_backend_name()) not in ("sqlite", "postgresql"):
+            raise _unusable()
+        # For messages: a password can stand after the `?` too.
+        self.name = str(parsed.set(drivername=backend, query={}))
+        file = Path(parsed.database or "") if backend == "sqlite" else None
+        is_absent = file is not None and not create and not file.exists()
+        try:
+            connect = postgres.shared_engine if file is None else sa.create_engine
+            self._engine = connect(sa.make_url("sqlite://") if is_absent else parsed)
+        except (sa.exc.ArgumentError, ImportError):
+            raise _unusable() from None
         if file is not None:
             sa.event.listen(self._engine, "connect", _prepare_sqlite)
         if is_absent:
@@ -48,16 +55,27 @@ class Database:
                 yield connection
         except sa.exc.IntegrityError:
             raise
-        except sa.exc.DatabaseError as error:
-            kind = TransientError if isinstance(error, sa.exc.OperationalError) else GreenroomError
-            raise kind(f"The registry at {self._url} cannot be used: {error.orig}.") from error
+        except sa.exc.TimeoutError as error:
+            raise TransientError(
+                f"Every connection to the registry at {self.name} is busy. Try again."
+            ) from error
+        except sa.exc.DBAPIError as error:
+            cause = str(error.orig).partition("\n")[0].rstrip(".")
+            what = f"The registry at {self.name} cannot be used: {cause}."
+            if isinstance(error, sa.exc.OperationalError) or error.connection_invalidated:
+                failure: GreenroomError = TransientError(f"{what} Check that it is up, and has room.")
+            else:
+                failure = GreenroomError(what)
+            raise postgres.refusal(what) or failure from error
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        """A transaction in which what has been read `FOR UPDATE` stays as it was read."""
+        """A transaction beside which no other writes, so what it has read stays as it was read."""
         with self.reading() as connection:
             if connection.dialect.name == "sqlite":
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                postgres.begin_writing(connection, _LOCK_SECONDS)
             yield connection
             connection.commit()
 
@@ -78,9 +96,21 @@ class Database:
             try:
                 command.upgrade(settings, "head")
             except util.CommandError:
+                if not sa.inspect(connection).has_table("submissions"):
+                    raise BadInputError(
+                        f"{self.name} holds another program's tables. Give the registry a database of its own."
+                    ) from None
                 raise GreenroomError(
-                    f"The registry at {self._url} was written by a newer Greenroom. Upgrade this one."
+                    f"The registry at {self.name} was written by a newer Greenroom. Upgrade this one."
                 ) from None
+
+
+def _unusable() -> BadInputError:
+    # What is wrong with it is not repeated, since that may be the password.
+    return BadInputError(
+        "GREENROOM_DATABASE_URL cannot be used. It should read like "
+        "postgresql://USER:PASSWORD@HOST:5432/DATABASE or sqlite:////path/registry.db."
+    )
 
 
 def _prepare_sqlite(connection: Any, _: object) -> None:

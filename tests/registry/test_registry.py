@@ -11,12 +11,15 @@ from alembic.migration import MigrationContext
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.registry import tables
 from greenroom.registry.database import Database
+from greenroom.registry.platform import is_paused, set_paused
 from greenroom.registry.public import public_record
 from greenroom.registry.record import StatusChange
 from greenroom.registry.registry import Registry
 from greenroom.stages import STAGES, Stage
 from tests.support.records import pending
 from tests.support.requirements import ROOT
+
+pytestmark = pytest.mark.usefixtures("either_database")
 
 _SUBMITTER = """
 import sys
@@ -49,6 +52,27 @@ def test_changes_at_once_are_all_kept(registry):
     with ThreadPoolExecutor(len(STAGES)) as pool:
         list(pool.map(note, reversed(STAGES)))
     assert tuple(stage.name for stage in registry.get(submission_id).stages) == STAGES
+
+
+def test_a_platform_value_that_is_set_at_once_for_the_first_time_is_kept(registry):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: set_paused(registry, True), range(16)))
+    assert is_paused(registry)
+
+
+def test_a_flow_run_that_asks_at_once_gets_one_record(registry):
+    with ThreadPoolExecutor(8) as pool:
+        given = set(pool.map(lambda _: pending(registry, flow_run_id="1").submission_id, range(8)))
+    assert given == {"org-name_v1"}
+
+
+def test_any_text_can_be_logged_and_asked_for(registry):
+    submission_id = pending(registry).submission_id
+    registry.log(submission_id, "INFO", "100% 'é' \0 :name")
+    assert registry.log_lines(submission_id)[-1].message.replace("\ufffd", "\0") == "100% 'é' \0 :name"
+    assert registry.set(submission_id, error="\0") == registry.get(submission_id)
+    with pytest.raises(BadInputError, match="There is no submission"):
+        registry.get("a\0b")
 
 
 def test_versions_count_for_each_slug_and_a_flow_run_gets_one(registry):
