@@ -10,8 +10,11 @@ class HubSettings(Typed):
         (), description="Developers whose submissions count as internal."
     )
     mirror_namespace: str | None = Field(
-        None, description="The namespace of your own mirrors of models. Commits there never trigger a run."
+        None,
+        pattern=r"^([A-Za-z0-9][\w.-]*)?$",
+        description="A user or organization that gets a private copy of each commit. Its repos never trigger a run.",
     )
+    mirror_deadline: float = Field(600, gt=0, description="Seconds for one attempt at mirroring.")
     preflight_deadline: float = Field(120, gt=0, description="Seconds for one attempt at preflight.")
 
     def is_mirror(self, repo: str) -> bool:

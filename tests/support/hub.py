@@ -1,5 +1,6 @@
 """A stand-in for the Hub, for what the real one cannot be asked to do: new commits, gates and outages."""
 
+import base64
 import hashlib
 import json
 import re
@@ -19,6 +20,9 @@ class Repo:
     token: str | None = None
     is_gated: bool = False
     lists_hashes: bool = True
+    tags: dict = field(default_factory=dict)
+    # Large files by SHA-256, which the Hub has copied here for a coming commit.
+    duplicated: dict = field(default_factory=dict)
 
 
 @dataclass
@@ -43,6 +47,8 @@ def files_of(folder):
 class StandInHub:
     def __init__(self):
         self.repos, self.faults = {}, []
+        # What `whoami` answers, by token. A token may write where its account's name or orgs say.
+        self.accounts = {}
         # (repo, file, bytes sent) for every GET of a file.
         self.served = []
         # For each download; None is no limit.
@@ -96,6 +102,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.fault = self._fault(hub, url.path)
         if self.fault and self.fault.status:
             return self._send(self.fault.status, b"injected fault", self.fault.headers)
+        if url.path == "/api/whoami-v2":
+            account = hub.accounts.get(self._token())
+            return self._json(account) if account else self._error(401, "Unauthorized")
         if url.path == "/api/models":
             author = parse_qs(url.query)["author"][0]
             mine = [name for name in hub.repos if name.startswith(f"{author}/")]
@@ -108,13 +117,13 @@ class _Handler(BaseHTTPRequestHandler):
         is_allowed = repo and (not repo.token or self.headers.get("Authorization") == f"Bearer {repo.token}")
         if not repo or not (is_allowed or repo.is_gated):
             return self._error(401, "RepoNotFound")
-        commit = repo.branches.get(unquote(revision or "main"), revision)
+        commit = (repo.branches | repo.tags).get(unquote(revision or "main"), revision)
         if commit not in repo.commits:
             return self._error(404, "RevisionNotFound")
         if action == "tree":
             return self._json([_entry(path, data, repo) for path, data in repo.commits[commit].items()])
         if action != "resolve":
-            return self._json({"id": name, "sha": commit})
+            return self._json({"id": name, "sha": commit, "private": bool(repo.token) and not repo.is_gated})
         if not is_allowed:
             return self._error(401, "GatedRepo")
         if (data := repo.commits[commit].get(unquote(path))) is None:
@@ -122,6 +131,62 @@ class _Handler(BaseHTTPRequestHandler):
         return self._file(name, unquote(path), commit, data)
 
     do_HEAD = do_GET  # noqa: N815
+
+    def do_POST(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        self.fault = self._fault(hub, path)
+        if self.fault and self.fault.status:
+            return self._send(self.fault.status, b"injected fault", self.fault.headers)
+        if path == "/api/repos/create":
+            return self._create(hub, json.loads(body))
+        name, action, revision = re.fullmatch(r"/api/models/([^/]+/[^/]+)/([^/]+)/(.+)", path).groups()
+        repo = hub.repos[name]
+        tree = repo.commits.get(repo.branches.get(revision, revision), {})
+        if action == "paths-info":
+            return self._json([_entry(p, tree[p], repo) for p in parse_qs(body)["paths"] if p in tree])
+        if action == "lfs-files":
+            wanted = json.loads(body)
+            known = {hashlib.sha256(d).hexdigest(): d for t in repo.commits.values() for d in t.values()}
+            hub.repos[wanted["target"]["name"]].duplicated |= {
+                f["sha256"]: known[f["sha256"]] for f in wanted["files"]
+            }
+            return self._json({})
+        if not self._may_write(name):
+            return self._error(403, "Forbidden")
+        if action == "tag":
+            repo.tags[json.loads(body)["tag"]] = revision
+            return self._json({})
+        return self._commit(hub, name, [json.loads(line) for line in body.splitlines()])
+
+    def _create(self, hub, wanted):
+        name = f"{wanted['organization']}/{wanted['name']}"
+        if not self._may_write(name):
+            return self._error(403, "Forbidden")
+        status = 409 if name in hub.repos else 200
+        if status == 200:
+            is_private = wanted.get("visibility") == "private"
+            hub.push(name, {".gitattributes": b""}, token=self._token() if is_private else None)
+        return self._send(status, json.dumps({"url": f"{hub.url}/{name}"}).encode(), {})
+
+    def _commit(self, hub, name, lines):
+        repo, (header, *changes) = hub.repos[name], [line["value"] for line in lines]
+        if header.get("parentCommit") not in (None, repo.branches["main"]):
+            return self._error(412, "PreconditionFailed")
+        files = {change["path"]: None for change in changes}
+        files |= {c["path"]: base64.b64decode(c["content"]) for c in changes if "content" in c}
+        files |= {c["path"]: repo.duplicated[c["oid"]] for c in changes if "oid" in c}
+        commit = hub.push(name, files)
+        return self._json({"commitOid": commit, "commitUrl": f"{hub.url}/{name}/commit/{commit}"})
+
+    def _token(self):
+        return self.headers.get("Authorization", "").removeprefix("Bearer ")
+
+    def _may_write(self, name):
+        account = self.server.hub.accounts.get(self._token())
+        return account and name.partition("/")[0] in [
+            who["name"] for who in (account, *account.get("orgs", ()))
+        ]
 
     def _fault(self, hub, path):
         is_download = self.command == "GET" and "Range" not in self.headers
@@ -162,7 +227,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(key, str(value))
         self.end_headers()
         rate, began = self.server.hub.bytes_per_second, time.monotonic()
-        for start in range(0, len(body) if self.command == "GET" else 0, 1 << 20):
+        for start in range(0, len(body) if self.command != "HEAD" else 0, 1 << 20):
             time.sleep(max(0, began + start / rate - time.monotonic()) if rate else 0)
             self.wfile.write(body[start : start + (1 << 20)])
 
@@ -171,6 +236,7 @@ def _entry(path, data, repo):
     entry = {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
     if repo.lists_hashes and path.endswith(".safetensors"):
         entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
+        entry["xetHash"] = hashlib.sha256(b"xet" + data).hexdigest()
     return entry
 
 
