@@ -8,8 +8,6 @@ from greenroom.errors import describe
 from greenroom.schema import Value
 from greenroom.waiting import within
 
-_DEADLINE_SECONDS = 30
-
 
 class Caution(Exception):  # noqa: N818
     """The part works, but something about it will get in the way."""
@@ -22,6 +20,8 @@ class Check:
     run: Callable[[], str]
     # An earlier check, without which this one could only repeat its failure.
     needs: str | None = None
+    # Seconds. None for work that has its own deadline, and must stay in the caller's thread.
+    deadline: float | None = 30
 
 
 class Outcome(Value):
@@ -44,7 +44,8 @@ def run_checks(checks: Iterable[Check]) -> Iterator[Outcome]:
 
 def _run(check: Check) -> Outcome:
     try:
-        found = within(_DEADLINE_SECONDS, "an answer: check its address, and the network", check.run)
+        awaited = "an answer: check its address, and the network"
+        found = within(check.deadline, awaited, check.run) if check.deadline else check.run()
     except Caution as caution:
         return Outcome(name=check.name, status="warning", detail=str(caution))
     except Exception as error:

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from greenroom.errors import GreenroomError, TransientError
 from greenroom.schema import Value
 from greenroom.store.s3.bucket import SHA256, Bucket
-from greenroom.store.s3.failures import AbsentError
+from greenroom.store.s3.failures import AbsentError, DeniedError
 from greenroom.store.s3.parts import Part, move_parts
 
 NOTE = ".upload"
@@ -80,7 +80,8 @@ def noted_uploads(bucket: Bucket, keys: Iterable[str]) -> list[Upload]:
 def listed_uploads(bucket: Bucket) -> list[Upload]:
     """The open uploads in our folder, as far as the server lists them."""
     folder, found = bucket.at("")["Key"], []
-    with suppress(AbsentError), bucket.request("list the uploads in", "") as s3:
+    # A role that is confined to our folder may not list uploads. The notes still find ours.
+    with suppress(AbsentError, DeniedError), bucket.request("list the uploads in", "") as s3:
         for page in s3.get_paginator("list_multipart_uploads").paginate(Bucket=bucket.name, Prefix=folder):
             found += [
                 Upload(entry["Key"].removeprefix(folder), entry["UploadId"], entry.get("Initiated"))
