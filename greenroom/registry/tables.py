@@ -104,3 +104,14 @@ standings = sa.Table(
     sa.Column("lead", sa.Float),
     sa.Column("lead_margin", sa.Float),
 )
+
+# The scorer's replies and their judgements. `respondent` is a submission's id, or stands for a URL.
+samples = sa.Table(
+    "samples",
+    metadata,
+    sa.Column("respondent", sa.Text, primary_key=True),
+    sa.Column("probe_set", sa.Text, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("time", sa.Float, nullable=False),
+    sa.Column("sample", sa.JSON, nullable=False),
+)

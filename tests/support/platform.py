@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-SMALL_BUDGETS = {"stress_requests": 2, "sweep_clients": [1, 2], "sweep_requests": 2, "samples": 8}
+SMALL_BUDGETS = {"stress_requests": 2, "sweep_clients": [1, 2], "sweep_requests": 2, "samples": 12}
 
 
 _KEEP_SERVER = """

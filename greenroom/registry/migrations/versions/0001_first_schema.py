@@ -85,3 +85,11 @@ def upgrade() -> None:
         sa.Column("lead", sa.Float),
         sa.Column("lead_margin", sa.Float),
     )
+    op.create_table(
+        "samples",
+        sa.Column("respondent", sa.Text, primary_key=True),
+        sa.Column("probe_set", sa.Text, primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("time", sa.Float, nullable=False),
+        sa.Column("sample", sa.JSON, nullable=False),
+    )
