@@ -83,6 +83,7 @@ class RecordingRunner:
     def __init__(self, runner):
         self.real = runner
         self.new_cache = runner.new_cache
+        self.copy_prefix = runner.copy_prefix
         self.passes = []
 
     def run(self, batch):
@@ -90,8 +91,8 @@ class RecordingRunner:
         return self.real.run(batch)
 
 
-def load_engine(folder, device="cpu", **limits):
-    model = load_model(folder, torch.device(device))
+def load_engine(folder, device="cpu", exact=False, **limits):
+    model = load_model(folder, torch.device(device), exact=exact)
     vocabulary = read_vocabulary(folder, model, AutoTokenizer.from_pretrained(folder))
     runner = RecordingRunner(choose_runner(model))
     return EmbeddedEngine(runner, vocabulary, Limits(2048, **limits), ThreadPoolExecutor(1)), runner

@@ -23,6 +23,18 @@ class SharedCache:
         self._values: dict[int, torch.Tensor] = {}
         self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in (*self._keys.values(), *self._values.values()))
+
+    def prefix(self, length: int) -> "SharedCache":
+        """A copy of the prompt's first tokens."""
+        copy = SharedCache(self._owners.device)
+        copy._owners, copy._positions = self._owners[:length], self._positions[:length]
+        copy._keys = {layer: buffer[:, :, :length].clone() for layer, buffer in self._keys.items()}
+        copy._values = {layer: buffer[:, :, :length].clone() for layer, buffer in self._values.items()}
+        return copy
+
     def begin(self, feed: Feed) -> torch.Tensor:
         """Make the feed's tokens the ones that attend in this pass. Returns their positions."""
         count = len(feed.tokens)

@@ -14,6 +14,7 @@ import torch
 
 from greenroom.errors import BadInputError, GreenroomError, describe
 from greenroom.serving.embedded.model import Vocabulary
+from greenroom.serving.embedded.prefixes import PrefixCache
 from greenroom.serving.embedded.request import Request
 from greenroom.serving.embedded.runner import Runner
 from greenroom.serving.engine import Delta, Deltas, Sampling
@@ -32,6 +33,8 @@ class Limits:
     candidates: int = 64
     # Longer prompts are read over several passes, so that running requests keep moving.
     prompt_tokens_per_pass: int = 512
+    # Keys and values of earlier prompts, kept for their next turns.
+    prefix_bytes: int = 256 * 2**20
 
 
 class EmbeddedEngine:
@@ -40,6 +43,7 @@ class EmbeddedEngine:
         self._vocabulary = vocabulary
         self._limits = limits
         self._compute = compute
+        self._prefixes = PrefixCache(runner, limits.prefix_bytes)
         # In order of arrival.
         self._outcomes: dict[Request, asyncio.Queue[Outcome]] = {}
         self._loop: asyncio.Task[None] | None = None
@@ -105,6 +109,8 @@ class EmbeddedEngine:
         feeds = {}
         budget = self._limits.prompt_tokens_per_pass
         for request in batch:
+            if budget and not request.has_begun:
+                self._prefixes.resume(request)
             unread = request.unread
             if budget or not unread:
                 feeds[request] = request.next_feed(budget)
@@ -114,6 +120,9 @@ class EmbeddedEngine:
         except Exception as error:
             logger.exception("A pass over %d requests failed.", len(feeds))
             return dict.fromkeys(feeds, error)
+        for request, feed in feeds.items():
+            if feed.candidates is None and not request.unread:
+                self._prefixes.keep(request)
         return {request: _advance(request, rows) for request, rows in zip(feeds, logits, strict=True)}
 
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from greenroom.errors import BadInputError
-from greenroom.serving.embedded.quantized import prepare_layers
+from greenroom.serving.embedded.kernels.layers import put_on_kernels
 from greenroom.serving.layout import lay_out_for_inference
 
 # Up to this size float32 is affordable, and with it batching does not change a greedy reply.
@@ -24,9 +24,9 @@ class Vocabulary:
     special_tokens: dict[int, str]
 
 
-def load_model(folder: Path, device: torch.device) -> PreTrainedModel:
+def load_model(folder: Path, device: torch.device, *, exact: bool = False) -> PreTrainedModel:
+    """`exact` leaves out the kernels that round their input."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     result: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
@@ -42,8 +42,7 @@ def load_model(folder: Path, device: torch.device) -> PreTrainedModel:
             "Serve a complete causal language model."
         )
     loaded: PreTrainedModel = model.to(device)
-    if method == "compressed-tensors":
-        prepare_layers(loaded)
+    put_on_kernels(loaded, exact=exact)
     lay_out_for_inference(loaded)
     return loaded
 

@@ -35,6 +35,9 @@ class PackedRunner:
     def new_cache(self) -> SharedCache:
         return SharedCache(self._model.device)
 
+    def copy_prefix(self, cache: SharedCache, length: int) -> SharedCache:
+        return cache.prefix(length)
+
     def run(self, batch: Sequence[tuple[Feed, SharedCache]]) -> Sequence[torch.Tensor]:
         tokens: list[int] = []
         wanted: list[range] = []

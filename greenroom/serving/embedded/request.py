@@ -28,7 +28,8 @@ class _Candidate:
 class Request:
     def __init__(self, prompt: Sequence[int], sampling: Sampling, vocabulary: Vocabulary, cache: Any) -> None:
         self.cache = cache
-        self._prompt = prompt
+        self.prompt = prompt
+        self.cache_salt = sampling.cache_salt
         self._sampling = sampling
         self._fed = 0
         self._end_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else vocabulary.end_tokens)}
@@ -51,15 +52,23 @@ class Request:
     @property
     def most_tokens(self) -> int:
         """The most that its cache can come to hold."""
-        return len(self._prompt) + self._sampling.n * self._sampling.max_tokens
+        return len(self.prompt) + self._sampling.n * self._sampling.max_tokens
 
     @property
     def unread(self) -> int:
-        return len(self._prompt) - self._fed
+        return len(self.prompt) - self._fed
+
+    @property
+    def has_begun(self) -> bool:
+        return self._fed > 0
+
+    def resume_from(self, cache: Any, length: int) -> None:
+        """Take over a cache that has read the prompt's first `length` tokens."""
+        self.cache, self._fed = cache, length
 
     def next_feed(self, prompt_budget: int) -> Feed:
         if self.unread:
-            feed = Feed(self._prompt[self._fed : self._fed + prompt_budget], self._fed)
+            feed = Feed(self.prompt[self._fed : self._fed + prompt_budget], self._fed)
             self._fed += len(feed.tokens)
             return feed
         position = self._fed + len(self.live[0].tokens) - 1
@@ -73,7 +82,7 @@ class Request:
             raise GreenroomError("The model's output is not a number. Check its weights.")
         outputs = [candidate.tokens for candidate in self.live]
         logits = logits.expand(len(self.live), -1)
-        logits = sampler.adjust(logits, self._sampling, self._prompt, outputs, self._end_tokens)
+        logits = sampler.adjust(logits, self._sampling, self.prompt, outputs, self._end_tokens)
         tokens = sampler.draw(logits, self._sampling, [c.chance.random() for c in self.live]).tolist()
         deltas = [self._extend(candidate, token) for candidate, token in zip(self.live, tokens, strict=True)]
         self.live = [c for c, delta in zip(self.live, deltas, strict=True) if not delta.finish_reason]

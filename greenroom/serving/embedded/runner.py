@@ -23,6 +23,9 @@ class Runner(Protocol):
     def new_cache(self) -> Any:
         """Where one request's keys and values are kept between passes."""
 
+    def copy_prefix(self, cache: Any, length: int) -> Any | None:
+        """A new cache that has read the first `length` tokens of this one's prompt, if that can be done."""
+
     def run(self, batch: Sequence[tuple[Feed, Any]]) -> Sequence[torch.Tensor]:
         """For each feed and its cache, the next logits: a row for the prompt, or one for each candidate."""
 
@@ -41,6 +44,9 @@ class PlainRunner:
 
     def new_cache(self) -> _OwnCache:
         return _OwnCache()
+
+    def copy_prefix(self, cache: _OwnCache, length: int) -> None:
+        """A recurrent state, or a sliding window, has forgotten what an earlier token saw."""
 
     def run(self, batch: Sequence[tuple[Feed, _OwnCache]]) -> Sequence[torch.Tensor]:
         return [self._run_one(feed, cache) for feed, cache in batch]

@@ -50,7 +50,7 @@ def test_greedy_replies_equal_those_of_transformers_on_the_quantized_artifact(ar
 def test_every_profile_answers_as_transformers_does(tmp_path, family, config, profile):
     model = make_chat_model(tmp_path / "model", family, initializer_range=0.2, **config)
     folder = make_artifact(model, tmp_path / "artifact", profile)
-    assert_greedy_like_transformers(load_engine(folder)[0], folder)
+    assert_greedy_like_transformers(load_engine(folder, exact=True)[0], folder)
 
 
 def test_without_integer_kernels_the_replies_are_the_same(artifact, monkeypatch):

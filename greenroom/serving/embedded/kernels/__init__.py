@@ -1,0 +1,1 @@
+"""Linear layers whose weights stay as small as they are stored."""

@@ -1,0 +1,61 @@
+"""8-bit weights with a scale for each row, on the CPU's integer kernels.
+
+Rounding the input to 8 bits too would change replies. So each row is written as two digits, which go
+through one integer product as separate rows. With few rows the cost is reading the weights, so the
+second digit is nearly free.
+"""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from greenroom.serving.embedded.kernels.stack import Product
+
+
+def vnni_product(packed: Tensor, scales: Tensor) -> Product:
+    """Two digits of 8 bits. Without AVX-512 VNNI, torch multiplies these in a plain loop."""
+    codes, scales = _codes(packed).T, scales.flatten().float()
+
+    def product(rows: Tensor) -> Tensor:
+        rows = rows.float()
+        # The largest 16-bit number whose high byte stays in range after rounding.
+        step = _step(rows, largest=127 * 256)
+        whole = rows.div(step).short()
+        # The cast keeps the low byte, as a signed number; adding 128 rounds the high byte to match.
+        digits = torch.cat([(whole + 128) >> 8, whole]).char()
+        by_high, by_low = torch._int_mm(digits, codes).float().chunk(2)
+        return by_low.add_(by_high, alpha=256).mul_(step).mul_(scales)
+
+    return product
+
+
+def avx2_product(packed: Tensor, scales: Tensor) -> Product:
+    """Two digits of 7 bits, on FBGEMM. AVX2 adds pairs of products in 16 bits, which an 8th bit overflows."""
+    scales = scales.flatten().double()
+    # torch means to drop this kind of tensor. When it does, the trial fails and the next kernel is taken.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        weight = torch._make_per_channel_quantized_tensor(_codes(packed), scales, (scales * 0).long(), 0)
+    prepared = torch.ops.quantized.linear_prepack(weight, None)
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+
+    def product(rows: Tensor) -> Tensor:
+        rows = rows.float()
+        step = _step(rows, largest=63)
+        scaled = rows / step
+        high = scaled.round()
+        # The kernel rounds the low digit, and adds 64 to both.
+        digits = torch.cat([high, scaled.sub_(high).mul_(126)])
+        by_high, by_low = multiply(digits, 1.0, 64, prepared).chunk(2)
+        return torch.add(by_high, by_low, alpha=1 / 126).mul_(step)
+
+    return product
+
+
+def _codes(packed: Tensor) -> Tensor:
+    """Four to an int32, lowest byte first, each stored with 128 added."""
+    return (packed.view(torch.uint8) ^ 128).view(torch.int8)
+
+
+def _step(rows: Tensor, largest: int) -> Tensor:
+    return rows.abs().amax(1, keepdim=True).clamp_min_(1e-30).div_(largest)

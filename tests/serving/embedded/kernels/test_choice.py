@@ -1,0 +1,76 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from greenroom.quantization.codes import decode
+from greenroom.quantization.schemes import Scheme
+from greenroom.serving.embedded.kernels import choice
+from greenroom.serving.embedded.kernels.exact import decoding_product
+from greenroom.serving.embedded.kernels.int4 import int4_product
+from greenroom.serving.embedded.kernels.int8 import avx2_product, vnni_product
+from greenroom.serving.embedded.kernels.stack import Stack, StackedLinear
+
+S0, Q4 = Scheme(8), Scheme(4, 32)
+ON_X86 = bool(torch.cpu.get_capabilities().get("avx2"))
+
+
+def stored(scheme, rows=48, columns=128):
+    torch.manual_seed(0)
+    packed = torch.randint(-(2**31), 2**31, (rows, columns * scheme.bits // 32), dtype=torch.int32)
+    # The extreme codes are where a kernel overflows.
+    packed[0], packed[1] = 0, -1
+    return packed, torch.rand(rows, columns // (scheme.group_size or columns)).bfloat16().float()
+
+
+@pytest.mark.parametrize(
+    ("make", "scheme", "bits"),
+    [
+        (vnni_product, S0, 16),
+        *[(avx2_product, S0, 13.9), (int4_product, Q4, 7)] * ON_X86,
+        (lambda *weights: decoding_product(*weights, S0), S0, 20),
+        (lambda *weights: decoding_product(*weights, Q4), Q4, 20),
+    ],
+)
+def test_a_product_is_right_to_so_many_bits_of_its_input(make, scheme, bits):
+    weights, rows = stored(scheme), torch.randn(6, 128)
+    rows[0], rows[1], rows[2], rows[3, 7] = 0, 1, -1, 3000
+    weight = decode(*weights, scheme).double()
+    error = make(*weights)(rows) - rows.double() @ weight.T
+    assert (error.abs() <= rows.abs().amax(-1, keepdim=True) * 2**-bits * weight.abs().sum(1)).all()
+
+
+def test_decoding_in_blocks_makes_no_tensor_on_another_device(monkeypatch):
+    monkeypatch.setattr("greenroom.serving.embedded.kernels.exact._WEIGHTS_AT_A_TIME", {"meta": 1000})
+    product = decoding_product(*(tensor.to("meta") for tensor in stored(Q4)), Q4)
+    assert product(torch.empty(3, 128, device="meta")).shape == (3, 48)
+
+
+def _gone(packed, scales):
+    return torch.ops.quantized.no_such_kernel(packed)
+
+
+@pytest.mark.parametrize("broken", [_gone, lambda packed, scales: vnni_product(packed, scales * 1.01)])
+def test_a_kernel_that_is_gone_or_wrong_gives_way_to_the_next(monkeypatch, broken):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": True})
+    weights, rows, sound = stored(S0), torch.randn(2, 128), choice.KERNELS[0]
+    monkeypatch.setattr(choice, "KERNELS", [replace(sound, make=broken)])
+    assert choice.integer_product(*weights, S0) is None
+    choice.KERNELS.append(sound)
+    assert torch.equal(choice.integer_product(*weights, S0)(rows), vnni_product(*weights)(rows))
+
+
+def test_only_weights_that_16_bits_can_hold_are_narrowed():
+    weight = torch.randn(48, 128)
+    assert choice.float_product(weight) is None
+    assert choice.float_product(weight.bfloat16().float() * 2**20) is None
+    assert bool(choice.float_product(weight.bfloat16().float())) == ON_X86
+
+
+@pytest.mark.parametrize("same_input", [True, False])
+def test_each_layer_of_a_stack_gets_its_own_part(same_input):
+    weights, biases, inputs = torch.randn(2, 6, 8), torch.randn(2, 6), torch.randn(2, 2, 5, 8)
+    stack = Stack(lambda rows: rows @ weights.flatten(0, 1).T, [6, 6])
+    for index, given in enumerate([inputs[0]] * 2 if same_input else inputs):
+        expected = given @ weights[index].T + biases[index]
+        torch.testing.assert_close(StackedLinear(stack, index, biases[index])(given), expected)
