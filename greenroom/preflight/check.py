@@ -4,7 +4,7 @@ from greenroom.conversations.conversation import Conversation, Message
 from greenroom.errors import BadInputError
 from greenroom.hub.pin import pin
 from greenroom.packaging.recipe import Recipe
-from greenroom.preflight.classifiers import classifier_problems
+from greenroom.preflight.classifiers import classifier_problems, reward_problems
 from greenroom.preflight.findings import Findings
 from greenroom.preflight.model import inspect_model
 from greenroom.schema import Value, refusal
@@ -12,7 +12,6 @@ from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
 from greenroom.settings import Settings
 from greenroom.submission.formatter import Formatter
-from greenroom.submission.location import is_reward_url
 from greenroom.submission.submission import Submission
 from greenroom.waiting import within
 
@@ -43,7 +42,7 @@ def _check(submission: Submission, settings: Settings) -> Plan:
     reward_model = submission.reward_model or DEFAULT_REWARD_MODEL
     problems = [
         *model.problems,
-        *([] if is_reward_url(reward_model) else classifier_problems(reward_model, "reward model")),
+        *reward_problems(reward_model),
         *classifier_problems(settings.evaluation.judge, "judge"),
     ]
     formatter = submission.formatter or (None if model.tokenizer.chat_template else Formatter())

@@ -7,14 +7,21 @@ from huggingface_hub import try_to_load_from_cache
 from greenroom.errors import BadInputError
 from greenroom.hub.pin import pin
 from greenroom.preflight.files import CONFIG, MAX_SMALL_FILE_BYTES, json_object
-from greenroom.submission.location import is_folder, is_hub_id
+from greenroom.serving.reward import is_embedding_model
+from greenroom.submission.location import is_folder, is_hub_id, is_reward_url
 
 
-def classifier_problems(location: str, role: str) -> list[str]:
+def reward_problems(location: str) -> list[str]:
+    return [] if is_reward_url(location) else classifier_problems(location, "reward model", may_embed=True)
+
+
+def classifier_problems(location: str, role: str, *, may_embed: bool = False) -> list[str]:
     try:
         architectures = json_object(_config_of(location), CONFIG).get("architectures")
     except BadInputError as error:
         return [f"The {role}: {error}"]
+    if may_embed and isinstance(architectures, list) and is_embedding_model(list(map(str, architectures))):
+        return []
     if architectures and "ForSequenceClassification" not in str(architectures):
         return [
             f"The {role} {location} is not a sequence classifier (it is {architectures}). Name one that is."

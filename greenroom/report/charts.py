@@ -93,7 +93,9 @@ def span_chart(
 
 
 def _x_ticks(x: _Axis, top: float, bottom: float) -> list[Markup]:
-    return [_rule(x(tick), top, x(tick), bottom) + _text(x(tick), bottom + 17, f"{tick:g}") for tick in x.ticks]
+    return [
+        _rule(x(tick), top, x(tick), bottom) + _text(x(tick), bottom + 17, f"{tick:g}") for tick in x.ticks
+    ]
 
 
 def _rule(x1: float, y1: float, x2: float, y2: float) -> Markup:

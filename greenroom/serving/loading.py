@@ -4,6 +4,7 @@ import asyncio
 import logging
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,12 +13,13 @@ import transformers
 from greenroom.conversations.conversation import Conversation
 from greenroom.devices import choose_device
 from greenroom.errors import GreenroomError, describe
+from greenroom.serving.dozing import DozingEngine, DozingReward
 from greenroom.serving.engine import Engine, Sampling, collect
 from greenroom.serving.folder import find_folder, read_context
 from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.remote.engine import RemoteEngine
 from greenroom.serving.remote.reward import RemoteReward
-from greenroom.serving.reward import RewardModel
+from greenroom.serving.reward import RewardModel, is_embedding_model
 from greenroom.serving.service import Service
 from greenroom.serving.spec import ServiceSpec
 from greenroom.submission.location import is_reward_url
@@ -40,7 +42,8 @@ def load_service(spec: ServiceSpec) -> Service:
         if spec.engine_url:
             engine = _await_engine(spec.engine_url, spec.model_name, tokenizer)
         else:
-            engine = _load_engine(spec, folder, tokenizer, device, compute)
+            load = partial(_load_engine, spec, folder, tokenizer, device, compute)
+            engine = DozingEngine("the model", load, spec.idle_seconds) if spec.idle_seconds else load()
         asyncio.run(_try_out(prompts, engine, reward))
     except GreenroomError:
         raise
@@ -56,9 +59,20 @@ def _load_reward(spec: ServiceSpec, device: torch.device, compute: Executor) -> 
         return None
     if is_reward_url(spec.reward_model):
         return RemoteReward(spec.reward_model)
-    from greenroom.serving.classifier import Classifier
+    load = partial(load_reward_model, spec.reward_model, device, compute)
+    # Beside another engine, which stays loaded, there is little to give back.
+    if spec.idle_seconds and not spec.engine_url:
+        return DozingReward("the reward model", load, spec.idle_seconds)
+    return load()
 
-    return Classifier(spec.reward_model, device, compute)
+
+def load_reward_model(name: str, device: torch.device, compute: Executor) -> RewardModel:
+    from greenroom.serving.classifier import Classifier
+    from greenroom.serving.pretrained import from_pretrained
+    from greenroom.serving.relevance import Relevance
+
+    architectures = from_pretrained(transformers.AutoConfig, name).architectures
+    return (Relevance if is_embedding_model(architectures) else Classifier)(name, device, compute)
 
 
 def _await_engine(url: str, model: str, tokenizer: Tokenizer) -> Engine:
@@ -76,11 +90,16 @@ def _load_engine(
     from greenroom.serving.embedded.model import load_model, read_vocabulary
     from greenroom.serving.embedded.packed import choose_runner
 
-    model, generation = load_model(folder, device), spec.generation
+    model, generation = load_model(folder, device, exact=spec.exact), spec.generation
     logger.info("Loaded %s on %s, in %s.", folder, device, str(model.dtype).removeprefix("torch."))
     limits = Limits(read_context(folder))
     one_chat = generation.max_input_tokens + generation.best_of * generation.max_output_tokens
-    limits = replace(limits, cache_tokens=max(limits.cache_tokens, one_chat))
+    weight_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    limits = replace(
+        limits,
+        cache_tokens=max(limits.cache_tokens, one_chat),
+        prefix_bytes=max(limits.prefix_bytes, weight_bytes // 4),
+    )
     return EmbeddedEngine(choose_runner(model), read_vocabulary(folder, model, tokenizer), limits, compute)
 
 

@@ -7,6 +7,11 @@ from typing import Protocol
 LAST_TOKENS = 256
 
 
+def is_embedding_model(architectures: Sequence[str] | None) -> bool:
+    """A model with no head, such as BertModel, which scores by relevance. Any other must be a classifier."""
+    return any(name.endswith("Model") and "Head" not in name for name in architectures or ())
+
+
 class RewardModel(Protocol):
     async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
         """How good each candidate is as the next message after `context`. Higher is better."""

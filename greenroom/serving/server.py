@@ -53,8 +53,6 @@ def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: boo
 
     app = create_app(load_service(spec), api_key)
     gc.enable()
-    gc.collect()
-    gc.freeze()
     release_freed_memory()
     try:
         listener.listen()

@@ -8,7 +8,8 @@ from greenroom.schema import Value
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.generation import Generation
 
-DEFAULT_REWARD_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+DEFAULT_REWARD_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_IDLE_SECONDS = 1800.0
 # How a service ends when an outage kept it from starting: EX_TEMPFAIL.
 OUTAGE_EXIT_STATUS = 75
 
@@ -28,5 +29,9 @@ class ServiceSpec(Value):
     # A Hub id, a folder, or the URL of a /classify route.
     reward_model: str = DEFAULT_REWARD_MODEL
     device: str = "auto"
+    # Leave out the kernels that round their input.
+    exact: bool = False
+    # After this long without a request, the embedded engine and the reward model are unloaded. None: never.
+    idle_seconds: float | None = Field(DEFAULT_IDLE_SECONDS, gt=0)
     # Requests held at once, running or waiting. One more is answered 429.
     max_requests: int = Field(64, ge=1)

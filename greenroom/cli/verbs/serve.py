@@ -6,7 +6,7 @@ import click
 
 from greenroom.serving.folder import find_folder, read_context
 from greenroom.serving.server import bind, serve
-from greenroom.serving.spec import DEFAULT_REWARD_MODEL, ServiceSpec
+from greenroom.serving.spec import DEFAULT_IDLE_SECONDS, DEFAULT_REWARD_MODEL, ServiceSpec
 from greenroom.submission.generation import GenerationParams
 
 
@@ -24,7 +24,24 @@ from greenroom.submission.generation import GenerationParams
 @click.option(
     "--engine-url", help="An OpenAI-compatible server that has the model. PATH then needs no weights."
 )
-def command(path: str, port: int, host: str, device: str, reward_model: str, engine_url: str | None) -> None:
+@click.option("--exact", is_flag=True, help="Leave out the fast kernels, which round their input.")
+@click.option(
+    "--idle-seconds",
+    type=click.FloatRange(0),
+    default=DEFAULT_IDLE_SECONDS,
+    show_default=True,
+    help="Unload the models after this long without a request. 0: never.",
+)
+def command(
+    path: str,
+    port: int,
+    host: str,
+    device: str,
+    reward_model: str,
+    engine_url: str | None,
+    exact: bool,
+    idle_seconds: float,
+) -> None:
     """Serve the model at PATH, a folder or a file:// URI, until Ctrl-C. It is named as its folder is."""
     folder = find_folder(path, with_weights=not engine_url)
     spec = ServiceSpec(
@@ -35,6 +52,8 @@ def command(path: str, port: int, host: str, device: str, reward_model: str, eng
         generation=GenerationParams().fitted_to(read_context(folder)),
         reward_model=reward_model,
         device=device,
+        exact=exact,
+        idle_seconds=idle_seconds or None,
     )
     logging.basicConfig(format="%(message)s")
     logging.getLogger("greenroom").setLevel(logging.INFO)

@@ -100,7 +100,7 @@ def remove(repo: str, as_json: bool) -> None:
 
 def _check(watch: Watch) -> None:
     """A mistyped repo, branch or reward model is refused now, rather than at every commit."""
-    from greenroom.preflight.classifiers import classifier_problems
+    from greenroom.preflight.classifiers import reward_problems
     from greenroom.triggers.polling import heads
 
     seen = last_seen(Registry.open(create=False))
@@ -114,7 +114,7 @@ def _check(watch: Watch) -> None:
     problems = []
     try:
         if watch.template.reward_model:
-            problems = classifier_problems(watch.template.reward_model, "reward model")
+            problems = reward_problems(watch.template.reward_model)
         if not problems and not heads(watch, seen.settings.hub):
             print_text(f"warning: no repo matches {watch.name} yet.", err=True)
     except (TransientError, BadInputError) as error:

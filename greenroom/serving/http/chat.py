@@ -3,12 +3,12 @@
 import asyncio
 from dataclasses import replace
 
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import Field
 
 from greenroom.conversations.conversation import Conversation, Message
 from greenroom.schema import Value
-from greenroom.serving.engine import collect
+from greenroom.serving.engine import Delta, collect
 from greenroom.serving.front import Turn
 from greenroom.serving.http.reading import MAX_PROMPTS, CacheSalt, check_model, read_body
 from greenroom.serving.service import Service
@@ -33,18 +33,20 @@ class _RewardBody(Value):
 def chat_routes(service: Service) -> APIRouter:
     router, front, spec = APIRouter(), service.front, service.spec
 
-    async def reply(turn: Turn, seed: int | None = None, cache_salt: str | None = None) -> str:
+    async def reply(turn: Turn, seed: int | None = None, cache_salt: str | None = None) -> Delta:
         (best,) = await collect(front.answer(turn, replace(front.sampling, seed=seed, cache_salt=cache_salt)))
-        return best.text
+        return best
 
     @router.post("/chat")
-    async def chat(request: Request) -> dict[str, str]:
+    async def chat(request: Request, response: Response) -> dict[str, str]:
         body = await read_body(request, _ChatBody)
         turn = await front.prepare(body)
+        best = await reply(turn, body.seed, body.cache_salt)
+        response.headers["X-Finish-Reason"] = str(best.finish_reason)
         return {
             "model_input": turn.prompt.text,
             "reward_input": turn.reward_input,
-            "model_output": await reply(turn, body.seed, body.cache_salt),
+            "model_output": best.text,
             "model_name": spec.model_name,
         }
 
@@ -64,7 +66,7 @@ def chat_routes(service: Service) -> APIRouter:
         turns = [await front.prepare_text(text) for text in body.instances]
         replies = [asyncio.create_task(reply(turn)) for turn in turns]
         try:
-            return {"predictions": await asyncio.gather(*replies)}
+            return {"predictions": [best.text for best in await asyncio.gather(*replies)]}
         finally:  # If one has failed, nobody is waiting for the rest.
             for task in replies:
                 task.cancel()

@@ -1,0 +1,69 @@
+"""Loading a reward model's parts, from the Hub cache, the Hub or a folder."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from greenroom.errors import BadInputError, TransientError, describe
+from greenroom.hub.failures import explaining_hub_errors
+from greenroom.serving.layout import lay_out_for_inference
+
+
+def load_tokenizer_and_model(auto_model: Any, name: str, device: torch.device) -> tuple[Any, Any]:
+    dtype = "auto" if device.type == "cuda" else torch.float32
+    model, report = from_pretrained(
+        auto_model, name, dtype=dtype, weights_only=True, output_loading_info=True
+    )
+    # An embedding model may come without the pooler, which it does not use.
+    if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+        raise BadInputError(
+            f"The reward model {name!r} is not a trained sequence classifier: it lacks {min(missing)}. "
+            "Name one that is."
+        )
+    tokenizer = from_pretrained(AutoTokenizer, name, truncation_side="left", padding_side="right")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # A decoder finds the last token of each candidate by this id.
+    model.config.pad_token_id = tokenizer.pad_token_id
+    lay_out_for_inference(model.to(device))
+    return tokenizer, model
+
+
+def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    # Or transformers asks the Hub to open a pull request on a repo that has no safetensors.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    try:
+        try:  # The cache first: a service must start while the Hub is down.
+            return _from_cache(auto_class, name, options)
+        except (OSError, ValueError):
+            return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        _raise_any_outage(name, error)
+        raise BadInputError(
+            f"Cannot load the reward model {name!r} ({describe(error).splitlines()[0]}). "
+            "Name a sequence classifier on the Hub, or its folder."
+        ) from error
+
+
+def _from_cache(auto_class: Any, name: str, options: dict[str, Any]) -> Any:
+    found = auto_class.from_pretrained(name, trust_remote_code=False, local_files_only=True, **options)
+    # Given a config alone, transformers makes a tokenizer that knows only its special tokens.
+    if auto_class is AutoTokenizer and len(found) <= len(found.all_special_tokens):
+        raise FileNotFoundError(name)
+    return found
+
+
+def _raise_any_outage(name: str, error: BaseException | None) -> None:
+    """transformers turns the Hub's errors into OSError, so the truth is among the causes."""
+    while error is not None:
+        try:
+            with explaining_hub_errors(f"the reward model {name}"):
+                raise error
+        except TransientError:
+            raise
+        except BadInputError:
+            return
+        except Exception:
+            error = error.__cause__
