@@ -12,6 +12,7 @@ from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.home import home, make_folder
 from greenroom.registry import postgres
 from greenroom.registry.tables import SCHEMA_VERSION, metadata
+from greenroom.registry.urls import parse_url
 
 _LOCK_SECONDS = 30
 
@@ -23,22 +24,16 @@ def database_url() -> str:
 class Database:
     def __init__(self, url: str, *, create: bool = True) -> None:
         """Without `create`, a SQLite file that is not there reads as empty, and stays absent."""
-        try:
-            parsed = sa.make_url(postgres.with_our_driver(url.strip()))
-        except (sa.exc.ArgumentError, ValueError):
-            raise _unusable() from None
-        if (backend := parsed.get_backend_name()) not in ("sqlite", "postgresql"):
-            raise _unusable()
+        parsed = parse_url(url)
+        backend = parsed.get_backend_name()
         # For messages: a password can stand after the `?` too.
         self.name = str(parsed.set(drivername=backend, query={}))
-        file = Path(parsed.database or "") if backend == "sqlite" else None
+        file = Path(str(parsed.database)) if backend == "sqlite" else None
         is_absent = file is not None and not create and not file.exists()
-        try:
-            connect = postgres.shared_engine if file is None else sa.create_engine
-            self._engine = connect(sa.make_url("sqlite://") if is_absent else parsed)
-        except (sa.exc.ArgumentError, ImportError):
-            raise _unusable() from None
-        if file is not None:
+        if file is None:
+            self._engine = postgres.shared_engine(parsed)
+        else:
+            self._engine = sa.create_engine("sqlite://" if is_absent else parsed)
             sa.event.listen(self._engine, "connect", _prepare_sqlite)
         if is_absent:
             metadata.create_all(self._engine)
@@ -103,14 +98,6 @@ class Database:
                 raise GreenroomError(
                     f"The registry at {self.name} was written by a newer Greenroom. Upgrade this one."
                 ) from None
-
-
-def _unusable() -> BadInputError:
-    # What is wrong with it is not repeated, since that may be the password.
-    return BadInputError(
-        "GREENROOM_DATABASE_URL cannot be used. It should read like "
-        "postgresql://USER:PASSWORD@HOST:5432/DATABASE or sqlite:////path/registry.db."
-    )
 
 
 def _prepare_sqlite(connection: Any, _: object) -> None:

@@ -1,18 +1,13 @@
-"""What the registry needs of PostgreSQL: URLs as people paste them, one writer at a time, and errors in words."""
+"""What the registry needs of PostgreSQL: a pool, one writer at a time, and errors in words."""
 
 import functools
 import re
 from typing import Any
-from urllib.parse import quote, unquote
 
 import sqlalchemy as sa
 
 from greenroom.errors import BadInputError, GreenroomError
 
-# Any driver's URL will do, such as the asyncpg one that Prefect's own database has.
-_SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?://", re.IGNORECASE)
-# A password may hold `@` as it is, so it ends at the first one after which the rest makes sense.
-_PASSWORD = re.compile(r"^([\w+]+://[^:/]*:)(.*?)(@[^@/?]*(?:/[^@?]*)?(?:\?\w+=.*)?)$")
 # Any number that is the same in every process. An advisory lock belongs to one database.
 _WRITER = 0x6772_6565_6E72
 
@@ -25,14 +20,6 @@ _REMEDIES = {
     "no pg_hba.conf entry": "Allow this machine in the server's pg_hba.conf, or add ?sslmode=require.",
     "invalid connection option|invalid .* value": "Correct what follows `?` in GREENROOM_DATABASE_URL.",
 }
-
-
-def with_our_driver(url: str) -> str:
-    """Any other database's URL stays as it is."""
-    if not _SCHEME.match(url):
-        return url
-    url = _SCHEME.sub("postgresql+psycopg://", url)
-    return _PASSWORD.sub(lambda part: part[1] + quote(unquote(part[2]), safe="") + part[3], url)
 
 
 @functools.cache

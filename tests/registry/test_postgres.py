@@ -2,21 +2,12 @@ import pytest
 import sqlalchemy as sa
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError
-from greenroom.registry import postgres as dialect
 from greenroom.registry.database import Database
 from greenroom.registry.registry import Registry
+from greenroom.registry.urls import parse_url
 from tests.support.postgres import PASSWORD, USER
 from tests.support.records import pending
 from tests.support.seaweed import free_ports
-
-
-@pytest.mark.parametrize("scheme", ["postgres", "postgresql", "postgresql+asyncpg", "postgresql+psycopg2"])
-@pytest.mark.parametrize(
-    ("typed", "meant"), [("p", "p"), ("p@ss", "p@ss"), ("p%40ss", "p@ss"), ("a/b?c#d:e@f/g", "a/b?c#d:e@f/g")]
-)
-def test_a_url_is_taken_as_people_paste_it(scheme, typed, meant):
-    url = sa.make_url(dialect.with_our_driver(f"{scheme}://me:{typed}@host:5/db?sslmode=require"))
-    assert url == sa.URL.create("postgresql+psycopg", "me", meant, "host", 5, "db", {"sslmode": "require"})
 
 
 def test_each_mistake_has_its_remedy_and_none_shows_the_password(postgres, postgres_url):
@@ -35,7 +26,7 @@ def test_each_mistake_has_its_remedy_and_none_shows_the_password(postgres, postg
 
 
 def test_another_programs_database_is_refused(postgres_url):
-    engine = sa.create_engine(dialect.with_our_driver(postgres_url), poolclass=sa.NullPool)
+    engine = sa.create_engine(parse_url(postgres_url), poolclass=sa.NullPool)
     with engine.begin() as connection:
         connection.execute(sa.text("CREATE TABLE alembic_version AS SELECT '4ad4658cbefe' AS version_num"))
     with pytest.raises(GreenroomError, match="a database of its own"):

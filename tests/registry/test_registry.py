@@ -104,8 +104,9 @@ def test_reading_creates_nothing(home):
     assert not home.exists()
 
 
-def test_the_migrations_give_todays_tables(registry):
+def test_the_migrations_give_todays_tables(registry, either_database):
     with registry.database.reading() as connection:
+        assert connection.dialect.name == either_database
         context = MigrationContext.configure(connection)
         assert compare_metadata(context, tables.metadata) == []
         assert context.get_current_revision() == tables.SCHEMA_VERSION
