@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
+from greenroom.errors import BadInputError
 from greenroom.home import home
 from greenroom.schema import Typed
 
@@ -41,7 +42,7 @@ class StoreSettings(Typed):
     def resolved(self) -> Self:
         """The same, with what this process's environment says of the place filled in."""
         if self.type == "folder":
-            return self.model_copy(update={"path": str(home() / Path(self.path or "store").expanduser())})
+            return self.model_copy(update={"path": str(home() / expanded(self.path or "store"))})
         endpoint_url = self.endpoint_url or _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
         region = self.region or _variable("AWS_REGION", "AWS_DEFAULT_REGION")
         return self.model_copy(update={"endpoint_url": endpoint_url, "region": region})
@@ -68,8 +69,7 @@ class StoreSettings(Typed):
         if all(re.fullmatch(r"\w[\w.=-]*", part, re.ASCII) for part in prefix.split("/")):
             return prefix
         raise ValueError(
-            f"{typed!r:.80} cannot be used. Name a folder that is Greenroom's alone, such as team/greenroom: "
-            "it deletes what it does not know there."
+            f"{typed!r:.80} cannot be used. Name a folder that is Greenroom's alone, such as team/greenroom."
         )
 
     @field_validator("endpoint_url")
@@ -113,6 +113,15 @@ class StoreSettings(Typed):
         if re.search("key|secret|password|token", name):
             return "Keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in a block that `credentials` names."
         return super()._hint(name)
+
+
+def expanded(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise BadInputError(
+            f"{path} begins with the home of a user who is not known here. Write it in full."
+        ) from None
 
 
 def _block(typed: str, types: tuple[str, ...]) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Keeping the store true: checking an artifact on its way out, and deleting what must go."""
 
+import re
 from collections import defaultdict
 from datetime import UTC, datetime
 
@@ -9,6 +10,8 @@ from greenroom.store.base import KEEP_UNFINISHED, Store, StoredObject
 from greenroom.store.manifest import MANIFEST, Manifest, read_manifest
 
 ASSEMBLY_LOCK = "assembly"
+# As `key_of` makes them. What has another name is someone else's, even in our folder.
+_OUR_KEY = re.compile(r"[0-9a-f]{32}")
 
 
 def verify(store: Store, artifact: Artifact) -> None:
@@ -63,7 +66,7 @@ def _unfinished(store: Store, kind: str) -> list[str]:
     for path in store.list(kind):
         key, _, name = path.partition("/")
         names[key].add(name)
-    return [key for key in names if MANIFEST not in names[key]]
+    return [key for key in names if _OUR_KEY.fullmatch(key) and MANIFEST not in names[key]]
 
 
 def _stale(prefix: str, objects: dict[str, StoredObject]) -> list[str]:

@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from greenroom.digests import key_of
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
 from greenroom.store.manifest import read_manifest
@@ -23,24 +24,16 @@ def test_an_artifact_that_lacks_its_manifest_or_a_file_does_not_exist(store):
         assert read_manifest(store, prefix) is None
 
 
-def test_unfinished_work_goes_but_recent_shards_and_locked_builds_stay(store, home):
-    whole = stored_artifact()
-    for key in (
-        "artifacts/half/a",
-        "weights/old/a",
-        "weights/busy/a",
-        "weights/recent/a",
-        "weights/recent/.x.partial",
-    ):
+def test_unfinished_work_goes_but_recent_shards_locked_builds_and_others_files_stay(store, home):
+    whole, (half, old, busy, recent) = stored_artifact(), map(key_of, range(4))
+    kept = [f"weights/{busy}/a", f"weights/{recent}/a", "weights/my-model/a", "artifacts/my-plots/a"]
+    for key in (f"artifacts/{half}/a", f"weights/{old}/a", f"weights/{recent}/.x.partial", *kept):
         store.write(key, b"x")
-    for name in ("old/a", "busy/a", f"{whole.weights_key}/shard"):
+    for name in (f"{old}/a", f"{busy}/a", "my-model/a", f"{whole.weights_key}/shard"):
         os.utime(home / "store" / "weights" / name, (0, time.time() - 25 * 3600))
 
-    with store.lock("busy"):
-        assert sorted(discard_unfinished(store)) == [
-            "artifacts/half",
-            "weights/old",
-            "weights/recent/.x.partial",
-        ]
-    assert store.read("weights/recent/a") == store.read("weights/busy/a") == b"x"
+    with store.lock(busy):
+        gone = discard_unfinished(store)
+    assert set(gone) == {f"artifacts/{half}", f"weights/{old}", f"weights/{recent}/.x.partial"}
+    assert [store.read(key) for key in kept] == [b"x"] * len(kept)
     verify(store, whole)

@@ -1,6 +1,5 @@
 """Our folder in a bucket, one request at a time. Keys here leave out the folder."""
 
-import base64
 import hashlib
 import threading
 import time
@@ -12,7 +11,7 @@ from botocore.exceptions import ClientError
 
 from greenroom.errors import BadInputError
 from greenroom.store.base import StoredObject
-from greenroom.store.s3.client import open_client
+from greenroom.store.s3.client import content_md5, open_client
 from greenroom.store.s3.failures import AbsentError, DeniedError, ExpiredError, explaining_s3_errors, refusal
 from greenroom.store.settings import StoreSettings
 
@@ -25,11 +24,6 @@ SHA256 = "sha256"
 # A role that a block assumes lasts 15 minutes at the least, and does not renew itself.
 _CLIENT_SECONDS = 600
 _DELETES_PER_REQUEST = 1000
-
-
-def content_md5(data: bytes) -> str:
-    """With this header the server refuses a body that was damaged on its way."""
-    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 class Bucket:

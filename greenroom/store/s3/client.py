@@ -1,5 +1,7 @@
 """The boto3 client, set up the same way wherever its credentials come from."""
 
+import base64
+import hashlib
 from typing import TYPE_CHECKING, Any
 
 import boto3
@@ -43,4 +45,18 @@ def client_of(session: boto3.Session, settings: StoreSettings, **options: Any) -
         config = config.merge(own)
     options |= {"config": config, "endpoint_url": settings.endpoint_url, "region_name": settings.region}
     client: S3Client = session.client("s3", **options)
+    client.meta.events.register("before-sign.s3.DeleteObjects", _with_md5_alone)
     return client
+
+
+def content_md5(data: bytes) -> str:
+    """With this header the server refuses a body that was damaged on its way."""
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
+def _with_md5_alone(request: Any, **_: Any) -> None:
+    """A bulk delete needs some checksum, so boto3 sends its new kind even under `when_required`."""
+    for name in [name for name in request.headers if "checksum" in name.lower()]:
+        del request.headers[name]
+    del request.headers["Content-MD5"]  # A retry signs the same request again.
+    request.headers["Content-MD5"] = content_md5(request.body)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from greenroom.digests import digest_file
 from greenroom.errors import GreenroomError
-from greenroom.store.s3.bucket import SHA256, Bucket, content_md5
+from greenroom.store.s3.bucket import SHA256, Bucket
+from greenroom.store.s3.client import content_md5
 from greenroom.store.s3.multipart import Upload, upload_in_parts
 from greenroom.store.s3.parts import Part, move_parts, split
 

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from greenroom.digests import key_of
 from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
@@ -61,11 +62,12 @@ def test_a_key_that_fails_inside_a_successful_delete_is_an_error(store, proxy, c
 
 
 def test_the_rest_of_a_shared_bucket_is_never_touched(store, bucket):
-    store.write("artifacts/half/a", b"1")
-    others = ["artifacts/theirs/a", "greenroom-2/artifacts/theirs/a"]
+    half = f"artifacts/{key_of(1)}"
+    store.write(f"{half}/a", b"1")
+    others = [f"{half}/a", f"greenroom-2/{half}/a"]
     for key in others:
         bucket.server.client.put_object(Bucket=bucket.name, Key=key, Body=b"1")
-    assert discard_unfinished(store) == ["artifacts/half"]
+    assert discard_unfinished(store) == [half]
     assert bucket.keys() == others
 
 

@@ -134,8 +134,11 @@ def test_a_fetch_survives_damage_on_the_way_and_an_outage_deletes_nothing(store,
     assert proxy.seen("/shard") == []
 
 
-def test_no_upload_carries_the_checksums_that_compatible_servers_refuse(store, proxy, shard):
+def test_no_request_carries_the_checksums_that_compatible_servers_refuse(store, proxy, shard):
     store.upload(shard, KEY)
-    for line, headers, _ in proxy.seen("PUT .*/shard"):
+    store.delete(KEY)
+    with_bodies = proxy.seen(r"PUT .*/shard|POST .*\?delete")
+    assert len(with_bodies) == 5
+    for line, headers, _ in with_bodies:
         assert headers["Content-MD5"], line
         assert not [name for name in headers if "checksum" in name.lower() or "trailer" in name.lower()]
