@@ -49,7 +49,7 @@ def register_block_types() -> None:
 
 def save_blocks(file: PlatformFile) -> None:
     """A section replaces its block, but for a token that it does not name. Other blocks stay as they are."""
-    token = _secret(file.token_secret) if file.token_secret else HubBlock.saved_or_default().token
+    token = _secret(file.token_secret) if file.token_secret else HubBlock.saved_token()
     blocks = []
     for section in file.sections:
         secrets = {"token": token} if section == "hub" else {}

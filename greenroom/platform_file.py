@@ -1,6 +1,8 @@
 """A platform file: a section for each block, all optional, and no secret."""
 
+import os
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from greenroom.errors import BadInputError
 from greenroom.schema import folded_key, parse
 from greenroom.settings import Settings
+from greenroom.store.settings import expanded
 from greenroom.submission.location import anchored
 from greenroom.yamlfiles import read_mapping
 
@@ -36,15 +39,28 @@ def read_platform_file(path: Path) -> PlatformFile:
             '"{{ prefect.blocks.secret.NAME }}".'
         )
     # Runs start in other directories, so paths are fixed now.
-    if isinstance(store := sections.get("store"), dict) and isinstance(store.get("path"), str):
-        store["path"] = str((path.parent / Path(store["path"]).expanduser()).resolve())
+    for section, key in (("store", "path"), ("target", "shared_memory")):
+        if isinstance(values := sections.get(section), dict) and isinstance(values.get(key), str):
+            typed = values.pop(key).strip()
+            values |= {key: os.path.normpath(path.absolute().parent / expanded(typed))} if typed else {}
     if isinstance(evaluation := sections.get("evaluation"), dict) and isinstance(
         evaluation.get("judge"), str
     ):
         evaluation["judge"] = anchored(evaluation["judge"], path.parent)
-    return PlatformFile(
-        parse(Settings, sections, str(path)), tuple(sections), reference[1] if reference else None
-    )
+    settings = parse(Settings, sections, str(path))
+    if settings.store.path:
+        _check_writable(Path(settings.store.path), f"{path}: store.path")
+    return PlatformFile(settings, tuple(sections), reference[1] if reference else None)
+
+
+def _check_writable(folder: Path, setting: str) -> None:
+    try:
+        nearest = next(place for place in (folder, *folder.parents) if place.exists())
+        tempfile.TemporaryDirectory(dir=nearest).cleanup()
+    except (OSError, ValueError):
+        raise BadInputError(
+            f"{setting}: cannot write to {folder}. Name a folder that you can write to."
+        ) from None
 
 
 def _folded(section: Any) -> Any:

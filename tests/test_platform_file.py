@@ -20,6 +20,13 @@ def test_paths_are_taken_from_the_files_folder(tmp_path):
     )
 
 
+def test_values_are_taken_as_they_were_meant(tmp_path):
+    text = "store: {path: ''}\ntarget: {shared_memory: ./shm}\nhub: {mirror_namespace: our-org/}"
+    settings = read(tmp_path, text).settings
+    assert (settings.store.path, settings.target.shared_memory) == (None, str(tmp_path / "shm"))
+    assert settings.hub.is_mirror("our-org/model")
+
+
 def test_a_token_is_named_and_never_written(tmp_path):
     assert read(tmp_path, 'hub: {token: "{{ prefect.blocks.secret.hf }}"}').token_secret == "hf"
     with pytest.raises(BadInputError, match="must not hold the token") as refusal:
@@ -33,6 +40,9 @@ def test_a_token_is_named_and_never_written(tmp_path):
         ("evaluations: {samples: 5}", "Did you mean 'evaluation'"),
         ("evaluation: {samples: 0}", "evaluation.samples: should be greater than or equal to 1"),
         ("target: {device: gpu}", "target.device"),
+        ("store: {path: /proc/x}", "store.path: cannot write to /proc/x"),
+        ("store: {path: ~no-such-user/x}", "Write it in full"),
+        ("hub: {mirror_namespace: org/name}", "a user or an organization alone"),
         ("# nothing", "is empty"),
     ],
 )

@@ -3,6 +3,8 @@
 The Hub copies the large files itself, so no weight passes through this machine.
 """
 
+import logging
+
 from huggingface_hub import CommitOperation, CommitOperationCopy, CommitOperationDelete, HfApi
 from huggingface_hub import errors as hub
 
@@ -10,8 +12,24 @@ from greenroom.digests import key_of
 from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.hub.failures import explaining_hub_errors
 from greenroom.hub.repo import REQUEST_SECONDS, RepoSource
+from greenroom.hub.settings import HubSettings
+from greenroom.hub.source import Source
+from greenroom.waiting import within
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_NAME = 96
+
+
+def keep_mirror(source: Source, settings: HubSettings) -> None:
+    """A folder has no commit to mirror, and a mirror needs none of its own."""
+    repo, commit, namespace = source.location, source.commit, settings.mirror_namespace
+    if not (commit and namespace) or settings.is_mirror(repo):
+        return
+    awaited = f"the Hub to copy {repo} (hub.mirror_deadline)"
+    is_new = within(settings.mirror_deadline, awaited, lambda: mirror_commit(repo, commit, namespace))
+    news = "now has" if is_new else "already has"
+    logger.info("%s %s this commit, as the tag %s", mirror_of(repo, namespace), news, tag_of(commit))
 
 
 def mirror_of(repo: str, namespace: str) -> str:
