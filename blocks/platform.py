@@ -1,11 +1,11 @@
-"""The four blocks together: loading them for a run, and saving them from a platform file."""
+"""The blocks together: loading them for a run, and saving them from a platform file."""
 
 import os
 
 from prefect.blocks.system import Secret
 from pydantic import SecretStr
 
-from greenroom.blocks import EvaluationBlock, HubBlock, StoreBlock, TargetBlock
+from greenroom.blocks import ArenaBlock, EvaluationBlock, HubBlock, StoreBlock, TargetBlock
 from greenroom.blocks.base import SettingsBlock
 from greenroom.errors import BadInputError
 from greenroom.platform_file import PlatformFile
@@ -18,6 +18,7 @@ _BLOCKS: dict[str, type[SettingsBlock]] = {
     "store": StoreBlock,
     "target": TargetBlock,
     "evaluation": EvaluationBlock,
+    "arena": ArenaBlock,
 }
 
 
@@ -29,6 +30,7 @@ def load_settings(registry: Registry) -> Settings:
         store=StoreBlock.saved_or_default().settings(),
         target=TargetBlock.saved_or_default().settings(),
         evaluation=EvaluationBlock.saved_or_default().settings(),
+        arena=ArenaBlock.saved_or_default().settings(),
     )
     note_blocks(registry, LastSeen(settings=settings, has_hub_token=bool(hub.token)))
     return settings

@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from greenroom.arena.settings import ArenaSettings
 from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.hub.settings import HubSettings
 from greenroom.schema import Typed
@@ -14,6 +15,7 @@ class Settings(Typed):
     store: StoreSettings = Field(default_factory=StoreSettings)
     target: TargetSettings = Field(default_factory=TargetSettings)
     evaluation: EvaluationPolicy = Field(default_factory=EvaluationPolicy)
+    arena: ArenaSettings = Field(default_factory=ArenaSettings)
 
     def resolved(self) -> "Settings":
         """The same, with nothing left that depends on GREENROOM_HOME or the environment."""
