@@ -1,5 +1,6 @@
-"""Starting a submission's service from its stored artifact."""
+"""Starting a submission's service from its stored artifact, and the one that is profiled."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,17 +9,50 @@ from greenroom.errors import GreenroomError
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.serving.spec import ServiceSpec
+from greenroom.store.artifact import artifact_prefix
 from greenroom.store.factory import open_store
 from greenroom.store.upkeep import verify
 from greenroom.targets.factory import open_target
+from greenroom.targets.footprint import Footprint
 
 logger = logging.getLogger(__name__)
 
 
 def start_service(registry: Registry, record: Record) -> Record:
-    assert record.artifact and record.findings
+    assert record.artifact
     verify(open_store(record.settings), record.artifact)
-    spec = ServiceSpec(
+    service = open_target(record.settings).deploy(record.submission_id, _spec(record), _footprint(record))
+    logger.info("The service is ready at %s", service.url)
+    return registry.set(record.submission_id, service_url=service.url, gpu_counts=service.gpu_counts)
+
+
+def profile_precedes_score(record: Record) -> bool:
+    """Whether the two would load the same hardware, so that scoring must wait for profiling to end."""
+    if record.settings.target.type == "local":
+        return True
+    return not open_target(record.settings).has_room_for_profiler(_footprint(record))
+
+
+@contextmanager
+def service_to_profile(record: Record) -> Iterator[str]:
+    """The URL of a service of the profiler's own, or with no GPU to spare that of the main one."""
+    if record.service_url is None:
+        raise GreenroomError(f"{record.submission_id} is {record.status}, so it has no service to measure.")
+    if not profile_precedes_score(record):
+        target = open_target(record.settings)
+        with target.profiler(record.submission_id, _spec(record), _footprint(record)) as service:
+            yield service.url
+        return
+    if (score := record.runs.get("score")) and score.process and record.settings.target.slots > 1:
+        logger.warning(
+            "The service is also being scored, and no GPU is spare: these latencies will be too high"
+        )
+    yield record.service_url
+
+
+def _spec(record: Record) -> ServiceSpec:
+    assert record.artifact and record.findings
+    return ServiceSpec(
         model_name=record.submission_id,
         aliases=(record.service_name,),
         model_path=record.artifact.uri,
@@ -27,19 +61,10 @@ def start_service(registry: Registry, record: Record) -> Record:
         reward_model=record.findings.reward_model,
         device=record.settings.target.device,
     )
-    service = open_target(record.settings).deploy(record.submission_id, spec)
-    logger.info("The service is ready at %s", service.url)
-    return registry.set(record.submission_id, service_url=service.url, gpu_counts=service.gpu_counts)
 
 
-def profile_precedes_score(record: Record) -> bool:
-    """Whether the two would load the same hardware, so that scoring must wait for profiling to end."""
-    return True
-
-
-@contextmanager
-def service_to_profile(record: Record) -> Iterator[str]:
-    """The URL to profile."""
-    if record.service_url is None:
-        raise GreenroomError(f"{record.submission_id} is {record.status}, so it has no service to measure.")
-    yield record.service_url
+def _footprint(record: Record) -> Footprint:
+    assert record.artifact and record.findings
+    config = open_store(record.settings).read(f"{artifact_prefix(record.artifact.key)}/config.json")
+    generation, profile = record.findings.generation, record.submission.profile
+    return Footprint.of(json.loads(config or "{}"), record.artifact.bytes, generation, profile)

@@ -3,11 +3,15 @@
 Everything on a target has an owner, which is a submission's id, and is found and removed by it.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
+from uuid import UUID
 
+from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.spec import JobSpec
 from greenroom.serving.spec import ServiceSpec
+from greenroom.targets.footprint import Footprint
 
 
 @dataclass(frozen=True)
@@ -23,20 +27,42 @@ class Presence:
     has_service: bool
     # Whether a run is still waiting for the owner's job.
     has_awaited_job: bool
+    # Whether the job goes on without that run, so that another can attach to it.
+    has_attachable_job: bool = False
+    has_profiler: bool = False
 
 
 class Target(Protocol):
-    def run_job(self, spec: JobSpec) -> None:
-        """Run a job to its end, passing on its log and its error. Nothing of it stays, however it ends."""
+    def rehearse(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
+        """Refuse now whatever would be refused after packaging. Nothing is created."""
 
-    def deploy(self, owner: str, spec: ServiceSpec) -> Service:
+    def attachable_job(self, owner: str, recipe: Recipe) -> UUID | None:
+        """The flow run of a job for this recipe that a lost run left behind."""
+
+    def run_job(self, spec: JobSpec) -> None:
+        """Run a job to its end, passing on its log and its error. Nothing of it stays, however it ends.
+
+        A job that is already carrying out `spec.flow_run_id` is awaited, and not started again.
+        """
+
+    def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> Service:
         """Replace the owner's service, and return once it is ready. It outlives the caller.
 
         `spec.model_path` is the artifact's URI: the target brings it to where the service can read it.
         """
 
+    def has_room_for_profiler(self, footprint: Footprint) -> bool:
+        """Whether one more such service could run now, on hardware of its own."""
+
+    def profiler(
+        self, owner: str, spec: ServiceSpec, footprint: Footprint
+    ) -> AbstractContextManager[Service]:
+        """A second service with one replica, which is removed afterwards whatever happens."""
+
+    def remove_profiler(self, owner: str) -> None: ...
+
     def remove(self, owner: str) -> None:
-        """Remove the owner's job, service and scratch space. Finding nothing is fine."""
+        """Remove the owner's job, services and scratch space. Finding nothing is fine."""
 
     def survey(self) -> dict[str, Presence]:
         """Every owner that has left anything, running or not."""

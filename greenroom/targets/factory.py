@@ -1,10 +1,18 @@
 """The target that settings describe."""
 
+from functools import partial
+
 from greenroom.home import home
 from greenroom.settings import Settings
+from greenroom.store.factory import open_store
 from greenroom.targets.base import Target
 from greenroom.targets.local import LocalTarget
 
 
 def open_target(settings: Settings) -> Target:
-    return LocalTarget(settings.target, home())
+    if settings.target.type == "kubernetes":
+        # Its client takes most of a second to import.
+        from greenroom.targets.kubernetes.target import KubernetesTarget
+
+        return KubernetesTarget(settings.target)
+    return LocalTarget(settings.target, home(), partial(open_store, settings))

@@ -1,54 +1,60 @@
-"""The target as processes of this machine.
+"""The target as processes of this machine. A folder for each owner holds their specs and identities."""
 
-Each is in a session of its own, so that a signal meant for a run never reaches a service. A folder
-for each owner holds the specs, and the identity of each process for whoever must end it later.
-"""
-
-import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
+from uuid import UUID
 
 import httpx
 
-from greenroom.errors import GreenroomError
 from greenroom.home import make_folder
+from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.scratch import remove_scratch
 from greenroom.packaging.spec import JobSpec
-from greenroom.processes import Process
 from greenroom.schema import Value
 from greenroom.serving.spec import ServiceSpec
+from greenroom.store.base import Store
+from greenroom.store.fetch import fetch_artifact
+from greenroom.targets import vllm
 from greenroom.targets.base import Presence, Service
+from greenroom.targets.children import Children, Started, child_ended, read_started
+from greenroom.targets.footprint import Footprint
+from greenroom.targets.gpu_box import VllmLaunch, plan_vllm
 from greenroom.targets.job_output import Receiver
 from greenroom.targets.settings import TargetSettings
 from greenroom.waiting import polling
 
 _MODULES = {"job": "greenroom.flows.package_job", "service": "greenroom.serving"}
+_KINDS = ("job", "service", "engine")
 _GRACE_SECONDS = 10
-_LAST_LINES = 5
 
-
-class _Started(Value):
-    process: Process
-    starter: Process
-    shared_memory: str
+Child = subprocess.Popen[bytes]
 
 
 class LocalTarget:
-    def __init__(self, settings: TargetSettings, home: Path) -> None:
+    def __init__(self, settings: TargetSettings, home: Path, open_store: Callable[[], Store]) -> None:
         self._settings = settings
         self._owners = home / "run"
         self._logs = home / "logs"
+        self._open_store = open_store
+        self._children = Children(home, settings.shared_memory)
+
+    def rehearse(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
+        plan_vllm(self._settings, footprint)
+
+    def attachable_job(self, owner: str, recipe: Recipe) -> UUID | None:
+        """Only its parent learns how a process ended. A new job resumes from the stored shards."""
+        return None
 
     def run_job(self, spec: JobSpec) -> None:
         log, received = self._owners / spec.owner / "job.log", Receiver()
+        self.remove(spec.owner)
         try:
             job = self._start(spec.owner, "job", spec, log)
             with log.open(errors="replace") as output:
@@ -61,45 +67,54 @@ class LocalTarget:
         finally:
             self.remove(spec.owner)
         if job.returncode:
-            raise received.error or _ended("The package job", job.returncode, received.other_lines)
+            raise received.error or child_ended("The package job", job.returncode, received.other_lines)
 
-    def deploy(self, owner: str, spec: ServiceSpec) -> Service:
+    def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> Service:
         self.remove(owner)
-        spec = spec.model_copy(update={"model_path": url2pathname(urlsplit(spec.model_path).path)})
-        log = self._service_log(owner)
+        launch, children = plan_vllm(self._settings, footprint), {}
         earlier = len(self.service_log(owner))
         try:
+            spec = spec.model_copy(update={"model_path": self._folder_of(owner, spec.model_path)})
+            if launch:
+                children["vLLM"], spec = self._start_vllm(owner, spec, launch)
             # We bind the port and hand it over, so that no one else can take it while the models load.
             with socket.socket() as listener:
                 listener.bind(("127.0.0.1", 0))
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-                service = self._start(owner, "service", spec, log, listener.fileno())
-            with httpx.Client(base_url=url, trust_env=False, timeout=2) as client:
-                awaited = f"the service of {owner} to be ready (target.deploy_deadline)"
-                for _ in polling(self._settings.deploy_deadline, awaited, every=0.2):
-                    if (status := service.poll()) is not None:
-                        raise _ended("The service", status, self.service_log(owner)[earlier:].splitlines())
-                    if health := _health(client):
-                        break
+                children["The service"] = self._start(
+                    owner, "service", spec, self._service_log(owner), [listener.fileno()]
+                )
+            health = self._await_health(owner, url, children, earlier)
         except BaseException:
             self.remove(owner)
             raise
-        return Service(url, health.json()["gpu_counts"] if health else {})
+        return Service(url, launch.gpu_counts if launch else health.json()["gpu_counts"])
+
+    def has_room_for_profiler(self, footprint: Footprint) -> bool:
+        """Its services share one machine, so load on a second one would slow the first."""
+        return False
+
+    def profiler(
+        self, owner: str, spec: ServiceSpec, footprint: Footprint
+    ) -> AbstractContextManager[Service]:
+        raise AssertionError("The local target never has room for a profiler.")
+
+    def remove_profiler(self, owner: str) -> None:
+        pass
 
     def remove(self, owner: str) -> None:
-        for kind in _MODULES:
-            if started := self._started(owner, kind):
-                started.process.stop_group(_GRACE_SECONDS)
-                remove_scratch(owner, started.shared_memory)
+        for started in self._started(owner).values():
+            started.process.stop_group(_GRACE_SECONDS)
+            remove_scratch(owner, started.shared_memory)
         shutil.rmtree(self._owners / owner, ignore_errors=True)
 
     def survey(self) -> dict[str, Presence]:
         found = {}
         for folder in self._owners.glob("*/"):
-            job, service = self._started(folder.name, "job"), self._started(folder.name, "service")
-            if job or service:
+            if (started := self._started(folder.name)) or (folder / "model").exists():
+                job = started.pop("job", None)
                 found[folder.name] = Presence(
-                    has_service=bool(service and service.process.is_alive()),
+                    has_service="service" in started and all(s.process.is_alive() for s in started.values()),
                     has_awaited_job=bool(job and job.starter.is_alive()),
                 )
         return found
@@ -112,60 +127,41 @@ class LocalTarget:
     def _service_log(self, owner: str) -> Path:
         return make_folder(self._logs) / f"{owner}.log"
 
-    def _start(
-        self, owner: str, kind: str, spec: Value, log: Path, port: int | None = None
-    ) -> subprocess.Popen[bytes]:
-        folder = make_folder(self._owners / owner)
-        spec_file = folder / f"{kind}.json"
+    def _folder_of(self, owner: str, uri: str) -> str:
+        if uri.startswith("file:"):
+            return url2pathname(urlsplit(uri).path)
+        folder = make_folder(self._owners / owner / "model")
+        fetch_artifact(self._open_store(), uri, folder)
+        return str(folder)
+
+    def _start(self, owner: str, kind: str, spec: Value, log: Path, fds: Sequence[int] = ()) -> Child:
+        spec_file = make_folder(self._owners / owner) / f"{kind}.json"
         spec_file.write_text(spec.model_dump_json(indent=2))
-        options = [] if port is None else ["--fd", str(port)]
-        with log.open("ab") as output:
-            child = subprocess.Popen(
-                # -P keeps whatever is in the working directory from being imported.
-                [sys.executable, "-P", "-m", _MODULES[kind], str(spec_file), *options],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=() if port is None else (port,),
-                start_new_session=True,
-                env=_environment(),
-            )
-        try:
-            started = _Started(
-                process=Process.of(child.pid),
-                starter=Process.of(),
-                shared_memory=self._settings.shared_memory,
-            )
-            (folder / f"{kind}.process").write_text(started.model_dump_json())
-        except BaseException:
-            child.kill()  # No one could find it later.
-            raise
-        return child
+        # -P keeps whatever is in the working directory from being imported.
+        command = [sys.executable, "-P", "-m", _MODULES[kind], str(spec_file), *(f"--fd={fd}" for fd in fds)]
+        return self._children.start(spec_file.with_suffix(".process"), command, log, fds=fds)
 
-    def _started(self, owner: str, kind: str) -> _Started | None:
-        with suppress(FileNotFoundError, ValueError):
-            return _Started.model_validate_json((self._owners / owner / f"{kind}.process").read_bytes())
-        return None
+    def _start_vllm(self, owner: str, spec: ServiceSpec, launch: VllmLaunch) -> tuple[Child, ServiceSpec]:
+        with socket.create_server(("127.0.0.1", 0)) as vacant:
+            port = vacant.getsockname()[1]
+        identity = make_folder(self._owners / owner) / "engine.process"
+        command = launch.command(spec.model_path, spec.model_name, port)
+        engine = self._children.start(identity, command, self._service_log(owner), variables=launch.variables)
+        before_it = {"engine_url": f"http://127.0.0.1:{port}", "max_requests": vllm.MAX_REQUESTS}
+        return engine, spec.model_copy(update=before_it)
 
+    def _await_health(self, owner: str, url: str, children: dict[str, Child], earlier: int) -> httpx.Response:
+        awaited = f"the service of {owner} to be ready (target.deploy_deadline)"
+        with httpx.Client(base_url=url, trust_env=False, timeout=2) as client:
+            for _ in polling(self._settings.deploy_deadline, awaited, every=0.2):
+                for name, child in children.items():
+                    if (status := child.poll()) is not None:
+                        raise child_ended(name, status, self.service_log(owner)[earlier:].splitlines())
+                with suppress(httpx.HTTPError):
+                    health = client.get("/health").raise_for_status()
+                    break
+        return health
 
-def _environment() -> dict[str, str]:
-    # `PREFECT__` variables tie a process to the run that a worker started, and a child is not that run.
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT__")}
-    # These services are on loopback, and our own clients send no key.
-    inherited.pop("GREENROOM_API_KEY", None)
-    return inherited | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-
-
-def _health(client: httpx.Client) -> httpx.Response | None:
-    with suppress(httpx.HTTPError):
-        return client.get("/health").raise_for_status()
-    return None
-
-
-def _ended(what: str, status: int, lines: Sequence[str]) -> GreenroomError:
-    if status == -signal.SIGKILL:
-        how = "was killed by SIGKILL, as happens when memory runs out"
-    else:
-        how = f"was ended by signal {-status}" if status < 0 else f"ended with exit status {status}"
-    last = "".join(f"\n  {line}" for line in lines[-_LAST_LINES:])
-    return GreenroomError(f"{what} {how}." + (f" Its last lines:{last}" if last else ""))
+    def _started(self, owner: str) -> dict[str, Started]:
+        found = {kind: read_started(self._owners / owner / f"{kind}.process") for kind in _KINDS}
+        return {kind: started for kind, started in found.items() if started}

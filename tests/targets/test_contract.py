@@ -1,48 +1,73 @@
-"""What every target must do with a service. Jobs need Prefect, and are tested with the flows."""
+"""What every target must do with a service. Jobs that do real work need Prefect, and are tested with the flows."""
+
+import os
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from greenroom.errors import DeadlineError, GreenroomError
-from greenroom.serving.spec import ServiceSpec
+from greenroom.settings import Settings
+from greenroom.store.factory import open_store
 from greenroom.submission.generation import Generation
 from greenroom.targets.base import Presence
-from greenroom.targets.local import LocalTarget
-from greenroom.targets.settings import TargetSettings
+from greenroom.targets.factory import open_target
+from tests.support.cluster.kubelet import GPU_NAME
+from tests.support.hub import files_of
+from tests.support.stand_in_vllm import install_programs
+from tests.targets.specs import SMALL, service_spec, store_artifact
 
 
-@pytest.fixture(params=["local"])
-def open_target(home):
-    yield lambda **settings: LocalTarget(TargetSettings(device="cpu", **settings), home)
-    LocalTarget(TargetSettings(), home).remove("m_v1")
+@pytest.fixture(params=["local", "local vLLM from S3", "kubernetes"])
+def side(request, home, tmp_path, monkeypatch):
+    sections, gpu_counts = {"target": {"device": "cpu"}}, {}
+    if request.param != "local":
+        bucket, gpu_counts = request.getfixturevalue("bucket"), {GPU_NAME: 1}
+        sections = {"store": bucket.section, "target": {}}
+    if request.param == "kubernetes":
+        request.getfixturevalue("cluster").give_keys_of(bucket.server)
+        sections["target"] = {"type": "kubernetes"}
+    elif request.param != "local":
+        programs = install_programs(tmp_path / "bin", [(GPU_NAME, 81559, 81000)])
+        monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def target(**settings):
+        return open_target(Settings(**sections | {"target": sections["target"] | settings}))
+
+    yield SimpleNamespace(target=target, store=open_store(Settings(**sections)), gpu_counts=gpu_counts)
+    target().remove("m_v1")
 
 
-def spec(folder):
-    return ServiceSpec(model_name="m_v1", model_path=folder.as_uri(), generation=Generation(best_of=1))
+def test_a_service_is_found_and_removed_by_its_owner_alone(side, tiny_model, tiny_reward_model):
+    generation = Generation(best_of=2, max_output_tokens=4, stopping_words=[*"12345", "<|im_start|>"])
+    uri = store_artifact(side.store, files_of(tiny_model))
+    spec = service_spec(uri, generation=generation, reward_model=str(tiny_reward_model))
+    service = side.target().deploy("m_v1", spec, SMALL)
+    assert service.gpu_counts == side.gpu_counts
 
+    side.target().remove("m_v")
+    assert side.target().survey() == {"m_v1": Presence(has_service=True, has_awaited_job=False)}
+    answer = httpx.post(f"{service.url}/chat", json={"chat_history": [], "seed": 1}, timeout=60).json()
+    assert answer["model_name"] == "m_v1"
+    assert answer["model_output"]
+    assert "Serving m_v1" in side.target().service_log("m_v1")
 
-def test_a_service_is_found_and_removed_by_its_owner_alone(open_target, tiny_model):
-    service = open_target().deploy("m_v1", spec(tiny_model))
-    assert service.gpu_counts == {}
-
-    open_target().remove("m_v")
-    assert open_target().survey() == {"m_v1": Presence(has_service=True, has_awaited_job=False)}
-    assert httpx.get(f"{service.url}/v1/models").json()["data"][0]["id"] == "m_v1"
-
-    open_target().remove("m_v1")
-    assert open_target().survey() == {}
+    side.target().remove("m_v1")
+    assert side.target().survey() == {}
     with pytest.raises(httpx.ConnectError):
         httpx.get(f"{service.url}/health")
-    assert "Serving m_v1" in open_target().service_log("m_v1")
 
 
-def test_a_service_that_cannot_start_fails_at_once_with_its_last_lines(open_target, tmp_path):
-    with pytest.raises(GreenroomError, match=r"(?s)ended with exit status.*absent"):
-        open_target().deploy("m_v1", spec(tmp_path / "absent"))
-    assert open_target().survey() == {}
+def test_a_service_that_cannot_start_fails_at_once_with_its_last_lines(side):
+    spec = service_spec(store_artifact(side.store, {"README.md": b"No model here."}))
+    with pytest.raises(GreenroomError, match=r"(?s)ended with exit status.*(no config.json|no model in)"):
+        side.target().deploy("m_v1", spec, SMALL)
+    assert side.target().survey() == {}
 
 
-def test_the_deadline_names_what_was_awaited_and_leaves_nothing(open_target, tiny_model):
+def test_the_deadline_names_what_was_awaited_and_leaves_nothing(side, tiny_model):
+    spec = service_spec(store_artifact(side.store, files_of(tiny_model)))
     with pytest.raises(DeadlineError, match="the service of m_v1 to be ready"):
-        open_target(deploy_deadline=0.1).deploy("m_v1", spec(tiny_model))
-    assert open_target().survey() == {}
+        side.target(deploy_deadline=0.1).deploy("m_v1", spec, SMALL)
+    assert side.target().survey() == {}

@@ -1,0 +1,26 @@
+# greenroom configure -f platform.yaml
+# For a cluster: docs/cluster.md has every key of `target`. No secret belongs here.
+hub:
+  internal_authors: [our-org]
+
+store:
+  type: s3
+  bucket: our-models
+  region: us-east-1
+
+target:
+  type: kubernetes
+  namespace: greenroom
+  image: registry.example.com/greenroom:0.1.0
+  gpu_type: H100
+  node_selector:
+    nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3
+  labels:
+    team: chat
+  slots: 4
+  max_live_services: 6
+
+evaluation:
+  sweep_clients: [1, 3, 5, 6, 8, 10]
+  sweep_requests: 200
+  samples: 5000

@@ -1,0 +1,1 @@
+"""The target as Kubernetes Jobs and KServe InferenceServices."""

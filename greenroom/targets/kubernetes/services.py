@@ -1,0 +1,66 @@
+"""Starting an InferenceService, and waiting until it is ready or never will be."""
+
+import logging
+import uuid
+
+from greenroom.errors import GreenroomError
+from greenroom.serving.spec import ServiceSpec
+from greenroom.targets.base import Service
+from greenroom.targets.footprint import Footprint
+from greenroom.targets.kubernetes import gpus, objects, pods
+from greenroom.targets.kubernetes.api import Api
+from greenroom.targets.kubernetes.kinds import INFERENCE_SERVICE, POD, Object, condition, holds, is_leaving
+from greenroom.targets.kubernetes.ownership import LAUNCH, Identity, selector
+from greenroom.targets.kubernetes.service_manifest import service_manifests
+from greenroom.targets.kubernetes.vigil import Vigil, Waiting
+from greenroom.waiting import Deadline
+
+logger = logging.getLogger(__name__)
+
+_FINAL_TRANSITIONS = ("BlockedByFailedLoad", "InvalidSpec")
+
+
+def start(api: Api, identity: Identity, spec: ServiceSpec, footprint: Footprint) -> Service:
+    settings, launch = identity.settings, uuid.uuid4().hex
+    deadline = Deadline(settings.deploy_deadline)
+    gpu, count = gpus.allot(api, footprint)
+    labels = selector(identity.labels | {LAUNCH: launch})
+    awaited = f"the {identity.role} of {identity.owner} to be ready (target.deploy_deadline)"
+    with objects.removed_on_failure(api, identity):
+        objects.replace(api, identity, service_manifests(identity, spec, footprint, count, launch), deadline)
+        logger.info("Created the InferenceService %s, with vLLM on %d x %s", identity.name, count, gpu)
+        vigil = Vigil(api, (INFERENCE_SERVICE, POD), labels, awaited)
+        url = vigil.until(lambda: _look(api, identity.name, labels), deadline)
+    replicas = settings.replicas if identity.role == "service" else 1
+    return Service(url, {gpu: replicas * (count + settings.reward_gpu)})
+
+
+def _look(api: Api, name: str, labels: str) -> str | Waiting:
+    service = next(iter(api.list(INFERENCE_SERVICE, labels)), None)
+    if service is None or is_leaving(service):
+        raise GreenroomError(f"The InferenceService {name} was deleted while it started.")
+    its_pods = [
+        pod for pod in api.list(POD, labels) if not is_leaving(pod) and not holds(pod, "DisruptionTarget")
+    ]
+    for pod in its_pods:
+        if error := pods.dead_end(pod) or pods.crash(api, pod):
+            raise error
+    status = service.get("status", {})
+    if (model := status.get("modelStatus", {})).get("transitionStatus") in _FINAL_TRANSITIONS:
+        failure = model.get("lastFailureInfo", {})
+        raise GreenroomError(
+            f"KServe gave up on {name}: {model['transitionStatus']}: {failure.get('reason')}: {failure.get('message')}"
+        )
+    # KServe's Ready can be that of a namesake's Deployment, so one of our own pods must agree.
+    url: str | None = status.get("address", {}).get("url")
+    if url and holds(service, "Ready") and any(holds(pod, "Ready") for pod in its_pods):
+        return url.rstrip("/")
+    return Waiting(pods.obstacle(api, name, its_pods) or ("" if its_pods else _complaint(service)))
+
+
+def _complaint(service: Object) -> str:
+    name = service["metadata"]["name"]
+    if "status" not in service:
+        return f"KServe's controller has not taken up {name} yet."
+    message = condition(service, "Ready").get("message")
+    return f"KServe says of {name}: {message}" if message else ""

@@ -1,0 +1,107 @@
+"""The target's operations, each on a connection of its own."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from uuid import UUID
+
+from greenroom.errors import BadInputError
+from greenroom.packaging.recipe import Recipe
+from greenroom.packaging.spec import JobSpec
+from greenroom.serving.spec import ServiceSpec
+from greenroom.targets.base import Presence, Service
+from greenroom.targets.footprint import Footprint
+from greenroom.targets.kubernetes import gpus, jobs, objects, pods, reach, services
+from greenroom.targets.kubernetes.api import connect
+from greenroom.targets.kubernetes.job_manifest import FLOW_RUN, WORK, job_manifests, work_of
+from greenroom.targets.kubernetes.kinds import POD, Object, is_leaving
+from greenroom.targets.kubernetes.ownership import OWNER, ROLE, Identity, our_labels, selector
+from greenroom.targets.kubernetes.service_manifest import service_manifests
+from greenroom.targets.settings import TargetSettings
+
+_LOG_LINES = 2000
+
+
+class KubernetesTarget:
+    def __init__(self, settings: TargetSettings) -> None:
+        self._settings = settings
+
+    def rehearse(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
+        reach.check_reach(self._settings, job, spec)
+        url, launch = reach.prefect_api_url(self._settings), "rehearsal"
+        package, service = (Identity(self._settings, job.owner, role) for role in ("package", "service"))
+        with connect(self._settings) as api:
+            objects.rehearse(api, job_manifests(package, job, url, launch))
+            _, count = gpus.allot(api, footprint)
+            objects.rehearse(api, service_manifests(service, spec, footprint, count, launch))
+
+    def attachable_job(self, owner: str, recipe: Recipe) -> UUID | None:
+        with connect(self._settings) as api:
+            job = jobs.find_attachable(api, Identity(self._settings, owner, "package"))
+        annotations = job["metadata"]["annotations"] if job else {}
+        return UUID(annotations[FLOW_RUN]) if annotations.get(WORK) == work_of(recipe) else None
+
+    def run_job(self, spec: JobSpec) -> None:
+        if not (url := reach.prefect_api_url(self._settings)):
+            raise BadInputError(
+                "A Job must know where Prefect is. Set PREFECT_API_URL or target.prefect_api_url."
+            )
+        with connect(self._settings) as api:
+            jobs.run_job(api, Identity(self._settings, spec.owner, "package"), spec, url)
+
+    def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> Service:
+        with connect(self._settings) as api:
+            objects.remove(api, Identity(self._settings, owner))
+            return services.start(api, Identity(self._settings, owner, "service"), spec, footprint)
+
+    def has_room_for_profiler(self, footprint: Footprint) -> bool:
+        if self._settings.profiler != "auto":
+            return self._settings.profiler == "own"
+        with connect(self._settings) as api:
+            return gpus.has_spare(api, gpus.allot(api, footprint)[1] + self._settings.reward_gpu)
+
+    @contextmanager
+    def profiler(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> Iterator[Service]:
+        identity = Identity(self._settings, owner, "profiler")
+        with connect(self._settings) as api:
+            try:
+                yield services.start(api, identity, spec, footprint)
+            finally:
+                objects.tidy(api, identity)
+
+    def remove_profiler(self, owner: str) -> None:
+        with connect(self._settings) as api:
+            objects.remove(api, Identity(self._settings, owner, "profiler"))
+
+    def remove(self, owner: str) -> None:
+        with connect(self._settings) as api:
+            objects.remove(api, Identity(self._settings, owner))
+
+    def survey(self) -> dict[str, Presence]:
+        by_owner: dict[str, dict[tuple[str, str], Object]] = defaultdict(dict)
+        with connect(self._settings) as api:
+            for name, kind in objects.KINDS.items():
+                for found in api.list(kind, selector(our_labels(self._settings))):
+                    metadata = found["metadata"]
+                    if (owner := metadata.get("annotations", {}).get(OWNER)) and not is_leaving(found):
+                        by_owner[owner][name, metadata["labels"].get(ROLE)] = found
+        return {owner: _presence(found) for owner, found in by_owner.items()}
+
+    def service_log(self, owner: str) -> str:
+        with connect(self._settings) as api:
+            return "".join(
+                f"==> {pod['metadata']['name']} {container['name']}\n"
+                + pods.log_of(api, pod, container["name"], tailLines=_LOG_LINES)
+                for pod in api.list(POD, Identity(self._settings, owner, "service").selector)
+                for container in pods.container_statuses(pod)
+            )
+
+
+def _presence(found: dict[tuple[str, str], Object]) -> Presence:
+    job, job_spec = found.get(("Job", "package")), found.get(("ConfigMap", "package"))
+    return Presence(
+        has_service=("InferenceService", "service") in found,
+        has_awaited_job=bool(job_spec and jobs.is_awaited(job_spec)),
+        has_attachable_job=bool(job and jobs.is_attachable(job)),
+        has_profiler=any(role == "profiler" for _, role in found),
+    )

@@ -1,0 +1,1 @@
+"""A cluster without nodes: the real control plane, and stand-ins for the kubelet and for KServe."""
