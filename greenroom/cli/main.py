@@ -37,6 +37,7 @@ _VERBS = {
     "watch": "Submit each new commit of a repo: add, list, remove.",
     "pause": "Stop triggers and automatic changes.",
     "resume": "Undo pause, and catch up.",
+    "doctor": "Check each configured part, and say how to fix what fails.",
 }
 _INTERRUPTED = 130
 
