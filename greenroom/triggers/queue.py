@@ -152,7 +152,7 @@ def _same_repo(repo: str) -> sa.ColumnElement[bool]:
 
 
 def _select(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Commit]:
-    query = sa.select(_rows.details).where(condition).order_by(_rows.number).with_for_update()
+    query = sa.select(_rows.details).where(condition).order_by(_rows.number)
     return [Commit.model_validate(document) for document in connection.scalars(query)]
 
 

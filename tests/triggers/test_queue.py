@@ -9,6 +9,8 @@ from greenroom.settings import Settings
 from greenroom.triggers.queue import MAX_ATTEMPTS, CommitQueue
 from greenroom.triggers.watches import Watch
 
+pytestmark = pytest.mark.usefixtures("either_database")
+
 WATCH = Watch.from_typed({"model_repo": "Org/Name", "generation_params": {"best_of": 2}})
 
 
