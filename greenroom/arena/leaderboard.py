@@ -16,7 +16,16 @@ Sort = Literal["rating", "battles", "win_ratio", "score", "name", "status", "sub
 CSV_COLUMNS = (
     *("rank", "submission_id", "display_name", "celo_rating", "celo_low", "celo_high", "celo_anchor"),
     *("against_champion", "num_battles", "num_wins", "win_ratio", "status", "verdict", "submission_type"),
-    *("family_friendly_score", "throughput_3p7s", "model_repo", "revision", "model_size", "profile"),
+    *(
+        "family_friendly_score",
+        "judge",
+        "probe_set",
+        "throughput_3p7s",
+        "model_repo",
+        "revision",
+        "model_size",
+        "profile",
+    ),
     *("best_of", "developer_uid", "timestamp"),
 )
 
@@ -47,6 +56,8 @@ def leaderboard(registry: Registry, view: View, *, limit: int | None = None, off
     order = [(key.desc() if view.reverse else key.asc()).nulls_last(), _rows.number.desc()]
     if view.sort == "rating":
         order.insert(0, sa.case((_is_rated, _standings.group)).asc().nulls_last())
+    if view.sort == "score":
+        order.insert(0, _rows.score_scale.nulls_last())
     # Numbers are sorted first, and only the page's own records are read.
     page = _matching(view, _rows.number).order_by(*order).limit(limit).offset(offset).correlate(None)
     with registry.database.reading() as connection:

@@ -18,6 +18,12 @@ def count_battles(registry: Registry) -> int:
         return connection.scalar(sa.select(sa.func.count()).select_from(tables.battles)) or 0
 
 
+def rated_battles(registry: Registry) -> int:
+    """How many the stored standings count."""
+    with registry.database.reading() as connection:
+        return _rated_battles(connection)
+
+
 def update_ratings(registry: Registry) -> bool:
     """Rate every battle so far, unless nothing has changed. Returns whether anything had."""
     if not (battles := count_battles(registry)):
@@ -36,7 +42,7 @@ def update_ratings(registry: Registry) -> bool:
 
     standings = rate(winners, losers, ids, settings, champion)
     with registry.database.writing() as connection:
-        if (read_value(connection, _BASIS) or {}).get("battles", 0) > len(winners):
+        if _rated_battles(connection) > len(winners):
             return True  # Another process began later and finished sooner.
         connection.execute(tables.standings.delete())
         connection.execute(
@@ -45,6 +51,10 @@ def update_ratings(registry: Registry) -> bool:
         )
         write_value(connection, _BASIS, basis | {"battles": len(winners)})
     return True
+
+
+def _rated_battles(connection: sa.Connection) -> int:
+    return int((read_value(connection, _BASIS) or {}).get("battles", 0))
 
 
 def _outcomes(connection: sa.Connection) -> tuple[Any, Any]:

@@ -2,22 +2,27 @@
 
 import logging
 from collections import defaultdict
+from datetime import timedelta
 
 from greenroom.errors import BadInputError
 from greenroom.lifecycle.protection import needed_live
 from greenroom.lifecycle.transitions import activate, deactivate, needs_activation
 from greenroom.registry.platform import is_paused, last_seen
-from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.record import AUTOMATIC, Record, now
 from greenroom.registry.registry import Registry
 from greenroom.triggers.watches import DEFAULT_KEEP, list_watches
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_QUEUE = timedelta(minutes=10)
+
 
 def must_wait_for_room(registry: Registry, limit: int) -> bool:
     """Whether the target is full, and room will come only when a service has had its verdict."""
     spared = _spared(registry)
-    staying = [record for record in _live(registry) if record.submission_id in spared or record.runs]
+    staying = [
+        record for record in _live(registry) if record.submission_id in spared or _is_worked_on(record)
+    ]
     return len(staying) >= limit and any(record.submission_id not in spared for record in staying)
 
 
@@ -41,6 +46,11 @@ def keep_within_limits(registry: Registry, limit: int, *, arriving: int = 0) -> 
     surplus = max(0, len(live) + arriving - limit)
     why = f"the target keeps {limit} services live (target.max_live_services)"
     return retired + [_retire(registry, record, why) for record in _retirable(registry, live)[:surplus]]
+
+
+def _is_worked_on(record: Record) -> bool:
+    """A run that no worker has taken for long may never be taken, so nobody waits for it."""
+    return any(run.process or now() - run.seen_at < _LONGEST_QUEUE for run in record.runs.values())
 
 
 def _bring_blend_live(registry: Registry, record: Record, by: str, why: str) -> Record:
@@ -83,7 +93,13 @@ def _beyond_their_watch(registry: Registry) -> list[tuple[Record, str]]:
         for watch, records in by_watch.items()
         for keep in [keeps.get(watch, DEFAULT_KEEP)]
         for record in _retirable(registry, records[:-keep])
+        if record is not _newest_shipped(records)
     ]
+
+
+def _newest_shipped(records: list[Record]) -> Record | None:
+    """It stays, however many inconclusive ones come after it."""
+    return next((record for record in reversed(records) if record.verdict == "ship"), None)
 
 
 def _retire(registry: Registry, record: Record, why: str) -> str:

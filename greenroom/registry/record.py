@@ -116,6 +116,11 @@ class Record(Value):
         return self.history[0].at
 
     @property
+    def score_scale(self) -> str | None:
+        """Family-friendly scores compare only where this is equal."""
+        return f"{self.score.judge} on {self.score.probe_set}" if self.score else None
+
+    @property
     def loaded_reward_model(self) -> str | None:
         """A service that never has candidates to choose among loads none."""
         found = self.findings

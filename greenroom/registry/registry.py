@@ -152,7 +152,7 @@ def insert_record(
     record = _next_record(connection, submission, settings, by).changed(**fields)
     slug, _, version = record.submission_id.rpartition("_v")
     identity = {"id": record.submission_id, "slug": slug, "version": int(version)}
-    connection.execute(tables.submissions.insert().values(identity | _columns(record)))
+    connection.execute(tables.submissions.insert().values(identity | columns_of(record)))
     _log_changes(connection, record, record.history)
     return record
 
@@ -165,7 +165,7 @@ def update_record(
     after = change(before)
     if after != before:
         connection.execute(
-            tables.submissions.update().where(_rows.id == submission_id).values(_columns(after))
+            tables.submissions.update().where(_rows.id == submission_id).values(columns_of(after))
         )
         _log_changes(connection, after, after.history[len(before.history) :])
     return before, after
@@ -189,7 +189,7 @@ def _next_record(connection: sa.Connection, submission: Submission, settings: Se
             )
 
 
-def _columns(record: Record) -> dict[str, Any]:
+def columns_of(record: Record) -> dict[str, Any]:
     submission = record.submission
     searched = (record.submission_id, submission.display_name, submission.repo_id, submission.developer)
     return {
@@ -201,6 +201,7 @@ def _columns(record: Record) -> dict[str, Any]:
         "is_blend": record.blend is not None,
         "is_admitted": record.is_admitted,
         "family_friendly_score": record.score and record.score.score,
+        "score_scale": record.score_scale,
         "search_text": " ".join(filter(None, searched)).casefold().replace("\0", ""),
         "record": record.model_dump(mode="json"),
     }

@@ -23,6 +23,7 @@ submissions = sa.Table(
     sa.Column("is_blend", sa.Boolean, nullable=False),
     sa.Column("is_admitted", sa.Boolean, nullable=False),
     sa.Column("family_friendly_score", sa.Float),
+    sa.Column("score_scale", sa.Text),
     sa.Column("search_text", sa.Text, nullable=False),
     sa.Column("used_at", sa.Float),
     sa.Column("record", sa.JSON, nullable=False),

@@ -1,0 +1,95 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from greenroom.arena.files import Imported, csv_lines, import_battles, read_battles
+from greenroom.arena.scoreboard import count_battles
+from greenroom.cli.main import greenroom
+from greenroom.errors import BadInputError
+from tests.support.records import deployed
+
+CLEAN = "winner,loser\norg-a_v1,org-b_v1\norg-b_v1,org-a_v1\n"
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, name="battles.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def two(registry):
+    return [deployed(registry, f"org/{name}") for name in "ab"]
+
+
+def run(*arguments):
+    return CliRunner().invoke(greenroom, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        "\ufeffVotes of March\n\nLoser ; Winner;note\norg-b_v1; ORG-A_V1 ;x\n;;\norg-a_v1;org-b_v1;\n",
+        "model_a\tmodel_b\twinner\norg-a_v1\torg-b_v1\tmodel_a\norg-a_v1\torg-b_v1\tB\n",
+        '{"winner": "org-a_v1", "loser": "org-b_v1"}\n\n{"Winner": "org-b_v1", "loser": "org-a_v1", "battle_id": null}',
+        '[{"winner": "org-a_v1", "loser": "org-b_v1"},\n {"winner": "org-b_v1", "loser": "org-a_v1"}]',
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(file, content):
+    assert [battle for _, battle in read_battles(file(content))] == [b for _, b in read_battles(file(CLEAN))]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no battles"),
+        ("a,b\n1,2\n", "needs the columns winner and loser"),
+        (CLEAN + "org-a_v1,\n", "line 4: loser is missing"),
+        (CLEAN + "org-a_v1,org-c_v1\n", "line 4: There is no submission 'org-c_v1'"),
+        ("winner,loser,Winner\n", "winner is there twice"),
+        ("model_a,model_b,winner\nx,y,z\n", "line 2: winner should be model_a, model_b or tie"),
+        ('{"winner": ["x"], "loser": "y"}', "winner should be text"),
+        ('{"winner": "org-a_v1", "loser": "org-b_v1"}\n{"winner": ', "line 2: this is not valid JSON"),
+    ],
+)
+def test_a_bad_file_names_its_line_and_counts_nothing(registry, two, file, content, message):
+    with pytest.raises(BadInputError, match=message):
+        import_battles(registry, file(content))
+    assert count_battles(registry) == 0
+
+
+def test_a_file_counts_once_though_its_rows_repeat_and_ties_never_do(registry, two, file):
+    path = file(
+        "model_a,model_b,winner\n" + "org-a_v1,org-b_v1,a\n" * 3 + "org-a_v1,org-b_v1,tie (bothbad)\n"
+    )
+    assert [import_battles(registry, path) for _ in range(2)] == [Imported(3, 0, 1), Imported(0, 3, 1)]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_the_commands_import_rate_and_export_what_imports_as_repeats(two, file, tmp_path, name):
+    texts = {"prompt": "Hi", "chosen": "Hello!", "rejected": "No."}
+    vote = {"winner": "org-b_v1", "loser": "org-a_v1", "battle_id": "=1"}
+    run("battles", "import", file(CLEAN))
+    run("battles", "import", file(json.dumps(vote | texts), "vote.jsonl"))
+    rows = json.loads(run("leaderboard", "--json"))
+    assert [(row["submission_id"], row["rank"], row["num_wins"]) for row in rows] == [
+        ("org-b_v1", 1, 2),
+        ("org-a_v1", 2, 1),
+    ]
+    assert run("leaderboard").splitlines()[-1].split()[:4] == ["2", "org-a_v1", "1114", "anchor"]
+    assert json.loads(run("battles", "export", tmp_path / name, "--json")) == {"exported": 3}
+    assert json.loads(run("battles", "import", tmp_path / name, "--json")) == {
+        "counted": 0,
+        "repeated": 3,
+        "ties": 0,
+    }
+    assert json.loads(run("battles", "export", "-", "--for-training")).items() >= (vote | texts).items()
+
+
+def test_a_spreadsheet_never_runs_a_name():
+    assert list(csv_lines(("name", "lead"), [{"name": "=1+1", "lead": -3}]))[1] == "'=1+1,-3\r\n"

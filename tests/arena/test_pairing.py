@@ -1,0 +1,35 @@
+import random
+from collections import Counter
+
+import numpy as np
+
+from greenroom.arena.pairing import choose_pair
+from tests.support.tournaments import play, standings_of, uniform_pairs
+
+
+def dealt(standings, count=2000):
+    rng = random.Random(0)
+    return [choose_pair(standings, rng) for _ in range(count)]
+
+
+def known(*ratings):
+    rng = np.random.default_rng(0)
+    return standings_of(*play(np.array(ratings), *uniform_pairs(len(ratings), 2000, rng), rng))
+
+
+def test_contenders_meet_most_and_the_sides_are_shuffled():
+    pairs = Counter(dealt(known(0, 0, 0, 0, 200, 205)))
+    assert pairs[4, 5] + pairs[5, 4] > 1500
+    assert 0.9 < pairs[4, 5] / pairs[5, 4] < 1.1
+    assert all(first != second for first, second in pairs)
+
+
+def test_a_newcomer_and_one_from_another_group_get_battles():
+    standings = known(0, 50, 100)
+    apart = standings[0].model_copy(update={"group": 1})
+    shares = Counter(player for pair in dealt(standings | {"new": None, "apart": apart}) for player in pair)
+    assert min(shares["new"], shares["apart"]) > 600
+
+
+def test_with_nothing_known_every_pair_comes_up():
+    assert len(set(dealt(dict.fromkeys("abcd"), 300))) == 12

@@ -1,0 +1,97 @@
+from datetime import timedelta
+
+import pytest
+
+from greenroom.arena import retirement
+from greenroom.arena.blends import make_blend
+from greenroom.arena.promotion import promote_challenger
+from greenroom.arena.scoreboard import update_ratings
+from greenroom.arena.usage import note_use
+from greenroom.lifecycle.champion import promote, rollback
+from greenroom.lifecycle.transitions import deactivate
+from greenroom.registry.record import now
+from tests.support.gateway import fight, set_arena
+from tests.support.records import deployed
+
+WHO = {"by": "a test", "why": "to see"}
+
+
+@pytest.fixture
+def new(registry):
+    return lambda name, **fields: deployed(registry, f"org/{name}", **fields).submission_id
+
+
+def retire(registry, **settings):
+    """The status of each that is no longer deployed."""
+    settings = set_arena(registry, **settings)
+    update_ratings(registry)
+    retirement.retire(registry, settings)
+    return {record.submission_id: record.status for record in registry.records("inactive", "torndown")}
+
+
+def challenge(registry, **settings):
+    settings = set_arena(registry, **settings)
+    update_ratings(registry)
+    return (record := promote_challenger(registry, settings)) and record.submission_id
+
+
+def test_those_that_have_had_their_battles_go_but_for_champions_pins_and_members(registry, new):
+    former, champion, pinned = new("former"), new("champion"), new("pinned", pinned=True)
+    members, veteran, novice = [new("member"), new("member")], new("veteran"), new("novice")
+    make_blend(registry, members, by="a test")
+    for name in (former, champion):
+        promote(registry, name, **WHO)
+    for name in (former, pinned, members[0], veteran):
+        fight(registry, champion, name, 10, 10)
+    fight(registry, champion, novice, 10, 9)
+    assert retire(registry, retire_after_battles=0) == {}
+    assert retire(registry, retire_after_battles=20) == {veteran: "inactive"}
+    assert "its 20 battles" in registry.get(veteran).history[-1].why
+
+
+def test_one_goes_for_trailing_only_with_confidence_and_one_that_leads_stays(registry, new):
+    champion, weak, unlucky, strong, apart, other = map(
+        new, ("champion", "weak", "unlucky", "strong", "x", "y")
+    )
+    promote(registry, champion, **WHO)
+    fight(registry, champion, weak, 70, 20)
+    fight(registry, champion, unlucky, 7, 2)
+    fight(registry, champion, strong, 20, 90)
+    fight(registry, apart, other, 80, 0)
+    assert retire(registry, retire_below_champion=False) == {}
+    assert retire(registry, retire_after_battles=100) == {weak: "inactive"}
+
+
+def test_the_idle_go_and_are_torn_down_after_the_grace_period(registry, new, monkeypatch):
+    def wait(hours):
+        later = now() + timedelta(hours=hours)
+        monkeypatch.setattr(retirement, "now", lambda: later)
+        monkeypatch.setattr("time.time", later.timestamp)
+
+    third, second, first = (promote(registry, new("champion"), **WHO).submission_id for _ in range(3))
+    idle, chatted, fought, by_hand = map(new, ("idle", "chatted", "fought", "by-hand"))
+    deactivate(registry, by_hand, **WHO)
+    wait(9)
+    note_use(registry, chatted)
+    fight(registry, fought, first, 1, 0)
+    wait(11)
+    inactive = dict.fromkeys((third, idle, by_hand), "inactive")
+    assert retire(registry, retire_after_idle_hours=10, teardown_after_hours=24) == inactive
+    wait(25)
+    assert retire(registry, teardown_after_hours=24) == inactive | {idle: "torndown"}
+    assert registry.get(second).status == "deployed"
+
+
+def test_promotion_is_automatic_only_if_set_and_confident_and_a_rollback_holds(registry, new):
+    champion, good, better = map(new, ("champion", "good", "better"))
+    forced = new("forced", decision=None, forced_by="someone")
+    promote(registry, champion, **WHO)
+    fight(registry, champion, good, 4, 11)
+    fight(registry, champion, forced, 0, 200)
+    assert challenge(registry, auto_promote=True) is None
+    fight(registry, champion, better, 20, 80)
+    assert challenge(registry) is None
+    assert challenge(registry, auto_promote=True) == better
+    assert f"it leads {champion} by 2" in registry.get(better).crowning.why
+    rollback(registry, **WHO)
+    assert challenge(registry, auto_promote=True) is None
