@@ -1,38 +1,49 @@
-"""The gateway's application, and running it beside other work."""
+"""The gateway's application: the routes to every submission, the arena's API, the webhook and the pages."""
 
-import socket
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
 
-import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.staticfiles import StaticFiles
 
-from greenroom.waiting import polling
-from greenroom.web import hooks
+from greenroom.errors import GreenroomError
+from greenroom.registry.registry import Registry
+from greenroom.routing.router import Router
+from greenroom.web.access import Tokens
+from greenroom.web.api import battles, hooks, models
+from greenroom.web.context import Context
+from greenroom.web.failures import refuse
+from greenroom.web.guard import Guard
+from greenroom.web.pages import battle, chat, leaderboard, login, submission, submit
+from greenroom.web.refresher import Refresher
 
 
-def create_app() -> FastAPI:
-    app = FastAPI(title="Greenroom", docs_url=None, redoc_url=None)
-    app.include_router(hooks.router)
+def create_app(registry: Registry, tokens: Tokens) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with Router(registry) as router:
+            app.state.context = Context(registry, router, Refresher(registry))
+            yield
+
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    app.state.tokens = tokens
+    for module in (models, battles, hooks, leaderboard, submission, submit, chat, battle, login):
+        app.include_router(module.router)
+    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    for kind in (HTTPException, GreenroomError, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.add_exception_handler(ClientDisconnect, _nobody_listens)
+    app.add_middleware(Guard, tokens=tokens)
 
     @app.get("/health")
-    def health() -> dict[str, str]:
+    async def health() -> dict[str, str]:
         return {"status": "ok"}
 
     return app
 
 
-@contextmanager
-def serving_gateway(listener: socket.socket) -> Iterator[None]:
-    server = uvicorn.Server(uvicorn.Config(create_app(), log_level="warning", timeout_graceful_shutdown=5))
-    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    thread.start()
-    try:
-        for _ in polling(30, "the gateway to start"):
-            if server.started:
-                break
-        yield
-    finally:
-        server.should_exit = True
-        thread.join()
+async def _nobody_listens(request: Request, error: Exception) -> Response:
+    return Response(status_code=499)

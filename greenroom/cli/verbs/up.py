@@ -19,7 +19,10 @@ from greenroom.errors import BadInputError, GreenroomError
 from greenroom.home import home
 from greenroom.processes import Process
 from greenroom.registry.platform import last_seen
+from greenroom.registry.registry import Registry
 from greenroom.serving.server import bind
+from greenroom.settings import Settings
+from greenroom.web.access import Tokens
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ _PORT = click.IntRange(0, 65535)
 @json_option
 def command(port: int, gateway_port: int, verbose: bool, as_json: bool) -> None:
     """Run the platform on loopback until Ctrl-C. With PREFECT_API_URL set, that server is used."""
+    tokens = Tokens.for_address("127.0.0.1")
     interrupt_once()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         if not stack.enter_context(locked("up", fcntl.LOCK_EX | fcntl.LOCK_NB)):
@@ -44,15 +48,16 @@ def command(port: int, gateway_port: int, verbose: bool, as_json: bool) -> None:
         stack.enter_context(showing_progress())
         gateway = stack.enter_context(bind("127.0.0.1", gateway_port))
         api_url = stack.enter_context(prefect_api(verbose=verbose, ui_port=port))
-        _run(stack, api_url, gateway, verbose, as_json)
+        _run(stack, api_url, gateway, tokens, verbose, as_json)
 
 
-def _run(stack: ExitStack, api_url: str, gateway: socket.socket, verbose: bool, as_json: bool) -> None:
-    from greenroom.blocks.platform import load_settings
+def _run(
+    stack: ExitStack, api_url: str, gateway: socket.socket, tokens: Tokens, verbose: bool, as_json: bool
+) -> None:
     from greenroom.cli.hosting.deployments import apply_deployments
     from greenroom.flows.runtime.events import open_registry
     from greenroom.flows.runtime.upkeep import reconcile
-    from greenroom.web.gateway import serving_gateway
+    from greenroom.web.server import address_of, serving_gateway
 
     logger.info("Applying the deployments")
     pool, pool_type = apply_deployments()
@@ -65,32 +70,44 @@ def _run(stack: ExitStack, api_url: str, gateway: socket.socket, verbose: bool, 
     # Once the worker has stopped, this cleans up after any run that could not do so itself.
     stack.callback(lambda: reconcile(registry, last_seen(registry).settings))
     worker = stack.enter_context(running_worker(pool, verbose=verbose))
-    reconcile(registry, load_settings(registry))
-    stack.enter_context(serving_gateway(gateway))
+    reconcile(registry, _settings(registry))
+    stack.enter_context(serving_gateway(gateway, registry, tokens))
     Address(api_url=api_url, process=Process.of()).write(UP_ADDRESS)
     stack.callback(logger.info, "Stopping. Deployed services stay live.")
-    _print_addresses(api_url, f"http://127.0.0.1:{gateway.getsockname()[1]}", as_json)
+    _print_addresses(api_url, address_of(gateway), as_json)
     status = worker.wait()
     raise GreenroomError(
         f"The worker ended with status {status} (see {worker_log()}). Run `greenroom up` again."
     )
 
 
+def _settings(registry: Registry) -> Settings:
+    """A block that cannot be used must not end `up`, whose UI is the place to correct it."""
+    from greenroom.blocks.platform import load_settings
+
+    try:
+        return load_settings(registry)
+    except BadInputError as error:
+        logger.warning("%s", error)
+        return last_seen(registry).settings
+
+
 def _print_addresses(api_url: str, gateway_url: str, as_json: bool) -> None:
-    from prefect.settings import Settings
+    import prefect.settings
 
-    from greenroom.web.hooks import SECRET_VARIABLE
+    from greenroom.web.api.hooks import SECRET_VARIABLE
 
-    ui_url = Settings().ui_url
+    ui_url = prefect.settings.Settings().ui_url
     if as_json:
         print_json({"ui_url": ui_url, "api_url": api_url, "gateway_url": gateway_url})
         return
     webhook_note = "" if os.environ.get(SECRET_VARIABLE) else f"  (off until {SECRET_VARIABLE} is set)"
     print_text(
         "\nGreenroom is up. Ctrl-C stops it.\n\n"
+        f"  Web app      {gateway_url}\n"
+        f"  OpenAI API   {gateway_url}/v1\n"
         f"  Prefect UI   {ui_url}\n"
         f"  Prefect CLI  export PREFECT_API_URL={api_url}\n"
-        f"  Gateway      {gateway_url}\n"
         f"  Hub webhook  {gateway_url}/hooks/huggingface{webhook_note}\n"
         f"  Worker log   {worker_log()}\n"
     )

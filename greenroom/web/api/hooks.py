@@ -8,11 +8,13 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
 from greenroom.errors import TransientError
-from greenroom.flows.runtime.events import announce, open_registry
 from greenroom.registry.platform import is_paused, last_seen
+from greenroom.registry.registry import Registry
 from greenroom.triggers.queue import CommitQueue
 from greenroom.triggers.watches import list_watches
 from greenroom.triggers.webhook import Webhook, pushed_commit
+from greenroom.web.bodies import read_bytes
+from greenroom.web.context import context_of, has_prefect
 
 SECRET_VARIABLE = "GREENROOM_WEBHOOK_SECRET"
 MAX_BODY_BYTES = 1_000_000
@@ -23,11 +25,7 @@ router = APIRouter()
 @router.post("/hooks/huggingface")
 async def huggingface(request: Request) -> dict[str, str]:
     _check_secret(request)
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
+    body = await read_bytes(request, MAX_BODY_BYTES)
     try:
         webhook = Webhook.model_validate_json(body)
     except ValidationError as error:
@@ -35,7 +33,7 @@ async def huggingface(request: Request) -> dict[str, str]:
         place = ".".join(map(str, problem["loc"])) or "body"
         raise HTTPException(400, f"This is not the Hub's webhook. {place}: {problem['msg']}.") from None
     try:
-        return await run_in_threadpool(_receive, webhook)
+        return await run_in_threadpool(_receive, context_of(request).registry, webhook)
     except TransientError as error:
         raise HTTPException(503, str(error), {"Retry-After": "30"}) from error
 
@@ -48,8 +46,7 @@ def _check_secret(request: Request) -> None:
         raise HTTPException(401, f"The X-Webhook-Secret header does not match {SECRET_VARIABLE}.")
 
 
-def _receive(webhook: Webhook) -> dict[str, str]:
-    registry = open_registry()
+def _receive(registry: Registry, webhook: Webhook) -> dict[str, str]:
     push = pushed_commit(webhook, list_watches(registry), last_seen(registry).settings.hub)
     if isinstance(push, str):
         return {"outcome": "ignored", "reason": push}
@@ -58,5 +55,12 @@ def _receive(webhook: Webhook) -> dict[str, str]:
         return {"outcome": "ignored", "reason": "the commit is known"}
     if is_paused(registry):
         return {"outcome": "queued", "reason": "Greenroom is paused"}
+    if not has_prefect():
+        return {
+            "outcome": "queued",
+            "reason": "this gateway has no Prefect server, so `watch` will announce it",
+        }
+    from greenroom.flows.runtime.events import announce
+
     announce(queue, commit)
     return {"outcome": "announced", "reason": "the commit is new"}

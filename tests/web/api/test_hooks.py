@@ -7,6 +7,7 @@ from greenroom.registry.platform import LastSeen, note_blocks, set_paused
 from greenroom.settings import Settings
 from greenroom.triggers.queue import CommitQueue
 from greenroom.triggers.watches import Watch, save_watch
+from greenroom.web.access import Tokens
 from greenroom.web.gateway import create_app
 from tests.support.hub import webhook_body
 
@@ -20,10 +21,10 @@ def post(registry, monkeypatch):
     set_paused(registry, True)
     note_blocks(registry, LastSeen(settings=Settings(hub={"mirror_namespace": "mirror"})))
     save_watch(registry, Watch.from_typed({"model_repo": "picky/chat-*"}))
-    client = TestClient(create_app())
-    return lambda secret="sesame", **body: client.post(
-        "/hooks/huggingface", headers={"X-Webhook-Secret": secret} if secret else {}, **body
-    )
+    with TestClient(create_app(registry, Tokens())) as client:
+        yield lambda secret="sesame", **body: client.post(
+            "/hooks/huggingface", headers={"X-Webhook-Secret": secret} if secret else {}, **body
+        )
 
 
 def test_a_push_is_queued_once_and_a_repeat_is_accepted(post, registry):
@@ -66,5 +67,5 @@ def test_the_secret_is_checked_first_and_must_be_set(post, registry, monkeypatch
 
 def test_a_malformed_or_oversized_body_is_refused(post):
     assert post(content=b"[" * 5000).status_code == 400
-    assert "newSha" in post(json=webhook_body("org/name", "main")).json()["detail"]
+    assert "newSha" in post(json=webhook_body("org/name", "main")).json()["error"]
     assert post(content=b" " * 1_000_001).status_code == 413

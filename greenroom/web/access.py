@@ -1,0 +1,78 @@
+"""Who may do what. One kind of token chats and votes, and the other also manages."""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+import time
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Self
+
+from greenroom.errors import BadInputError
+
+CHAT_VARIABLE = "GREENROOM_CHAT_TOKEN"
+MANAGE_VARIABLE = "GREENROOM_MANAGE_TOKEN"
+SESSION_COOKIE = "greenroom_session"
+SESSION_SECONDS = 14 * 24 * 3600
+
+_SHORTEST = 16
+_HOW = "Make one with: openssl rand -hex 24"
+
+
+class Role(IntEnum):
+    NONE = 0
+    CHAT = 1
+    MANAGE = 2
+
+
+@dataclass(frozen=True)
+class Tokens:
+    roles: dict[str, Role] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def for_address(cls, address: str) -> Self:
+        """From the environment. Each variable may hold several, between commas, so that one can be replaced."""
+        chat, manage = _read(CHAT_VARIABLE), _read(MANAGE_VARIABLE)
+        if not (chat and manage) and not ipaddress.ip_address(address).is_loopback:
+            raise BadInputError(
+                f"Other machines can reach {address}. Set {CHAT_VARIABLE} and {MANAGE_VARIABLE}, or serve on "
+                f"127.0.0.1. {_HOW}"
+            )
+        if chat & manage:
+            raise BadInputError(f"{CHAT_VARIABLE} and {MANAGE_VARIABLE} must differ. {_HOW}")
+        return cls(dict.fromkeys(chat, Role.CHAT) | dict.fromkeys(manage, Role.MANAGE))
+
+    @property
+    def are_needed(self) -> bool:
+        return bool(self.roles)
+
+    def role_of_token(self, given: str) -> Role:
+        return max((role for token, role in self.roles.items() if _same(token, given)), default=Role.NONE)
+
+    def role_of_session(self, session: str) -> Role:
+        expiry = session.partition(".")[0]
+        if not (expiry.isdecimal() and len(expiry) < 20 and int(expiry) > time.time()):
+            return Role.NONE
+        signed = (role for token, role in self.roles.items() if _same(_session(token, expiry), session))
+        return max(signed, default=Role.NONE)
+
+
+def new_session(token: str) -> str:
+    """For a browser's cookie. Any replica can check it, and it ends when its token is withdrawn."""
+    return _session(token, str(int(time.time()) + SESSION_SECONDS))
+
+
+def _session(token: str, expiry: str) -> str:
+    return f"{expiry}.{hmac.new(token.encode(), expiry.encode(), hashlib.sha256).hexdigest()}"
+
+
+def _same(known: str, given: str) -> bool:
+    return hmac.compare_digest(known.encode(), given.encode(errors="replace"))
+
+
+def _read(variable: str) -> set[str]:
+    tokens = {token.strip() for token in os.environ.get(variable, "").split(",")} - {""}
+    if any(len(token) < _SHORTEST or not token.isascii() for token in tokens):
+        raise BadInputError(f"{variable} needs {_SHORTEST} or more ASCII characters for each token. {_HOW}")
+    return tokens

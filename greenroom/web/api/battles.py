@@ -1,0 +1,81 @@
+"""Battles over HTTP: outcomes that others have judged, and blind pairs that take one vote."""
+
+import asyncio
+from dataclasses import asdict
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import Field
+
+from greenroom.arena import deals
+from greenroom.arena.battle import Battle, to_battle
+from greenroom.arena.battles import BadBattleError, add_battles, exported_battles
+from greenroom.arena.files import jsonl_lines
+from greenroom.conversations.conversation import Conversation, Message
+from greenroom.conversations.records import RecordError
+from greenroom.errors import BadInputError
+from greenroom.registry.registry import Registry
+from greenroom.schema import Value, parse
+from greenroom.web.bodies import read_json, read_object
+from greenroom.web.context import context_of
+from greenroom.web.downloads import download
+from greenroom.web.guard import managers_only
+
+MAX_BODY_BYTES = 16 * 2**20
+
+router = APIRouter(prefix="/battles")
+
+
+class _DealBody(Conversation):
+    chat_history: tuple[Message, ...] = Field(fail_fast=True)
+
+
+class _VoteBody(Value):
+    winner: deals.Side
+
+
+@router.post("", dependencies=[Depends(managers_only)])
+async def report(request: Request) -> Response:
+    body = await read_json(request, MAX_BODY_BYTES)
+    if not isinstance(body, list):
+        raise BadInputError('The body should be a list, as [{"winner": "ID", "loser": "ID"}].')
+    forced_by = "a caller of POST /battles" if request.query_params.get("force") == "true" else None
+    return JSONResponse(await asyncio.to_thread(_count, context_of(request).registry, body, forced_by))
+
+
+@router.get("", dependencies=[Depends(managers_only)])
+def export(request: Request) -> StreamingResponse:
+    for_training = request.query_params.get("for_training") == "true"
+    battles = exported_battles(context_of(request).registry, only_with_texts=for_training)
+    return download("battles.jsonl", "application/x-ndjson", jsonl_lines(battles))
+
+
+@router.post("/deal")
+async def deal(request: Request) -> Response:
+    conversation = parse(_DealBody, await read_object(request), "The request")
+    context = context_of(request)
+    await context.refresher.catch_up()
+    dealt = await deals.deal(context.router, conversation)
+    return JSONResponse({"battle_id": dealt.battle_id, "a": dealt.a.reply, "b": dealt.b.reply})
+
+
+@router.post("/{battle_id}/vote")
+async def vote(request: Request, battle_id: str) -> Response:
+    side = parse(_VoteBody, await read_object(request), "The vote").winner
+    registry = context_of(request).registry
+    dealt = await asyncio.to_thread(deals.find_deal, registry, battle_id)
+    counted = await asyncio.to_thread(deals.vote, registry, dealt, side)
+    return JSONResponse({"counted": counted, "a": dealt.a.submission_id, "b": dealt.b.submission_id})
+
+
+def _count(registry: Registry, records: list[object], forced_by: str | None) -> dict[str, int]:
+    battles: list[Battle] = []
+    try:
+        for record in records:
+            if (battle := to_battle(record)) is None:
+                raise RecordError("a tie does not count. Leave it out.")
+            battles.append(battle)
+        return asdict(add_battles(registry, battles, forced_by=forced_by, override="?force=true"))
+    except (RecordError, BadBattleError) as error:
+        index = error.index if isinstance(error, BadBattleError) else len(battles)
+        raise BadInputError(f"Battle {index + 1}: {error} None was counted.") from None

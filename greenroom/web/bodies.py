@@ -1,0 +1,47 @@
+"""Reading a request's body, within a limit."""
+
+import codecs
+from typing import Any
+from urllib.parse import parse_qsl
+
+from fastapi import HTTPException, Request
+from pydantic_core import from_json
+
+from greenroom.errors import BadInputError
+from greenroom.serving.http.door import MAX_BODY_BYTES
+
+_MOST_FIELDS = 100
+
+
+async def read_bytes(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less.")
+    return bytes(body)
+
+
+async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> Any:
+    """Whatever its content type says."""
+    try:
+        return from_json(
+            (await read_bytes(request, limit)).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False
+        )
+    except ValueError as error:
+        raise BadInputError(f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    if not isinstance(body := await read_json(request), dict):
+        raise BadInputError(f"The body should be a JSON object, not {body!r:.60}.")
+    return body
+
+
+async def read_form(request: Request) -> dict[str, str]:
+    text = (await read_bytes(request)).decode(errors="replace")
+    try:
+        fields = parse_qsl(text, keep_blank_values=True, max_num_fields=_MOST_FIELDS)
+    except ValueError:
+        raise BadInputError(f"The form has over {_MOST_FIELDS} fields.") from None
+    return {name: value.replace("\r\n", "\n") for name, value in fields}

@@ -1,0 +1,99 @@
+"""One submission: all that is known of it, and the changes that need no worker."""
+
+import asyncio
+from functools import cache
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.responses import JSONResponse, RedirectResponse
+
+from greenroom.errors import BadInputError
+from greenroom.lifecycle.champion import promote, rollback
+from greenroom.lifecycle.protection import needed_live
+from greenroom.lifecycle.transitions import deactivate
+from greenroom.registry.public import public_record
+from greenroom.registry.record import Record
+from greenroom.registry.succession import champion_id, read_line
+from greenroom.routing.route import CHAMPION
+from greenroom.web.access import Role
+from greenroom.web.context import context_of, has_prefect, registry_for_changes
+from greenroom.web.guard import managers_only
+from greenroom.web.pages import figures
+from greenroom.web.rendering import ACTOR, render
+
+_LOG_LINES = 500
+_WHY = "asked for on its page"
+
+router = APIRouter(prefix="/submissions")
+
+
+@router.get("/{name}.json", dependencies=[Depends(managers_only)])
+async def as_json(request: Request, name: str) -> Response:
+    await context_of(request).refresher.catch_up()
+    return JSONResponse(public_record(await asyncio.to_thread(_find, request, name)))
+
+
+@router.get("/{name}")
+async def page(request: Request, name: str) -> Response:
+    await context_of(request).refresher.catch_up()
+    return await asyncio.to_thread(_render, request, name)
+
+
+@router.post("/{name}/{action}", dependencies=[Depends(managers_only)])
+def change(request: Request, name: str, action: str) -> Response:
+    registry, submission_id = registry_for_changes(request), _find(request, name).submission_id
+    if action == "promote":
+        promote(registry, submission_id, by=ACTOR, why=_WHY)
+    elif action == "rollback":
+        # A second click, or a page left open, must not go back a second step.
+        if champion_id(registry) != submission_id:
+            raise HTTPException(
+                409, f"{submission_id} is no longer the champion, so nothing was rolled back."
+            )
+        submission_id = rollback(registry, by=ACTOR, why=_WHY).submission_id
+    elif action == "deactivate":
+        deactivate(registry, submission_id, by=ACTOR, why=_WHY)
+    elif action in ("pin", "unpin"):
+        registry.set(submission_id, pinned=action == "pin")
+    else:
+        raise HTTPException(404, "A submission has no such action.")
+    return RedirectResponse(f"/submissions/{submission_id}", 303)
+
+
+def _find(request: Request, name: str) -> Record:
+    registry = context_of(request).registry
+    try:
+        return registry.get((name == CHAMPION and champion_id(registry)) or name)
+    except BadInputError as error:
+        raise HTTPException(404, str(error)) from None
+
+
+def _render(request: Request, name: str) -> Response:
+    registry, record = context_of(request).registry, _find(request, name)
+    line = [promotion.submission_id for promotion in read_line(registry)]
+    # Logs and the whole record tell of machines and paths, which those who only vote need not know.
+    may_manage = request.state.role >= Role.MANAGE
+    log = registry.log_lines(record.submission_id) if may_manage else []
+    return render(
+        request,
+        "submission.html",
+        record=record,
+        public=public_record(record),
+        is_champion=line[:1] == [record.submission_id],
+        previous_champion=line[1] if line[1:] else None,
+        why_needed=needed_live(registry).get(record.submission_id),
+        members=[registry.get(member) for member in record.blend.members] if record.blend else [],
+        timeline=figures.timeline(record),
+        charts=figures.charts(record),
+        log=log[-_LOG_LINES:],
+        earlier_lines=max(0, len(log) - _LOG_LINES),
+        run_url=f"{_prefect_ui()}/runs/flow-run/{record.flow_run_id}"
+        if record.flow_run_id and has_prefect()
+        else None,
+    )
+
+
+@cache
+def _prefect_ui() -> str | None:
+    from prefect.settings import Settings
+
+    return Settings().ui_url

@@ -1,0 +1,117 @@
+"""The pages in Chromium, before scripted services. tests/web/journey.py has the real pipeline."""
+
+import csv
+import io
+
+import pytest
+from playwright.sync_api import expect
+
+from greenroom.arena.blends import make_blend
+from greenroom.arena.scoreboard import count_battles
+from greenroom.lifecycle.champion import promote
+from greenroom.registry.record import Run
+from greenroom.stages import Stage
+from greenroom.submission.submission import Submission
+from tests.support.browser import chromium, new_page
+from tests.support.gateway import fight, gateway_client
+from tests.support.records import deployed, pending
+
+MARKUP = "</textarea></title>\"'><img src=x id=injected>{{7*7}}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=60_000)
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def page(browser, gateway):
+    opened = new_page(browser, str(gateway.base_url), viewport={"width": 360, "height": 740})
+    yield opened
+    opened.context.close()
+    assert opened.complaints == []
+
+
+def test_empty_pages_say_what_to_do(gateway):
+    for path, advice in (("/", "Submit a model"), ("/chat", "greenroom activate"), ("/battle", "Submit two")):
+        assert advice in gateway.get(path).text
+    missing = gateway.get("/submissions/x", headers={"Accept": "text/html"})
+    assert (missing.status_code, "There is no submission" in missing.text) == (404, True)
+    assert gateway.get("/?sort=x").status_code == 400
+
+
+def test_on_a_phone_and_by_keyboard_names_and_replies_stay_text(page, service, registry):
+    named = Submission(model_repo="org/one", display_name=MARKUP + "w" * 100, developer_uid=MARKUP)
+    one, two = service("one", MARKUP, submission=named, error=MARKUP), service("two", MARKUP)
+    registry.log(one.id, "INFO", MARKUP)
+    promote(registry, one.id, by=MARKUP, why=MARKUP)
+
+    def check():
+        assert page.locator("#injected").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, page.url
+
+    for path, reply in (("/chat", ".transcript .bot p"), ("/battle", ".reply p")):
+        page.goto(path)
+        expect(page.get_by_label("Message")).to_be_focused()
+        page.keyboard.type("<b>Hi</b>\n")
+        expect(page.locator(reply).first).to_have_text(MARKUP)
+        check()
+    assert "org-" not in page.content()
+    page.keyboard.press("2")
+    expect(page.locator(".reply.won .side")).to_have_text("B")
+    page.keyboard.press("Enter")
+    expect(page.locator(".scene")).to_be_visible()
+    assert count_battles(registry) == 1
+
+    blend = make_blend(registry, [one.id, two.id], by="a test").submission_id
+    for path in ("/", f"/submissions/{one.id}", f"/submissions/{blend}", f"/submit?from={one.id}"):
+        page.goto(path)
+        check()
+    expect(page.get_by_label("Developer")).to_have_value(MARKUP)
+
+
+def test_the_timeline_follows_the_run_without_a_reload(page, registry):
+    name = pending(registry).submission_id
+    begun = Stage(name="package", seconds=0, error="It has not finished.")
+    registry.update(name, lambda record: record.with_run("submit", Run()).with_stage(begun))
+    page.goto(f"/submissions/{name}")
+    expect(page.locator(".timeline li.running")).to_contain_text("package")
+    registry.update(name, lambda record: record.with_stage(Stage(name="package", seconds=12.5)))
+    expect(page.locator(".timeline li.done")).to_contain_text("12.5 s")
+
+
+def test_another_sites_form_is_refused(page, gateway, registry):
+    name = deployed(registry).submission_id
+    with gateway_client(registry) as other:
+        form = f'<form method="post" action="{gateway.base_url}/submissions/{name}/pin"><button>Go</button></form>'
+        page.route(f"{other.base_url}/", lambda route: route.fulfill(content_type="text/html", body=form))
+        page.goto(f"{other.base_url}/")
+        page.get_by_role("button").click()
+        expect(page.get_by_role("alert")).to_contain_text("another site")
+    assert not registry.get(name).pinned
+
+
+def test_without_javascript_it_sorts_filters_promotes_and_rolls_back(browser, gateway, registry):
+    a, b, c, d = (deployed(registry, f"org/{name}").submission_id for name in "abcd")
+    fight(registry, a, b, 1, 3)
+    fight(registry, c, d, 9, 1)
+    rows = csv.DictReader(io.StringIO(gateway.get("/leaderboard.csv").text))
+    assert [(row["submission_id"], row["celo_anchor"]) for row in rows] == [(b, a), (a, a), (c, c), (d, c)]
+    page = new_page(browser, str(gateway.base_url), java_script_enabled=False)
+    names = page.locator("tbody .who > a")
+    page.goto("/")
+    expect(page.locator(".divider")).to_contain_text("cannot be compared")
+    page.get_by_role("link", name="Won").click()
+    expect(names).to_have_text([c, b, a, d])
+    page.get_by_label("Search").fill("org/b")
+    page.keyboard.press("Enter")
+    expect(names).to_have_text([b])
+
+    promote(registry, a, by="a test", why="to see")
+    names.click()
+    page.get_by_role("button", name="Promote").click()
+    page.get_by_role("button", name="Roll back").click()
+    expect(page.locator("h1")).to_have_text(f"{a} ★ champion")
+    assert gateway.post(f"/submissions/{b}/rollback").status_code == 409
