@@ -9,7 +9,7 @@ from greenroom.blocks import ArenaBlock, EvaluationBlock, HubBlock, StoreBlock, 
 from greenroom.blocks.base import SettingsBlock
 from greenroom.errors import BadInputError
 from greenroom.platform_file import PlatformFile
-from greenroom.registry.platform import LastSeen, note_blocks
+from greenroom.registry.platform import LastSeen, note_blocks, registry_id
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 
@@ -32,6 +32,9 @@ def load_settings(registry: Registry) -> Settings:
         evaluation=EvaluationBlock.saved_or_default().settings(),
         arena=ArenaBlock.saved_or_default().settings(),
     )
+    if settings.target.type == "kubernetes" and not settings.target.installation:
+        labelled = settings.target.model_copy(update={"installation": registry_id(registry)})
+        settings = settings.model_copy(update={"target": labelled})
     note_blocks(registry, LastSeen(settings=settings, has_hub_token=bool(hub.token)))
     return settings
 

@@ -106,10 +106,13 @@ def _cache_key(context: object, parameters: dict[str, Any]) -> str:
 def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> bool:
     store, has_built = open_store(settings), False
     if refresh or cache.stored_weights(recipe, store) is None:
-        run_id = flow_runs.create_subflow_run(package_job, f"{owner} package")
+        target = open_target(settings)
+        run_id = target.attachable_job(owner, recipe) or flow_runs.create_subflow_run(
+            package_job, f"{owner} package"
+        )
         spec = JobSpec(owner=owner, recipe=recipe, settings=settings, refresh=refresh, flow_run_id=run_id)
         try:
-            open_target(settings).run_job(spec)
+            target.run_job(spec)
         except BaseException:
             with suppress(PrefectException):
                 flow_runs.mark_crashed(run_id, "The job was stopped.")

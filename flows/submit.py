@@ -67,10 +67,11 @@ def submit(
     registry = open_registry()
     settings = load_settings(registry)
     with Slot() as slot:
-        if announced:
+        run_id = str(flow_runs.current().id)
+        # A run that was lost and started again has claimed its commit already.
+        if announced and not ((known := registry.of_flow_run(run_id)) and known.status == "pending"):
             admitted = admit_commit(submission, settings, slot)
         else:
-            run_id = str(flow_runs.current().id)
             admitted = registry.register(submission, settings, by=flow_runs.actor(), flow_run_id=run_id)
         if isinstance(admitted, str):
             return Completed(name="Skipped", message=admitted)

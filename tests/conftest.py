@@ -9,7 +9,7 @@ import pytest
 from tests.support.hub import StandInHub
 from tests.support.requirements import shared_data
 
-pytest_plugins = ["tests.support.seaweed", "tests.support.postgres"]
+pytest_plugins = ["tests.support.seaweed", "tests.support.postgres", "tests.support.cluster.fixtures"]
 
 # Prefect and boto3 read these at import, so they are set before any test module loads.
 _SANDBOX = tempfile.mkdtemp(prefix="greenroom-tests-")

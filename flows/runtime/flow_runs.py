@@ -10,10 +10,10 @@ import httpx
 from prefect import Flow, Task
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas import filters
-from prefect.client.schemas.objects import FlowRun, StateType, TaskRunResult
+from prefect.client.schemas.objects import FlowRun, State, StateType, TaskRunResult
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Crashed, Pending
+from prefect.states import AwaitingRetry, Crashed, Pending
 
 from greenroom.registry.record import Record, now
 
@@ -90,6 +90,29 @@ def obituary(flow_run_id: str) -> str | None:
     if state and state.type in _STARTING and now() - state.timestamp > _LONGEST_START:
         return "Its run was lost while it was starting."
     return None
+
+
+def reschedule(flow_run_id: str) -> bool:
+    """Queue a lost run again, unless it has no worker or was being cancelled. Its subflows go on."""
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        run = client.read_flow_run(UUID(flow_run_id))
+        if run.state_type in (StateType.SCHEDULED, StateType.PENDING):
+            return True
+        if run.deployment_id and run.state_type in (StateType.RUNNING, StateType.CRASHED):
+            itself = filters.FlowRunFilter(id=filters.FlowRunFilterId(any_=[run.id]))
+            for task_run in client.read_task_runs(flow_run_filter=itself):
+                if (
+                    (state := task_run.state)
+                    and state.is_running()
+                    and not state.state_details.child_flow_run_id
+                ):
+                    client.set_task_run_state(
+                        task_run.id, Crashed(message="Its process was lost."), force=True
+                    )
+            again: State[Any] = AwaitingRetry(message="Its process was lost.")
+            accepted = client.set_flow_run_state(run.id, again).state
+            return bool(accepted and accepted.is_scheduled())
+    return False
 
 
 def mark_crashed(flow_run_id: UUID, message: str) -> None:

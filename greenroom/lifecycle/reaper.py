@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from greenroom.errors import GreenroomError
 from greenroom.lifecycle import runs
+from greenroom.lifecycle.resumption import Reschedule, resume
 from greenroom.lifecycle.transitions import note_lost_service
 from greenroom.lifecycle.verdict import write_verdict
 from greenroom.registry.record import Duty, Record, Run, now
@@ -32,11 +33,13 @@ class Reaped:
         self.mended.append(what)
 
 
-def reap(registry: Registry, settings: Settings, obituary: Obituary) -> Reaped:
+def reap(
+    registry: Registry, settings: Settings, obituary: Obituary, reschedule: Reschedule = lambda _: False
+) -> Reaped:
     reaped, busy = Reaped(), registry.busy()
     for record in busy:
         with _going_on(record.submission_id):
-            close_dead_runs(registry, record, obituary, reaped)
+            close_dead_runs(registry, record, obituary, reaped, reschedule)
     # A submission stays on the target and in the store that it began with, whatever the blocks say now.
     in_use = [settings, *(record.settings for record in (*busy, *registry.records("deployed")))]
     for each in {each.target.model_dump_json(): each for each in in_use}.values():
@@ -59,7 +62,11 @@ def _going_on(subject: str) -> Iterator[None]:
 
 
 def close_dead_runs(
-    registry: Registry, record: Record, obituary: Obituary = lambda _: None, reaped: Reaped | None = None
+    registry: Registry,
+    record: Record,
+    obituary: Obituary = lambda _: None,
+    reaped: Reaped | None = None,
+    reschedule: Reschedule = lambda _: False,
 ) -> None:
     reaped = reaped or Reaped()
     submission_id = record.submission_id
@@ -71,6 +78,9 @@ def close_dead_runs(
             continue
         # It may have ended by itself since we read the record.
         if _unfinished(registry.get(submission_id)).get(duty) != run:
+            continue
+        if is_lost and duty == "submit" and resume(registry, record, run, reschedule):
+            reaped.note(f"{submission_id}: {cause} It runs again, and attaches to its job.")
             continue
         if duty != "verdict":
             runs.abort(registry, submission_id, duty, cause, may_pass=is_lost)
@@ -105,3 +115,6 @@ def _reconcile_target(registry: Registry, settings: Settings, reaped: Reaped) ->
         elif not presence.has_service and target.survey().get(owner) == presence:
             note_lost_service(registry, owner)
             reaped.note(f"{owner} is inactive now: its service was no longer running")
+        elif presence.has_profiler:
+            target.remove_profiler(owner)
+            reaped.note(f"Removed the profiler that {owner} had left on the target")

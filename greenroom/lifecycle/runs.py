@@ -4,17 +4,20 @@ Each is on the record from when it is promised until it ends. So the run that en
 verdict is its to write, and the reaper can tell a live run's things from a dead one's.
 """
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from greenroom.errors import BadInputError, TransientError
+from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.processes import Process
 from greenroom.registry.record import AUTOMATIC, Duty, Record, Run, now
 from greenroom.registry.registry import Registry
 from greenroom.stages import Stage
 from greenroom.targets.factory import open_target
+
+logger = logging.getLogger(__name__)
 
 _HEARTBEAT = timedelta(seconds=30)
 # A run on another machine is taken for dead after this long without a heartbeat.
@@ -24,7 +27,10 @@ SILENCE = timedelta(minutes=5)
 def begin(registry: Registry, submission_id: str, duty: Duty, flow_run_id: str | None) -> Record:
     def change(record: Record) -> Record:
         record.refuse_blend(duty)
-        if (earlier := record.runs.get(duty)) and earlier.process and not is_dead(earlier):
+        earlier = record.runs.get(duty)
+        # Prefect starts a run again, in another pod, only when it has lost the first.
+        is_rerun = earlier and flow_run_id and earlier.flow_run_id == flow_run_id
+        if earlier and earlier.process and not is_dead(earlier) and not is_rerun:
             raise BadInputError(f"{submission_id} already has a {duty} run under way. Wait for it to end.")
         if duty == "submit" and record.status == "failed":
             record = record.started_over(flow_run_id)
@@ -69,7 +75,10 @@ def abort(registry: Registry, submission_id: str, duty: Duty, cause: str, *, may
     """Clean up after a run that did not finish. `may_pass`: the cause is an outage."""
     record = registry.get(submission_id)
     if duty in ("submit", "activate"):
-        open_target(record.settings).remove(submission_id)
+        try:
+            open_target(record.settings).remove(submission_id)
+        except GreenroomError as error:  # The target may be why the run failed, and the record must say so.
+            logger.warning("What %s has on the target is left for the reaper: %s", submission_id, error)
 
     def change(record: Record) -> Record:
         if duty == "submit":

@@ -7,6 +7,7 @@ from greenroom.packaging.recipe import Recipe
 from greenroom.preflight.classifiers import classifier_problems, reward_problems
 from greenroom.preflight.findings import Findings
 from greenroom.preflight.model import inspect_model
+from greenroom.preflight.rehearsal import rehearse
 from greenroom.schema import Value, refusal
 from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
@@ -63,4 +64,5 @@ def _check(submission: Submission, settings: Settings) -> Plan:
         reward_model=reward_model,
         warnings=(*generation.warnings(), *(formatter.warnings() if formatter else ())),
     )
+    rehearse(submission.repo_id, model.config, model.recipe, findings, settings)
     return Plan(recipe=model.recipe, findings=findings)

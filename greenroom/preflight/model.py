@@ -5,6 +5,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -23,6 +24,7 @@ _PARALLEL_READS = 8
 @dataclass(frozen=True)
 class Inspection:
     recipe: Recipe
+    config: dict[str, Any]
     architecture: str
     parameters: int
     context: int | None
@@ -65,6 +67,7 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
     )
     return Inspection(
         recipe=recipe,
+        config=config,
         architecture=type(skeleton).__name__,
         parameters=skeleton.num_parameters(),
         context=architecture.context_length(skeleton),

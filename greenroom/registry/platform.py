@@ -1,5 +1,6 @@
 """What holds for the whole platform, kept where commands can read it without starting Prefect."""
 
+import secrets
 from typing import Any
 
 import sqlalchemy as sa
@@ -25,6 +26,14 @@ def last_seen(registry: Registry) -> LastSeen:
 
 def note_blocks(registry: Registry, seen: LastSeen) -> None:
     _write(registry, "blocks", seen.model_dump(mode="json"))
+
+
+def registry_id(registry: Registry) -> str:
+    """Tells this registry's objects on a cluster from those of another, whose submissions may have the same ids."""
+    with registry.database.writing() as connection:
+        if not (known := read_value(connection, "id")):
+            write_value(connection, "id", known := secrets.token_hex(6))
+    return str(known)
 
 
 def is_paused(registry: Registry) -> bool:
