@@ -1,5 +1,6 @@
 """The entry point: finds a verb's module, and turns errors into a message and an exit status."""
 
+import gc
 import importlib
 import os
 import sys
@@ -80,6 +81,8 @@ def _refuse_undecodable(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    # Imports make very many objects and little garbage. Looking for it is a fifth of their time.
+    gc.set_threshold(200_000)
     # We show progress ourselves.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -98,4 +101,5 @@ def main() -> None:
         # A full disk or a missing permission is no fault of ours, and a traceback would not help.
         print_text(f"error: {error}", err=True)
         status = GreenroomError.exit_status
+    gc.freeze()  # Nor need it be looked for at the exit.
     sys.exit(status)
