@@ -26,6 +26,14 @@ def test_the_served_greedy_reply_equals_that_of_transformers(service, artifact):
     assert answer["choices"][0]["message"]["content"] == expected.strip() != ""
 
 
+def test_a_header_tells_whether_the_reply_was_cut_off(service):
+    messages = [{"role": "system", "content": "Kind"}, {"role": "user", "content": "Hello {there}"}]
+    for seed in range(3):
+        same = service.post("/v1/chat/completions", json={"messages": messages, "seed": seed}).json()
+        answer = service.post("/chat", json=CHAT | {"seed": seed})
+        assert answer.headers["X-Finish-Reason"] == same["choices"][0]["finish_reason"]
+
+
 def test_a_conversation_far_over_the_context_is_cut_to_fit(service):
     history = [{"sender": "User", "message": f"Message {number}"} for number in range(3000)]
     answer = service.post("/chat", json={"chat_history": history}).json()
