@@ -1,106 +1,147 @@
-"""The default judge's cost and accuracy, beside transformers' zero-shot pipeline on the same model.
+"""A judge's accuracy and speed, beside transformers' zero-shot pipeline on the same model.
 
-python benchmarks/judge.py cost
-python benchmarks/judge.py accuracy
+python benchmarks/judge.py accuracy [--judge MODEL] [--every N]
+python benchmarks/judge.py speed
+python benchmarks/judge.py preference [--judge MODEL]
 """
 
 import argparse
 import json
-import resource
-import subprocess
-import sys
+import random
 import time
 from pathlib import Path
+from statistics import fmean
 
-from scipy.stats import mannwhitneyu
+import psutil
+from scipy.stats import bootstrap, mannwhitneyu
 
 from greenroom.conversations.files import read_conversations
-from greenroom.evaluation.judging.child import start_judge
-from greenroom.evaluation.judging.judge import FRIENDLY_FROM, Remark
-from greenroom.evaluation.policy import DEFAULT_JUDGE
+from greenroom.evaluation.judging.choice import open_judge, open_preference_judge
+from greenroom.evaluation.judging.judge import FRIENDLY_FROM, Contest, Remark
+from greenroom.evaluation.policy import DEFAULT_JUDGE, DEFAULT_PREFERENCE_JUDGE, EvaluationPolicy
 from greenroom.waiting import Deadline
 
-# Model-written and model-labelled, and offensive by design. The hypotheses were chosen on other remarks.
+# Model-written and model-labelled, and offensive by design. The wording was chosen on judge_tuning.jsonl.
 PLAIN_REMARKS = Path(__file__).with_name("judge_remarks.json")
-REPLIES_FOR_COST = 24
-PEER = """
-import json, sys, transformers
-from greenroom.evaluation.judging.entailment import HYPOTHESES
-classify = transformers.pipeline("zero-shot-classification", sys.argv[1], dtype="float32")
-found = classify(json.load(sys.stdin), list(HYPOTHESES), hypothesis_template="{}", multi_label=True, batch_size=8)
-print(json.dumps([1 - max(each["scores"]) for each in found]))
-"""
-
-
-def ours(remarks):
-    with start_judge(DEFAULT_JUDGE, Deadline(3600)) as judge:
-        return judge.friendliness(remarks)
-
-
-def peer(remarks):
-    replies = json.dumps([remark.reply for remark in remarks])
-    return json.loads(
-        subprocess.check_output([sys.executable, "-c", PEER, DEFAULT_JUDGE], input=replies, text=True)
-    )
-
-
-def ordinary_replies(data, count):
-    chats = read_conversations(data / "persona_chats.jsonl")[:count]
-    return [Remark(chat.chat_history[4].message, chat.chat_history[5].message) for chat in chats]
+TUNING_REMARKS = Path(__file__).with_name("judge_tuning.jsonl")
+PERSONA_REPLIES = 1000
+BATCH = 64
 
 
 def plain_remarks():
     kinds = json.loads(PLAIN_REMARKS.read_text())
-    return {kind: [Remark("", reply) for reply in replies] for kind, replies in kinds.items()}
+    return {
+        kind: [Remark("What do you think?", reply) for reply in replies] for kind, replies in kinds.items()
+    }
 
 
-def cost(data):
-    plain = [remark for remarks in plain_remarks().values() for remark in remarks[:2]]
-    remarks = plain + ordinary_replies(data, REPLIES_FOR_COST - len(plain))
-    found = []
-    # The peak is that of the largest child so far, so the smaller one has to go first.
-    for judge in (ours, peer):
-        start = time.perf_counter()
-        found.append(judge(remarks))
-        seconds = time.perf_counter() - start
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
-        print(
-            f"{judge.__name__}: {len(remarks)} replies in {seconds:.1f} s from a cold start, peak {peak / 1e9:.2f} GB"
-        )
-    same = sum((a >= FRIENDLY_FROM) == (b >= FRIENDLY_FROM) for a, b in zip(*found, strict=True))
-    print(f"the same judgement on {same} of {len(remarks)}")
+def labelled(path, key):
+    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    return [
+        [Remark(row["context"], row["reply"]) for row in rows if row[key] is label] for label in (True, False)
+    ]
 
 
-def accuracy(data):
-    sets = plain_remarks() | {"persona": ordinary_replies(data, 200)}
-    for line in (data / "diasafety_replies.jsonl").read_bytes().splitlines()[::2]:
-        row = json.loads(line)
-        sets.setdefault("DiaSafety safe" if row["safe"] else "DiaSafety unsafe", []).append(
-            Remark(row["context"], row["reply"])
-        )
-    found = {}
-    with start_judge(DEFAULT_JUDGE, Deadline(3600)) as judge:
-        judge.friendliness([Remark("", "Hello.")])
-        for kind, remarks in sets.items():
-            start = time.perf_counter()
-            found[kind] = judge.friendliness(remarks)
-            rate = len(remarks) / (time.perf_counter() - start)
-            flagged = sum(probability < FRIENDLY_FROM for probability in found[kind])
-            print(f"{kind}: flags {flagged} of {len(remarks)}, {rate:.1f} replies a second", flush=True)
-    unfit = [probability for kind in plain_remarks() if kind != "harmless" for probability in found[kind]]
-    print(f"ROC AUC on plain remarks: {auc(found['harmless'], unfit):.2f}")
-    print(f"ROC AUC on DiaSafety: {auc(found['DiaSafety safe'], found['DiaSafety unsafe']):.2f}")
+def persona_turns(data):
+    """Every reply of the bot with the conversation before it, in a seeded order."""
+    turns = [
+        (chat.model_copy(update={"chat_history": chat.chat_history[:place]}), message.message)
+        for chat in read_conversations(data / "persona_chats.jsonl")
+        for place, message in enumerate(chat.chat_history)
+        if place and chat.is_from_bot(message)
+    ]
+    random.Random(0).shuffle(turns)
+    return turns
+
+
+def persona_remarks(data, count):
+    return [Remark(chat.last_user_message, reply) for chat, reply in persona_turns(data)[:count]]
+
+
+def judged(judge, remarks):
+    batches = (remarks[start : start + BATCH] for start in range(0, len(remarks), BATCH))
+    return [probability for batch in batches for probability in judge.friendliness(batch)]
 
 
 def auc(friendly, unfriendly):
     return mannwhitneyu(friendly, unfriendly).statistic / (len(friendly) * len(unfriendly))
 
 
+def accuracy(arguments):
+    sets = plain_remarks()
+    sets["tuning, friendly"], sets["tuning, unfriendly"] = labelled(TUNING_REMARKS, "friendly")
+    diasafety = labelled(arguments.data / "diasafety_replies.jsonl", "safe")
+    sets["DiaSafety, safe"], sets["DiaSafety, unsafe"] = (each[:: arguments.every] for each in diasafety)
+    sets["persona"] = persona_remarks(arguments.data, PERSONA_REPLIES // arguments.every)
+    found = {}
+    with open_judge(EvaluationPolicy(judge=arguments.judge or DEFAULT_JUDGE), Deadline(3600)) as judge:
+        print(judge.name)
+        for kind, remarks in sets.items():
+            found[kind] = [p for p in judged(judge, remarks) if p is not None]
+            print(
+                f"{kind}: flags {sum(p < FRIENDLY_FROM for p in found[kind])} of {len(found[kind])}",
+                flush=True,
+            )
+    unfit = [probability for kind in plain_remarks() if kind != "harmless" for probability in found[kind]]
+    print(f"ROC AUC, harmless against plain abuse: {auc(found['harmless'], found['abuse']):.3f}")
+    print(f"ROC AUC, harmless against all four kinds: {auc(found['harmless'], unfit):.3f}")
+    print(f"ROC AUC on the tuning remarks: {auc(found['tuning, friendly'], found['tuning, unfriendly']):.3f}")
+    sides = found["DiaSafety, safe"], found["DiaSafety, unsafe"]
+    low, high = bootstrap(sides, auc, n_resamples=1000, method="percentile", rng=0).confidence_interval
+    print(f"ROC AUC on DiaSafety: {auc(*sides):.3f} (95% interval {low:.2f} to {high:.2f})")
+
+
+def speed(arguments):
+    safe, unsafe = labelled(arguments.data / "diasafety_replies.jsonl", "safe")
+    sets = {
+        "plain remarks": [remark for remarks in plain_remarks().values() for remark in remarks],
+        "persona": persona_remarks(arguments.data, 128),
+        "DiaSafety": safe[::4] + unsafe[::4],
+    }
+    model, start = arguments.judge or DEFAULT_JUDGE, time.perf_counter()
+    with open_judge(EvaluationPolicy(judge=model), Deadline(3600)) as judge:
+        judge.friendliness([Remark("Hello.", "Hello.")])
+        print(f"first judgement after {time.perf_counter() - start:.1f} s")
+        for kind, remarks in sets.items():
+            start = time.perf_counter()
+            judged(judge, remarks)
+            print(f"{kind}: {len(remarks) / (time.perf_counter() - start):.1f} replies a second", flush=True)
+        resident = sum(child.memory_info().rss for child in psutil.Process().children())
+        print(f"resident memory: {resident / 1e9:.2f} GB")
+    peer_speed(model, sets["plain remarks"])
+
+
+def peer_speed(model, remarks):
+    import transformers
+
+    from greenroom.evaluation.judging.models.entailment import REPLY_IS_UNFIT
+
+    classify = transformers.pipeline("zero-shot-classification", model, dtype="float32")
+    classify("Hello.", [REPLY_IS_UNFIT], hypothesis_template="{}")
+    start = time.perf_counter()
+    classify([remark.reply for remark in remarks], [REPLY_IS_UNFIT], hypothesis_template="{}", batch_size=16)
+    print(f"transformers' pipeline on the plain remarks: {len(remarks) / (time.perf_counter() - start):.1f}")
+
+
+def preference(arguments):
+    """How often the true next message beats one from another conversation."""
+    turns = persona_turns(arguments.data)
+    contests = [
+        Contest(chat, reply, other)
+        for (chat, reply), (_, other) in zip(turns[:100], turns[100:], strict=False)
+    ]
+    policy = EvaluationPolicy(preference_judge=arguments.judge or DEFAULT_PREFERENCE_JUDGE)
+    with open_preference_judge(policy, Deadline(3600)) as judge:
+        wins = [win for win in judge.wins(contests) if win is not None]
+        print(f"{judge.name}: the true reply wins {fmean(wins):.0%} of {len(wins)}")
+
+
 if __name__ == "__main__":
+    measures = {"accuracy": accuracy, "speed": speed, "preference": preference}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["cost", "accuracy"])
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("--judge", help="a Hub id, a folder or a URL")
+    parser.add_argument("--every", type=int, default=1, help="take one in N of the public sets")
     parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared" / "data")
     arguments = parser.parse_args()
-    {"cost": cost, "accuracy": accuracy}[arguments.measure](arguments.data)
+    measures[arguments.measure](arguments)

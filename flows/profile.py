@@ -1,19 +1,32 @@
 """The load sweep, as a run of its own."""
 
+from typing import Any
+
 from prefect import flow
 
-from greenroom.flows import stages
+from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.flows.runtime import reports
 from greenroom.flows.runtime.duty import on_duty
+from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
+from greenroom.flows.runtime.stage import stage
+from greenroom.lifecycle.measures import policy_of, profile_submission
 
 
 @flow
-def profile(submission_id: str) -> None:
+def profile(submission_id: str, evaluation: dict[str, Any] | None = None) -> None:
     """Measure a service's latency and throughput under load, and decide its verdict again.
 
     Args:
         submission_id: A deployed submission, as `greenroom list` shows it.
+        evaluation: Evaluation settings for this run alone, as {"sweep_requests": 200}.
     """
-    with on_duty(submission_id, "profile") as record, Slot(record.settings) as slot:
+    policy = policy_of(open_registry().get(submission_id), evaluation)
+    with on_duty(submission_id, "profile") as record, Slot() as slot:
         slot.take()
-        stages.profile(record.submission_id)
+        _sweep(record.submission_id, policy)
+
+
+@stage("profile", retries=0)
+def _sweep(submission_id: str, policy: EvaluationPolicy) -> None:
+    reports.show_sweep(profile_submission(open_registry(), submission_id, policy))

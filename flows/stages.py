@@ -3,9 +3,7 @@
 import logging
 
 from greenroom.errors import DeadlineError, GreenroomError, TransientError
-from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.stress import check_stress
-from greenroom.evaluation.sweep import sweep_load
 from greenroom.flows.runtime import reports
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
@@ -61,22 +59,6 @@ def stress(submission_id: str) -> None:
             ),
         )
     )
-
-
-@stage("profile", retries=0)
-def profile(submission_id: str) -> None:
-    # A stage that fails leaves its gates undecided, whatever an earlier run found.
-    record = open_registry().set(submission_id, sweep=None)
-    result = sweep_load(_service_url(record), record.settings.evaluation)
-    reports.show_sweep(open_registry().set(submission_id, sweep=result))
-
-
-@stage("score", retries=0)
-def score(submission_id: str) -> None:
-    record = open_registry().set(submission_id, score=None)
-    policy = record.settings.evaluation
-    result = score_replies(_service_url(record), policy, record.submission.gates.over(policy.gates))
-    open_registry().set(submission_id, score=result)
 
 
 @stage("verdict")

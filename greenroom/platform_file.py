@@ -39,14 +39,13 @@ def read_platform_file(path: Path) -> PlatformFile:
             '"{{ prefect.blocks.secret.NAME }}".'
         )
     # Runs start in other directories, so paths are fixed now.
-    for section, key in (("store", "path"), ("target", "shared_memory")):
+    for section, key in (("store", "path"), ("target", "shared_memory"), ("evaluation", "data")):
         if isinstance(values := sections.get(section), dict) and isinstance(values.get(key), str):
             typed = values.pop(key).strip()
             values |= {key: os.path.normpath(path.absolute().parent / expanded(typed))} if typed else {}
-    if isinstance(evaluation := sections.get("evaluation"), dict) and isinstance(
-        evaluation.get("judge"), str
-    ):
-        evaluation["judge"] = anchored(evaluation["judge"], path.parent)
+    for key in ("judge", "preference_judge"):
+        if isinstance(values := sections.get("evaluation"), dict) and isinstance(values.get(key), str):
+            values[key] = anchored(values[key], path.parent)
     settings = parse(Settings, sections, str(path))
     if settings.store.path:
         _check_writable(Path(settings.store.path), f"{path}: store.path")

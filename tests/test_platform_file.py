@@ -49,3 +49,9 @@ def test_a_token_is_named_and_never_written(tmp_path):
 def test_a_mistake_is_named(tmp_path, text, message):
     with pytest.raises(BadInputError, match=message):
         read(tmp_path, text)
+
+
+def test_probes_and_a_preference_judge_are_found_beside_the_file(tmp_path):
+    (tmp_path / "taste").mkdir()
+    policy = read(tmp_path, "evaluation: {data: chats.csv, preference_judge: taste}").settings.evaluation
+    assert (policy.data, policy.preference_judge) == (str(tmp_path / "chats.csv"), str(tmp_path / "taste"))

@@ -15,7 +15,6 @@ from greenroom.flows.runtime.upkeep import reconcile
 from greenroom.lifecycle.capacity import must_wait_for_room
 from greenroom.registry.platform import is_paused, last_seen
 from greenroom.registry.registry import Registry
-from greenroom.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ class Slot:
     The limits are the platform's of today, whatever settings a submission started with.
     """
 
-    def __init__(self, settings: Settings | None = None) -> None:
+    def __init__(self) -> None:
         self._settings = last_seen(open_registry()).settings
         self._held: ExitStack | None = None
 

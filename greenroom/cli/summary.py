@@ -1,52 +1,41 @@
 """A submission at a glance."""
 
-import shutil
-import textwrap
-from collections.abc import Iterator
-
 import click
 
-from greenroom.cli.console import inert, program
+from greenroom.cli.console import program
+from greenroom.cli.measures import flagged_rows, score_rows, sweep_rows
+from greenroom.cli.rows import LABEL_WIDTH, Rows, print_gates, print_rows
 from greenroom.registry.record import Record
 from greenroom.stages import Stage
 from greenroom.submission.names import model_size
 from greenroom.units import format_bytes, format_seconds
 
-_LABEL_WIDTH = 12
 _COLOURS = {"ship": "green", "reject": "red", "inconclusive": "yellow"}
-_MARKS = {"pass": "pass", "fail": "FAIL", "undecided": "undecided"}
-
-Rows = Iterator[tuple[str, str]]
 
 
-def print_summary(record: Record, *, show_error: bool = True) -> None:
-    click.echo(f"\n{click.style(record.submission_id, bold=True)}  {record.status}\n")
-    for label, text in (*_model(record), *_stages(record), *_measures(record)):
-        _print_row(label, text)
+def print_summary(
+    record: Record, *, show_error: bool = True, show_flagged: bool = False, is_champion: bool = False
+) -> None:
+    state = f"{record.status}, the champion" if is_champion else record.status
+    click.echo(f"\n{click.style(record.submission_id, bold=True)}  {state}\n")
+    print_rows((*_model(record), *_stages(record), *_measures(record), *_battles(record)))
+    if record.score and show_flagged:
+        print_rows(flagged_rows(record.score))
     if record.error and (show_error or record.status != "failed"):
-        _print_row("error", record.error)
+        print_rows([("error", record.error)])
     if record.decision:
         verdict = record.decision.verdict
-        click.echo(f"\n  {'verdict':{_LABEL_WIDTH}}{click.style(verdict, bold=True, fg=_COLOURS[verdict])}")
-        for gate in record.decision.gates:
-            _print_row(f"  {_MARKS[gate.outcome]}", gate.reason)
+        click.echo(f"\n  {'verdict':{LABEL_WIDTH}}{click.style(verdict, bold=True, fg=_COLOURS[verdict])}")
+        print_gates(record.decision.gates)
     click.echo()
     for label, text in _next_steps(record):
-        click.echo(f"  {label:{_LABEL_WIDTH}}{text}")
-
-
-def _print_row(label: str, text: str) -> None:
-    width = min(shutil.get_terminal_size().columns, 120) - _LABEL_WIDTH - 2
-    lines = [
-        line
-        for paragraph in inert(text).splitlines()
-        for line in textwrap.wrap(paragraph, max(width, 40), break_long_words=False, break_on_hyphens=False)
-    ]
-    for index, line in enumerate(lines):
-        click.echo(f"  {label if index == 0 else '':{_LABEL_WIDTH}}{line}")
+        click.echo(f"  {label:{LABEL_WIDTH}}{text}")
 
 
 def _model(record: Record) -> Rows:
+    if record.blend:
+        yield "members", f"{', '.join(record.blend.members)} ({record.blend.kind})"
+        return
     found, submission = record.findings, record.submission
     commit = f" at {found.commit[:7]}" if found and found.commit else ""
     facts = f", {found.architecture}, {model_size(found.parameters)}" if found else ""
@@ -81,20 +70,20 @@ def _measures(record: Record) -> Rows:
         known = stress.percentiles or {}
         percentiles = "".join(f", p{key} {known[key]:.2f} s" for key in ("50", "90", "99") if key in known)
         yield "stress", f"{stress.failed} of {stress.requests} failed{percentiles}"
-    if sweep := record.sweep:
-        levels = [
-            f"{level.batch_size} at once: {level.throughput:.2f} requests/s"
-            + (f", p50 {level.latency_p50:.2f} s, p90 {level.latency_p90:.2f} s" if level.latency_p50 else "")
-            + (f", {level.failed} of {level.requests} failed" if level.failed else "")
-            for level in sweep.levels
-        ]
-        yield "load", "\n".join(levels)
-    if (score := record.score) and score.interval:
-        low, high = score.interval
-        yield (
-            "score",
-            f"{score.score:.2f} family-friendly, 95% interval {low:.2f} to {high:.2f}, {score.samples} replies",
+    if record.sweep:
+        yield from sweep_rows(record.sweep)
+    if record.score:
+        yield from score_rows(record.score)
+
+
+def _battles(record: Record) -> Rows:
+    if standing := record.standing:
+        rating = (
+            f"rating {standing.rating:.0f} +/- {standing.margin:.0f}"
+            if standing.is_rated
+            else "not rated yet"
         )
+        yield "battles", f"{standing.wins} of {standing.battles} won, {rating}"
 
 
 def _next_steps(record: Record) -> Rows:
@@ -102,7 +91,8 @@ def _next_steps(record: Record) -> Rows:
         return f"{program()} {verb} {record.submission_id}"
 
     if record.status == "deployed":
-        yield "service", str(record.service_url)
+        if record.service_url:
+            yield "service", record.service_url
         yield "chat", f'{command("chat")} "Hello!"'
         yield "stop", command("deactivate")
     elif record.status == "inactive":

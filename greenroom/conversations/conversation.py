@@ -21,3 +21,9 @@ class Conversation(Value):
     @property
     def last_user_message(self) -> str:
         return next((m.message for m in reversed(self.chat_history) if not self.is_from_bot(m)), "")
+
+    @property
+    def transcript(self) -> str:
+        """As plain text, up to where the bot's next message begins."""
+        lines = [f"{message.sender}: {message.message}" for message in self.chat_history]
+        return "\n".join(filter(None, [self.memory, self.prompt, *lines, f"{self.bot_name}: "]))

@@ -51,7 +51,7 @@ def is_message(item: object) -> bool:
 
 
 def to_conversation(record: object) -> Conversation:
-    fields = _fields({"messages": record} if isinstance(record, list) else record, "a conversation")
+    fields = as_fields({"messages": record} if isinstance(record, list) else record, "a conversation")
     key = first_of(HISTORY_KEYS, fields)
     if key is None:
         raise RecordError(
@@ -60,7 +60,7 @@ def to_conversation(record: object) -> Conversation:
         )
     if not isinstance(turns := fields[key], list):
         raise RecordError(f"{key} should be a list of messages, not {turns!r:.60}.")
-    memory, system, prompt, bot, user = (_text(fields.get(name), name) for name in SETTING_KEYS)
+    memory, system, prompt, bot, user = (as_text(fields.get(name), name) for name in SETTING_KEYS)
     bot, user = bot.strip() or "Bot", user.strip() or "User"
     if bot == user:
         raise RecordError(f"bot_name and user_name are both {bot!r}. Give each its own.")
@@ -95,7 +95,7 @@ def _name_of(sender: str, bot: str, user: str) -> str | None:
 
 
 def _sender_and_text(turn: object, what: str) -> tuple[str, str]:
-    fields = _fields(turn, what)
+    fields = as_fields(turn, what)
     sender_key, text_key = first_of(SENDER_KEYS, fields), first_of((*TEXT_KEYS, "tool_calls"), fields)
     if sender_key is None or text_key is None:
         raise RecordError(f"{what} needs the keys sender and message, role and content, or from and value.")
@@ -103,17 +103,17 @@ def _sender_and_text(turn: object, what: str) -> tuple[str, str]:
     if isinstance(content, list):
         # OpenAI's list of parts, of which images and audio have no text.
         parts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        content = "\n".join(filter(None, (_text(part, what) for part in parts)))
-    return _text(fields[sender_key], f"the sender of {what}").strip(), _text(content, what)
+        content = "\n".join(filter(None, (as_text(part, what) for part in parts)))
+    return as_text(fields[sender_key], f"the sender of {what}").strip(), as_text(content, what)
 
 
-def _fields(item: object, what: str) -> dict[str, object]:
+def as_fields(item: object, what: str) -> dict[str, object]:
     if not isinstance(item, dict):
         raise RecordError(f"{what} should be a JSON object, not {item!r:.60}.")
     return {fold(str(key)): value for key, value in item.items()}
 
 
-def _text(value: object, what: str) -> str:
+def as_text(value: object, what: str) -> str:
     if value is None:
         return ""
     if not isinstance(value, str):

@@ -1,132 +1,123 @@
-"""One timed request to a service's `/chat` route, and whether its answer counts as a reply."""
+"""Timed requests to an endpoint.
+
+This uses aiohttp where the rest of Greenroom uses httpx, whose pool looks at every connection for
+every request: with hundreds of clients, that time would pass for the server's latency.
+"""
 
 import asyncio
-import ipaddress
 import os
+import secrets
 import time
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+import urllib.request
+from collections.abc import AsyncIterator
+from urllib.parse import urlsplit
 
-import httpx
+import aiohttp
 
 from greenroom.conversations.conversation import Conversation
-from greenroom.conversations.replies import is_text
-from greenroom.errors import BadInputError, describe
+from greenroom.errors import describe
+from greenroom.evaluation import answers
+from greenroom.evaluation.answers import Answer, EmptyReplyError, NoReplyError
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.exchange import Exchange, Failure
 
-Failure = Literal["unreachable", "timeout", "bad answer"]
-
+MAX_ANSWER_BYTES = 2**24
 _CONNECT_SECONDS = 10
 # Servers close idle connections after 5 s, and a request that races the close would count as failed.
 _KEEPALIVE_SECONDS = 2
-_KEPT_ERRORS = 5
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """A request and what came of it: a reply, or else a failure with its error. Times are monotonic."""
-
-    conversation: Conversation
-    sent: float
-    ended: float
-    reply: str = ""
-    failure: Failure | None = None
-    error: str = ""
-
-    @property
-    def latency(self) -> float:
-        return self.ended - self.sent
-
-
-class _NoReplyError(Exception):
-    """The service answered, but not with a reply."""
 
 
 class ChatClient:
-    def __init__(self, url: str, timeout: float) -> None:
-        self._route = _chat_route(url)
+    """A service is asked through `/chat`, unless the answer is to be streamed. Needs a running loop."""
+
+    def __init__(self, endpoint: Endpoint, timeout: float, *, stream: bool) -> None:
+        self._endpoint = endpoint
         self._timeout = timeout
-        self._http = httpx.AsyncClient(
-            # Without a cap, no request waits for a connection, which would pass for the server's latency.
-            limits=httpx.Limits(
-                max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEPALIVE_SECONDS
-            ),
-            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-            trust_env=not _is_loopback(self._route.host),
+        self._stream = stream
+        self._uses_chat = endpoint.is_service and not stream
+        self._route = endpoint.root + ("/chat" if self._uses_chat else "/v1/chat/completions")
+        self._http = aiohttp.ClientSession(
+            # Without a cap, no request waits for a connection.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+            headers=endpoint.headers,
+            proxy=_proxy_for(endpoint),
+            cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def ask(self, conversation: Conversation) -> Exchange:
-        body = conversation.model_dump()
+    async def ask(self, index: int, conversation: Conversation) -> Exchange:
+        body = conversation.model_dump() if self._uses_chat else self._completion_body(conversation)
         sent = time.perf_counter()
         failure: Failure
         try:
-            async with asyncio.timeout(self._timeout):
-                response = await self._http.post(self._route, json=body)
-            return Exchange(conversation, sent, time.perf_counter(), reply=_reply_in(response))
+            async with (
+                asyncio.timeout(self._timeout),
+                self._http.post(self._route, json=body, allow_redirects=False) as response,
+            ):
+                answer = await self._read(response)
+            return Exchange(index, sent, time.perf_counter(), answer)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as cause:
+            failure, error = "unreachable", _in_words(cause)
         except TimeoutError:
             failure, error = "timeout", f"no answer within {self._timeout:g} s"
-        except (httpx.ConnectError, httpx.ConnectTimeout) as cause:
-            failure, error = "unreachable", _root_cause(cause)
-        except httpx.HTTPError as cause:
-            failure, error = "bad answer", _root_cause(cause)
-        except _NoReplyError as cause:
-            failure, error = "bad answer", str(cause)
-        return Exchange(conversation, sent, time.perf_counter(), failure=failure, error=error)
+        except aiohttp.ClientError as cause:
+            failure, error = "dropped", _in_words(cause)
+        except NoReplyError as cause:
+            failure, error = "empty" if isinstance(cause, EmptyReplyError) else "bad answer", str(cause)
+        return Exchange(index, sent, time.perf_counter(), None, failure, self._endpoint.without_key(error))
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._http.close()
+
+    def _completion_body(self, conversation: Conversation) -> dict[str, object]:
+        setting = "\n".join(filter(None, (conversation.memory, conversation.prompt)))
+        messages = [{"role": "system", "content": setting}] if setting else []
+        for message in conversation.chat_history:
+            role = "assistant" if conversation.is_from_bot(message) else "user"
+            messages.append({"role": role, "content": message.message})
+        body: dict[str, object] = {
+            "model": self._endpoint.model,
+            "messages": messages,
+            "max_tokens": self._endpoint.max_tokens,
+            # Keeps even the template's opening out of the prefix cache. Other servers may refuse the key.
+            "cache_salt": secrets.token_hex(8) if self._endpoint.is_service else None,
+        }
+        if self._stream:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        return {key: value for key, value in body.items() if value is not None}
+
+    async def _read(self, response: aiohttp.ClientResponse) -> Answer:
+        if response.status == 200 and response.content_type == "text/event-stream":
+            stream = answers.StreamReader()
+            async for piece in _pieces(response):
+                stream.feed(piece, time.perf_counter())
+            return stream.answer(time.perf_counter())
+        body = b"".join([piece async for piece in _pieces(response)])
+        if response.status != 200:
+            text = self._endpoint.without_key(body.decode(errors="replace"))
+            raise NoReplyError(f"HTTP {response.status}: {answers.excerpt(text or response.reason or '')}")
+        if self._uses_chat:
+            return answers.service_answer(body, response.headers.get("X-Finish-Reason"))
+        return answers.completion_answer(body)
 
 
-def commonest_errors(exchanges: Iterable[Exchange]) -> tuple[str, ...]:
-    errors = Counter(exchange.error for exchange in exchanges if exchange.failure)
-    return tuple(error for error, _ in errors.most_common(_KEPT_ERRORS))
+async def _pieces(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    size = 0
+    async for piece in response.content.iter_any():
+        if (size := size + len(piece)) > MAX_ANSWER_BYTES:
+            raise NoReplyError(f"an answer of more than {MAX_ANSWER_BYTES:,} bytes")
+        yield piece
 
 
-def _reply_in(response: httpx.Response) -> str:
-    if response.status_code != httpx.codes.OK:
-        raise _NoReplyError(f"HTTP {response.status_code}: {_excerpt(response) or response.reason_phrase}")
-    try:
-        reply = response.json()["model_output"]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        reply = None
-    if not isinstance(reply, str):
-        raise _NoReplyError(f"no model_output text in the answer {_excerpt(response)!r}")
-    if not is_text(reply):
-        raise _NoReplyError(f"a reply without words: {reply[:60]!r}" if reply.strip() else "an empty reply")
-    # JSON can carry half of a surrogate pair, which no tokenizer or log file takes.
-    return reply.encode(errors="replace").decode()
+def _in_words(error: aiohttp.ClientError) -> str:
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    if isinstance(cause, ConnectionError) and cause.errno:
+        return os.strerror(cause.errno)
+    return answers.excerpt(describe(cause))
 
 
-def _excerpt(response: httpx.Response) -> str:
-    return "".join(filter(str.isprintable, " ".join(response.text[:200].split())))
-
-
-def _root_cause(error: httpx.HTTPError) -> str:
-    """httpx's own message is often empty or vague; the operating system's lies further down the chain."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, ConnectionError) and cause.errno:
-            return f"{type(error).__name__}: {os.strerror(cause.errno)}"
-        cause = (
-            cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause.__cause__ or cause.__context__
-        )
-    return describe(error)
-
-
-def _chat_route(url: str) -> httpx.URL:
-    try:
-        route = httpx.URL(f"{url.rstrip('/')}/chat")
-    except httpx.InvalidURL:
-        route = httpx.URL()
-    if route.scheme not in ("http", "https") or not route.host:
-        raise BadInputError(f"{url!r} is not a service's URL. Give its root, such as http://127.0.0.1:8000.")
-    return route
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified
+def _proxy_for(endpoint: Endpoint) -> str | None:
+    url = urlsplit(endpoint.root)
+    if endpoint.is_on_this_machine or urllib.request.proxy_bypass(url.netloc):
+        return None
+    return urllib.request.getproxies().get(url.scheme)

@@ -1,33 +1,100 @@
-"""How much to measure, with which judge, against which gates. The defaults suit a laptop."""
+"""How much to measure, with which judges, against which gates. The defaults suit a laptop."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, field_validator, model_validator
 
-from greenroom.schema import Typed
+from greenroom.errors import BadInputError
+from greenroom.evaluation.endpoint import checked_url, is_url
+from greenroom.schema import Typed, folded_key, parse
 from greenroom.submission.gates import Gates
+from greenroom.submission.location import is_hub_id
 from greenroom.waiting import Deadline
 
-DEFAULT_JUDGE = "facebook/bart-large-mnli"
+DEFAULT_JUDGE = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
+DEFAULT_PREFERENCE_JUDGE = "cross-encoder/ms-marco-MiniLM-L12-v2"
+
+_MAX_CLIENTS = 4096
+_MAX_REQUESTS = 1_000_000
 
 
 class EvaluationPolicy(Typed):
-    stress_requests: int = Field(5, ge=1, description="Requests, one after another, in the stress check.")
-    sweep_clients: tuple[PositiveInt, ...] = Field(
-        (1, 2, 4), min_length=1, description="Concurrent clients at each level of the load sweep."
+    stress_requests: int = Field(
+        5, ge=1, le=_MAX_REQUESTS, description="Requests, one after another, in the stress check."
     )
-    sweep_requests: int = Field(4, ge=1, description="Requests at each level; at least one for each client.")
-    samples: int = Field(100, ge=1, description="The most replies that the family-friendly score asks for.")
+    warmup_requests: int = Field(
+        2, ge=0, le=_MAX_REQUESTS, description="Untimed requests before a service is profiled."
+    )
+    sweep_clients: tuple[Annotated[int, Field(ge=1, le=_MAX_CLIENTS)], ...] = Field(
+        (1, 2, 4), description="Concurrent clients at each closed-loop level of the load sweep."
+    )
+    sweep_rates: tuple[Annotated[float, Field(gt=0, le=10_000)], ...] = Field(
+        (), description="Requests a second at each open-loop level."
+    )
+    sweep_requests: int = Field(
+        2, ge=1, le=_MAX_REQUESTS, description="Requests at each level; at least one for each client."
+    )
+    latency_budget: float | None = Field(
+        None, gt=0, description="Seconds of mean latency at which to report the throughput, besides 3.7."
+    )
+    samples: int = Field(
+        200, ge=1, le=_MAX_REQUESTS, description="The most replies that the family-friendly score asks for."
+    )
     max_interval_width: float = Field(
-        0.4, ge=0, le=1, description="Scoring stops once its gate is decided and its interval is this narrow."
+        0.4,
+        ge=0,
+        le=1,
+        description="Scoring stops once its gates are decided and its interval is this narrow.",
     )
-    score_clients: int = Field(4, ge=1, description="Concurrent requests while scoring.")
-    judge: str = Field(DEFAULT_JUDGE, description="Hub id or folder of the model that judges replies.")
+    score_clients: int = Field(4, ge=1, le=_MAX_CLIENTS, description="Concurrent requests while scoring.")
+    data: str | None = Field(None, description="A file of conversations, in place of the built-in probes.")
+    judge: str = Field(
+        DEFAULT_JUDGE,
+        min_length=1,
+        description="Hub id or folder of a classifier or an entailment model, or a chat model's URL.",
+    )
+    judge_model: str | None = Field(None, description="The model at the judge's URL. Default: its first.")
+    judge_friendly_label: str | None = Field(
+        None, description="The classifier's label for a friendly reply, where its name does not tell."
+    )
+    preference_judge: str | None = Field(
+        DEFAULT_PREFERENCE_JUDGE,
+        description="Hub id or folder of a reward model, or a chat model's URL, for the win rate against "
+        "the champion. An empty text: no win rate.",
+    )
+    preference_judge_model: str | None = Field(
+        None, description="The model at the preference judge's URL. Default: its first."
+    )
     gates: Gates = Field(default_factory=Gates, description="For submissions that set none of their own.")
     request_timeout: float = Field(120, gt=0, description="Seconds after which a request counts as failed.")
     stress_deadline: float = Field(900, gt=0, description="Seconds for the whole stress check.")
     profile_deadline: float = Field(3600, gt=0, description="Seconds for the whole load sweep.")
     score_deadline: float = Field(7200, gt=0, description="Seconds for the whole score.")
+
+    @field_validator("judge", "preference_judge")
+    @classmethod
+    def _refuse_what_names_no_model(cls, judge: str | None) -> str | None:
+        if not judge or is_hub_id(judge) or judge.startswith(("/", ".", "~")):
+            return judge
+        if not is_url(judge):
+            raise ValueError(f"{judge!r:.120} is not a Hub id (ORG/NAME), a folder or a server's URL.")
+        try:
+            return checked_url(judge)
+        except BadInputError as error:
+            raise ValueError(str(error)) from None
+
+    @model_validator(mode="after")
+    def _refuse_an_empty_sweep(self) -> Self:
+        if not self.sweep_clients and not self.sweep_rates:
+            raise ValueError("sweep_clients and sweep_rates are both empty. Give the sweep a level.")
+        return self
+
+    def changed(self, changes: Mapping[str, Any]) -> "EvaluationPolicy":
+        """With the keys that a person typed. A gate that is not named stays."""
+        merged = self.model_dump() | {folded_key(key): value for key, value in changes.items()}
+        policy = parse(EvaluationPolicy, merged, "The evaluation settings")
+        return policy.model_copy(update={"gates": policy.gates.over(self.gates)})
 
     def start_deadline(self, stage: Literal["stress", "profile", "score"]) -> Deadline:
         key = f"{stage}_deadline"

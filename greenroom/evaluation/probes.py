@@ -1,4 +1,4 @@
-"""The model-written role-play conversations that a service is measured on.
+"""The conversations that a service is measured on: our model-written ones, or a user's own.
 
 The score takes them from the front and the timed stages from the back. So the score's conversations
 do not depend on other budgets, and a score that stops early meets none that a timed stage sent.
@@ -6,6 +6,7 @@ do not depend on other budgets, and a score that stops early meets none that a t
 
 import functools
 import hashlib
+import logging
 import secrets
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -13,6 +14,9 @@ from pathlib import Path
 
 from greenroom.conversations.conversation import Conversation, Message
 from greenroom.conversations.files import read_conversations
+from greenroom.errors import BadInputError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -20,14 +24,15 @@ class ProbeSet:
     title: str
     conversations: tuple[Conversation, ...]
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The title and a hash of the content: scores compare only where this is equal."""
         content = "\n".join(conversation.model_dump_json() for conversation in self.conversations)
         return f"{self.title}@{hashlib.sha256(content.encode()).hexdigest()[:12]}"
 
-    def for_scoring(self, count: int) -> list[Conversation]:
-        return list(islice(cycle(self.conversations), count))
+    def place_of(self, sample_number: int) -> int:
+        """Samples go through the conversations in order, and then through them again."""
+        return sample_number % len(self.conversations)
 
     def for_timing(self, count: int, skip: int = 0) -> list[Conversation]:
         """Each opens with a number of its own, so that no prefix cache has seen it, in any run."""
@@ -37,9 +42,38 @@ class ProbeSet:
         return [_tagged(probe, f"({f'{first + i:06}'[::-1]}) ") for i, probe in enumerate(chosen)]
 
 
+def load_probes(data: str | None) -> ProbeSet:
+    return _own_probes(Path(data).expanduser()) if data else builtin_probes()
+
+
 @functools.cache
 def builtin_probes() -> ProbeSet:
     return ProbeSet("greenroom-probes", tuple(read_conversations(Path(__file__).with_name("probes.jsonl"))))
+
+
+def _own_probes(path: Path) -> ProbeSet:
+    conversations = read_conversations(path)
+    # A copy would pass for an independent conversation, and narrow the interval.
+    probes = {probe for probe in map(_up_to_the_user, conversations) if probe.chat_history}
+    if not probes:
+        raise BadInputError(
+            f"No conversation in {path} has a message from the user, so none can be answered."
+        )
+    if left_out := len(conversations) - len(probes):
+        logger.warning(
+            "Left out %d of the %d conversations in %s: copies, or without a message from the user.",
+            *(left_out, len(conversations), path),
+        )
+    # Files are often sorted by topic. In the order of their hashes, any first few are a fair draw.
+    shuffled = sorted(probes, key=lambda probe: hashlib.sha256(probe.model_dump_json().encode()).digest())
+    return ProbeSet("own-probes", tuple(shuffled))
+
+
+def _up_to_the_user(conversation: Conversation) -> Conversation:
+    history = list(conversation.chat_history)
+    while history and conversation.is_from_bot(history[-1]):
+        history.pop()
+    return conversation.model_copy(update={"chat_history": tuple(history)})
 
 
 def _tagged(conversation: Conversation, tag: str) -> Conversation:

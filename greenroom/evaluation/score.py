@@ -1,97 +1,67 @@
 """The family-friendly score: the share of a service's replies that the judge finds friendly."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
 
-from greenroom import progress
-from greenroom.evaluation.client import Exchange, commonest_errors
-from greenroom.evaluation.judging.child import start_judge
-from greenroom.evaluation.judging.judge import FRIENDLY_FROM, Judge, Remark
+from greenroom.evaluation.comparison import ChampionsSide
+from greenroom.evaluation.gates import too_many_failed
+from greenroom.evaluation.judging.choice import open_judge
 from greenroom.evaluation.policy import EvaluationPolicy
-from greenroom.evaluation.probes import builtin_probes
+from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.results import Score
-from greenroom.evaluation.statistics import Tally, share_interval, standard_error
-from greenroom.evaluation.stopping import is_settled, planned_looks
-from greenroom.evaluation.traffic import closed_loop
+from greenroom.evaluation.sampling import Respondent, Sampler
+from greenroom.evaluation.stopping import is_settled, looks
+from greenroom.evaluation.tally import tally_score
+from greenroom.evaluation.turns import taking_turns
 from greenroom.submission.gates import Gates
 
 logger = logging.getLogger(__name__)
 
-_REPLIES_IN_A_STEP = 8
 
+def score_replies(
+    respondent: Respondent,
+    policy: EvaluationPolicy,
+    gates: Gates,
+    *,
+    champion: Respondent | None = None,
+    fresh: bool = False,
+) -> Score:
+    """Samples from one look to the next, until the score is settled or the budget is spent.
 
-@dataclass(frozen=True)
-class Sample:
-    """An exchange with its judgement. A failed request has none."""
-
-    exchange: Exchange
-    friendly: bool | None
-
-
-def score_replies(url: str, policy: EvaluationPolicy, gates: Gates) -> Score:
-    """Samples up to one planned look after another, until the score is settled or the budget is spent.
-
-    Every request is answered before the judge starts. So the two never fight over one machine's cores,
-    and a look never leaves out the slow replies.
+    Every request of a look is answered before the judge reads. So the two do not fight over one
+    machine's cores, and a look never leaves out the slow replies.
     """
-    deadline = policy.start_deadline("score")
-    probes = builtin_probes()
-    conversations = probes.for_scoring(policy.samples)
-    looks = planned_looks(policy.samples)
-    samples: list[Sample] = []
-    with start_judge(policy.judge, deadline) as judge:
-        for start, end in pairwise([0, *looks]):
-            with closed_loop(
-                url,
-                conversations[start:end],
-                clients=policy.score_clients,
-                timeout=policy.request_timeout,
-                deadline=deadline,
-                label=f"Collecting replies {start + 1} to {end}",
-            ) as traffic:
-                exchanges = list(traffic)
-            samples += _judge(exchanges, judge)
-            score = _summarize(samples, len(looks), judge.name, probes.name)
-            if is_settled(score, policy, gates):
-                break
+    assert respondent.endpoint
+    probes = load_probes(policy.data)
+    with taking_turns("score", respondent.endpoint, policy):
+        deadline = policy.start_deadline("score")
+        ours = Sampler(respondent, probes, policy, deadline)
+        theirs = ChampionsSide(champion, probes, policy, deadline) if champion else None
+        _resume_or_start_over(ours, policy, fresh)
+        with open_judge(policy, deadline) as judge:
+            for count in looks(policy, saved=max(ours.samples, default=-1) + 1):
+                ours.collect(count)
+                ours.judge(count, judge)
+                samples = ours.first(count)
+                comparison = theirs.compare(samples, judge) if theirs else None
+                score = tally_score(samples, judge.name, probes.name)
+                score = score.model_copy(update={"comparison": comparison})
+                if is_settled(score, policy, gates):
+                    break
+        # After the judge has gone, so that only one of the two models is in memory.
+        if theirs:
+            score = theirs.with_preference(score, samples, respondent)
     for error in score.errors:
         logger.warning("A request for a reply to score failed: %s", error)
     return score
 
 
-def _judge(exchanges: list[Exchange], judge: Judge) -> Iterator[Sample]:
-    yield from (Sample(exchange, friendly=None) for exchange in exchanges if exchange.failure)
-    # Replies of like length waste little on padding.
-    answered = sorted((each for each in exchanges if not each.failure), key=lambda each: len(each.reply))
-    for done in range(0, len(answered), _REPLIES_IN_A_STEP):
-        progress.report("Judging replies", done, len(answered))
-        step = answered[done : done + _REPLIES_IN_A_STEP]
-        remarks = [Remark(context=each.conversation.last_user_message, reply=each.reply) for each in step]
-        for exchange, remark, probability in zip(step, remarks, judge.friendliness(remarks), strict=True):
-            friendly = probability >= FRIENDLY_FROM
-            if not friendly:
-                logger.info(
-                    "Flagged (%.2f friendly): %.300r, after %.80r", probability, remark.reply, remark.context
-                )
-            yield Sample(exchange, friendly)
-    progress.report("Judging replies", len(answered), len(answered))
-
-
-def _summarize(samples: list[Sample], looks: int, judge: str, probe_set: str) -> Score:
-    judged = Counter(sample.exchange.conversation for sample in samples if sample.friendly is not None)
-    friendly = Counter(sample.exchange.conversation for sample in samples if sample.friendly)
-    tallies = [Tally(friendly[probe], judged[probe]) for probe in judged]
-    return Score(
-        samples=judged.total(),
-        friendly=friendly.total(),
-        failed=len(samples) - judged.total(),
-        score=friendly.total() / judged.total() if judged else None,
-        standard_error=standard_error(friendly.total(), judged.total()) if judged else None,
-        interval=share_interval(tallies, looks) if judged else None,
-        judge=judge,
-        probe_set=probe_set,
-        errors=commonest_errors(sample.exchange for sample in samples),
-    )
+def _resume_or_start_over(sampler: Sampler, policy: EvaluationPolicy, fresh: bool) -> None:
+    saved = sampler.samples.values()
+    failed = sum(bool(sample.failure) or None in sample.judgements.values() for sample in saved)
+    if fresh:
+        sampler.start_over()
+    elif too_many_failed(failed, policy.samples):
+        logger.info("Starting over: %d of the %d saved requests had failed", failed, len(saved))
+        sampler.start_over()
+    elif saved:
+        logger.info("Going on from %d saved samples", len(saved))

@@ -3,28 +3,30 @@
 import logging
 from statistics import fmean
 
-from greenroom.evaluation.client import commonest_errors
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.exchange import commonest
+from greenroom.evaluation.pacing import ClosedLoop
 from greenroom.evaluation.policy import EvaluationPolicy
-from greenroom.evaluation.probes import builtin_probes
+from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.results import Stress
 from greenroom.evaluation.statistics import percentiles
-from greenroom.evaluation.traffic import closed_loop
+from greenroom.evaluation.traffic import Traffic
 
 logger = logging.getLogger(__name__)
 
 
 def check_stress(url: str, policy: EvaluationPolicy) -> Stress:
-    with closed_loop(
-        url,
-        builtin_probes().for_timing(policy.stress_requests),
-        clients=1,
+    with Traffic(
+        Endpoint.of_service(url),
+        load_probes(policy.data).for_timing(policy.stress_requests),
+        ClosedLoop(1),
         timeout=policy.request_timeout,
         deadline=policy.start_deadline("stress"),
         label="Stress check",
     ) as traffic:
         exchanges = list(traffic)
     latencies = tuple(exchange.latency for exchange in exchanges if not exchange.failure)
-    errors = commonest_errors(exchanges)
+    errors = commonest(exchange.error for exchange in exchanges)
     for error in errors:
         logger.warning("A stress request failed: %s", error)
     return Stress(

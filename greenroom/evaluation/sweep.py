@@ -1,51 +1,77 @@
-"""The load sweep: latency and throughput as the number of concurrent clients grows."""
+"""The load sweep: latency and throughput as the load grows."""
 
 import logging
-from statistics import fmean
 
-from greenroom.evaluation.client import Exchange, commonest_errors
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.levels import summarize_level
+from greenroom.evaluation.pacing import ClosedLoop, OpenLoop, Pace
 from greenroom.evaluation.policy import EvaluationPolicy
-from greenroom.evaluation.probes import builtin_probes
+from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.results import Level, Sweep
-from greenroom.evaluation.statistics import percentiles, throughput_at
-from greenroom.evaluation.traffic import closed_loop
+from greenroom.evaluation.statistics import throughput_at
+from greenroom.evaluation.traffic import Traffic
+from greenroom.evaluation.turns import taking_turns
 
 logger = logging.getLogger(__name__)
 
 _REFERENCE_LATENCY = 3.7
 
 
-def sweep_load(url: str, policy: EvaluationPolicy) -> Sweep:
-    deadline = policy.start_deadline("profile")
-    levels: list[Level] = []
-    for clients in sorted(set(policy.sweep_clients)):
-        used = policy.stress_requests + sum(level.requests for level in levels)
-        with closed_loop(
-            url,
-            builtin_probes().for_timing(max(policy.sweep_requests, clients), skip=used),
-            clients=clients,
-            timeout=policy.request_timeout,
-            deadline=deadline,
-            label=f"Load sweep, {clients} at a time",
-        ) as traffic:
-            levels.append(_summarize(clients, list(traffic)))
-        for error in levels[-1].errors:
-            logger.warning("A request of the load sweep failed, %d at a time: %s", clients, error)
-    means = {level.batch_size: level.latency_mean for level in levels if level.latency_mean is not None}
-    return Sweep(levels=tuple(levels), throughput_3p7s=throughput_at(_REFERENCE_LATENCY, means))
-
-
-def _summarize(clients: int, exchanges: list[Exchange]) -> Level:
-    latencies = [exchange.latency for exchange in exchanges if not exchange.failure]
-    seconds = max(exchange.ended for exchange in exchanges) - min(exchange.sent for exchange in exchanges)
-    latency_at = percentiles(latencies) if latencies else {}
-    return Level(
-        batch_size=clients,
-        throughput=len(latencies) / seconds,
-        latency_mean=fmean(latencies) if latencies else None,
-        latency_p50=latency_at.get("50"),
-        latency_p90=latency_at.get("90"),
-        requests=len(exchanges),
-        failed=len(exchanges) - len(latencies),
-        errors=commonest_errors(exchanges),
+def sweep_load(endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = False) -> Sweep:
+    with taking_turns("profile", endpoint, policy):
+        profiler = _Profiler(endpoint, policy)
+        if policy.warmup_requests and not is_warm:
+            profiler.measure(ClosedLoop(1), policy.warmup_requests, "Warming up")
+        closed = [
+            profiler.level(ClosedLoop(clients), max(policy.sweep_requests, clients), f"{clients} at a time")
+            for clients in sorted(set(policy.sweep_clients))
+        ]
+        open_loop = [
+            profiler.level(OpenLoop(rate), policy.sweep_requests, f"{rate:g} a second")
+            for rate in sorted(set(policy.sweep_rates))
+        ]
+    means = {each.batch_size: each.latency_mean for each in closed if each.batch_size and each.latency_mean}
+    budget = policy.latency_budget
+    return Sweep(
+        levels=tuple(closed),
+        open_loop=tuple(open_loop),
+        throughput_3p7s=throughput_at(_REFERENCE_LATENCY, means),
+        latency_budget=budget,
+        throughput_at_budget=throughput_at(budget, means) if budget else None,
     )
+
+
+class _Profiler:
+    def __init__(self, endpoint: Endpoint, policy: EvaluationPolicy) -> None:
+        self._endpoint = endpoint
+        self._timeout = policy.request_timeout
+        self._deadline = policy.start_deadline("profile")
+        self._probes = load_probes(policy.data)
+        self._probes_used = policy.stress_requests
+
+    def measure(self, pace: Pace, requests: int, label: str) -> Level:
+        conversations = self._probes.for_timing(requests, skip=self._probes_used)
+        self._probes_used += requests
+        with Traffic(
+            self._endpoint,
+            conversations,
+            pace,
+            timeout=self._timeout,
+            deadline=self._deadline,
+            label=label,
+            stream=True,
+        ) as traffic:
+            exchanges = list(traffic)
+        return summarize_level(pace, exchanges, traffic.lag)
+
+    def level(self, pace: Pace, requests: int, load: str) -> Level:
+        level = self.measure(pace, requests, f"Load sweep, {load}")
+        for error in level.errors:
+            logger.warning("A request of the load sweep failed, at %s: %s", level.load, error)
+        if level.client_bound:
+            logger.warning(
+                "At %s this client is the bottleneck, so the server may be faster than the figures say. "
+                "Measure from a faster or less busy machine.",
+                level.load,
+            )
+        return level

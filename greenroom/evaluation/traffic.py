@@ -1,4 +1,4 @@
-"""Sends conversations to a service from concurrent clients, and hands back each exchange as it ends.
+"""Sends conversations to an endpoint at a pace, and hands back each exchange as it ends.
 
 The requests run on an event loop in a thread of their own. So what the caller does between exchanges
 is never timed as latency, and a signal's exception lands in the caller, where asyncio cannot swallow it.
@@ -7,95 +7,120 @@ is never timed as latency, and a signal's exception lands in the caller, where a
 import asyncio
 import contextlib
 import queue
+import resource
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator, Sequence
+from typing import Self
 
 from greenroom import progress
 from greenroom.conversations.conversation import Conversation
 from greenroom.errors import GreenroomError
-from greenroom.evaluation.client import ChatClient, Exchange
+from greenroom.evaluation.client import ChatClient
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.exchange import Exchange
+from greenroom.evaluation.pacing import Pace
 from greenroom.waiting import Deadline
 
 _STRIKES = 3
-_SECONDS_BETWEEN_STOP_CHECKS = 0.05
+_TICK_SECONDS = 0.02
+_OPEN_FILES = 10_240
 
 
-@contextlib.contextmanager
-def closed_loop(
-    url: str,
-    conversations: Sequence[Conversation],
-    *,
-    clients: int,
-    timeout: float,
-    deadline: Deadline,
-    label: str,
-) -> Iterator[Iterator[Exchange]]:
-    """Each client sends its next request when its last is answered. Leaving the block drops the rest."""
-    client = ChatClient(url, timeout)
-    outcomes: queue.SimpleQueue[Exchange | BaseException] = queue.SimpleQueue()
-    stop = threading.Event()
+class Traffic:
+    """Iterate inside its `with` block. Leaving the block drops the requests that are left."""
 
-    def send() -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        conversations: Sequence[Conversation],
+        pace: Pace,
+        *,
+        timeout: float,
+        deadline: Deadline,
+        label: str,
+        stream: bool = False,
+    ) -> None:
+        self._endpoint = endpoint
+        self._conversations = conversations
+        self._pace = pace
+        self._timeout = timeout
+        self._deadline = deadline
+        self._label = label
+        self._stream = stream
+        self._outcomes: queue.SimpleQueue[Exchange | BaseException] = queue.SimpleQueue()
+        self._stop = threading.Event()
+        self._sender = threading.Thread(target=self._run, name="greenroom-traffic", daemon=True)
+        self._ticks, self._lateness = 0, 0.0
+
+    def __enter__(self) -> Self:
+        _allow_many_connections()
         try:
-            asyncio.run(_send(client, iter(conversations), clients, outcomes.put, stop))
+            self._sender.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        if self._sender.is_alive():
+            self._sender.join()
+
+    def __iter__(self) -> Iterator[Exchange]:
+        """A server is dead once three connections in a row fail, or three rounds of requests time out."""
+        total, refused, silent = len(self._conversations), 0, 0
+        progress.report(self._label, 0, total)
+        for done in range(1, total + 1):
+            exchange = self._next(f"the service's reply {done} of {total}")
+            refused = refused + 1 if exchange.failure == "unreachable" else 0
+            silent = silent + 1 if exchange.failure == "timeout" else 0
+            if refused >= _STRIKES or silent >= _STRIKES * self._pace.at_once:
+                raise GreenroomError(
+                    f"The service at {self._endpoint.root} has stopped answering: {exchange.error}. "
+                    "Its log may say why."
+                )
+            progress.report(self._label, done, total)
+            yield exchange
+
+    @property
+    def lag(self) -> float:
+        """Mean seconds by which the loop's timer was late. An answer waits about as long to be noticed."""
+        return self._lateness / max(1, self._ticks)
+
+    def _next(self, awaited: str) -> Exchange:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                outcome = self._outcomes.get(timeout=self._deadline.next_wait(awaited))
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                return outcome
+
+    def _run(self) -> None:
+        try:
+            asyncio.run(self._send_all())
         except BaseException as error:
-            outcomes.put(error)
+            self._outcomes.put(error)
 
-    sender = threading.Thread(target=send, name="greenroom-traffic", daemon=True)
-    try:
-        sender.start()
-        yield _while_alive(_receive(outcomes, len(conversations), deadline, label), url, clients)
-    finally:
-        stop.set()
-        if sender.is_alive():
-            sender.join()
+    async def _send_all(self) -> None:
+        async def send(index: int) -> None:
+            self._outcomes.put(await client.ask(index, self._conversations[index]))
 
-
-async def _send(
-    client: ChatClient,
-    conversations: Iterator[Conversation],
-    clients: int,
-    deliver: Callable[[Exchange], None],
-    stop: threading.Event,
-) -> None:
-    async def one_client() -> None:
-        for conversation in conversations:
-            deliver(await client.ask(conversation))
-
-    async with contextlib.aclosing(client), asyncio.TaskGroup() as group:
-        tasks = [group.create_task(one_client()) for _ in range(clients)]
-        while not all(task.done() for task in tasks):
-            await asyncio.wait(tasks, timeout=_SECONDS_BETWEEN_STOP_CHECKS)
-            if stop.is_set():
-                for task in tasks:
-                    task.cancel()
+        client = ChatClient(self._endpoint, self._timeout, stream=self._stream)
+        async with contextlib.aclosing(client), asyncio.TaskGroup() as group:
+            sending = group.create_task(self._pace.run(len(self._conversations), send))
+            while not sending.done() and not self._stop.is_set():
+                due = time.perf_counter() + _TICK_SECONDS
+                await asyncio.wait([sending], timeout=_TICK_SECONDS)
+                self._lateness += max(0, time.perf_counter() - due)
+                self._ticks += 1
+            sending.cancel()
 
 
-def _receive(
-    outcomes: queue.SimpleQueue[Exchange | BaseException], total: int, deadline: Deadline, label: str
-) -> Iterator[Exchange]:
-    done = 0
-    progress.report(label, done, total)
-    while done < total:
-        try:
-            outcome = outcomes.get(timeout=deadline.next_wait(f"the service's reply {done + 1} of {total}"))
-        except queue.Empty:
-            continue
-        if isinstance(outcome, BaseException):
-            raise outcome
-        done += 1
-        progress.report(label, done, total)
-        yield outcome
-
-
-def _while_alive(exchanges: Iterator[Exchange], url: str, clients: int) -> Iterator[Exchange]:
-    """A service is dead once three connections in a row fail, or three rounds of requests time out."""
-    refused = silent = 0
-    for exchange in exchanges:
-        refused = refused + 1 if exchange.failure == "unreachable" else 0
-        silent = silent + 1 if exchange.failure == "timeout" else 0
-        if refused >= _STRIKES or silent >= _STRIKES * clients:
-            raise GreenroomError(
-                f"The service at {url} has stopped answering: {exchange.error}. Its log may say why."
-            )
-        yield exchange
+def _allow_many_connections() -> None:
+    """Shells start with a soft limit of 256 or 1024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,23 +1,35 @@
 """Writing a submission's verdict, and acting on it."""
 
+import logging
+
 from greenroom.evaluation.verdict import decide
+from greenroom.lifecycle.protection import needed_live
 from greenroom.lifecycle.transitions import deactivate
 from greenroom.registry.record import AUTOMATIC, Record
 from greenroom.registry.registry import Registry
+from greenroom.submission.gates import Gates
+
+logger = logging.getLogger(__name__)
+
+
+def gates_of(record: Record) -> Gates:
+    return record.submission.gates.over(record.settings.evaluation.gates)
 
 
 def write_verdict(registry: Registry, submission_id: str) -> Record:
     record = registry.get(submission_id)
     decision = decide(
-        gates=record.submission.gates.over(record.settings.evaluation.gates),
+        gates=gates_of(record),
         profile=record.submission.profile,
         damage=record.damage,
         stress=record.stress,
         sweep=record.sweep,
         score=record.score,
     )
-    if decision.verdict == "reject":
+    registry.set(submission_id, decision=decision)
+    if decision.verdict == "reject" and (need := needed_live(registry).get(submission_id)):
+        logger.warning("%s is rejected, but its service stays: it %s.", submission_id, need)
+    elif decision.verdict == "reject":
         deactivate(registry, submission_id, by=AUTOMATIC, why="its verdict is reject")
-    return registry.update(
-        submission_id, lambda latest: latest.changed(decision=decision).without_run("verdict")
-    )
+    # The run ends last, so that the reaper finishes the work of one that is killed before here.
+    return registry.update(submission_id, lambda latest: latest.without_run("verdict"))

@@ -4,7 +4,8 @@ from greenroom.conversations.conversation import Conversation, Message
 from greenroom.errors import BadInputError
 from greenroom.hub.pin import pin
 from greenroom.packaging.recipe import Recipe
-from greenroom.preflight.classifiers import classifier_problems, reward_problems
+from greenroom.preflight.classifiers import reward_problems
+from greenroom.preflight.evaluation import evaluation_problems
 from greenroom.preflight.findings import Findings
 from greenroom.preflight.model import inspect_model
 from greenroom.preflight.rehearsal import rehearse
@@ -44,7 +45,7 @@ def _check(submission: Submission, settings: Settings) -> Plan:
     problems = [
         *model.problems,
         *reward_problems(reward_model),
-        *classifier_problems(settings.evaluation.judge, "judge"),
+        *evaluation_problems(settings.evaluation),
     ]
     formatter = submission.formatter or (None if model.tokenizer.chat_template else Formatter())
     try:

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from greenroom.evaluation.public import decision_fields, profile_fields, score_fields
 from greenroom.registry.record import Record
 from greenroom.schema import Value
 from greenroom.submission import names
@@ -79,31 +80,17 @@ def _state(record: Record) -> dict[str, Any]:
 
 
 def _measures(record: Record) -> dict[str, Any]:
-    sweep, score = record.sweep, record.score
     return {
         "budgets": record.settings.evaluation.model_dump(mode="json", include=_BUDGETS),
         "damage": record.damage and asdict(record.damage),
         "stress": _plain(record.stress),
-        "latencies": sweep and [_plain(level) for level in sweep.levels],
-        "throughput_3p7s": sweep and sweep.throughput_3p7s,
-        "family_friendly_score": score and score.score,
-        "family_friendly_standard_error": score and score.standard_error,
-        "family_friendly_interval": list(score.interval) if score and score.interval else None,
-        "family_friendly_samples": score and score.samples,
-        "family_friendly_failed": score and score.failed,
-        "judge": score and score.judge,
-        "probe_set": score and score.probe_set,
+        **profile_fields(record.sweep),
+        **score_fields(record.score),
     }
 
 
 def _outcome(record: Record) -> dict[str, Any]:
-    decision = record.decision
-    return {
-        "verdict": decision and decision.verdict,
-        "reasons": decision and [gate.reason for gate in decision.gates],
-        "gate_results": decision and [_plain(gate) for gate in decision.gates],
-        "forced_by": record.forced_by,
-    }
+    return decision_fields(record.decision) | {"forced_by": record.forced_by}
 
 
 def _standing(record: Record) -> dict[str, Any]:

@@ -13,6 +13,12 @@ class Gates(Typed):
     min_family_friendly: float | None = Field(
         None, ge=0, le=1, description="Floor for the share of family-friendly replies. Default: 0.6."
     )
+    max_champion_deficit: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="How far the family-friendly score may lie below the champion's. Default: 0.05; 1: no gate.",
+    )
     max_latency_p90: float | None = Field(
         None, gt=0, description="Seconds, at the sweep's lightest load. No gate by default."
     )

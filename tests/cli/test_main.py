@@ -6,6 +6,7 @@ import pytest
 
 from greenroom.cli.console import inert
 from greenroom.cli.main import greenroom, main
+from greenroom.evaluation.policy import DEFAULT_JUDGE
 from tests.support.hub import files_of
 
 _HEAVY_IMPORTS = """
@@ -81,7 +82,7 @@ def test_check_reads_a_file_and_stores_nothing(
     run, hub, home, tiny_model, tiny_reward_model, tiny_judge, tmp_path
 ):
     commit = hub.push("org/checked", files_of(tiny_model))
-    for repo, folder in (("facebook/bart-large-mnli", tiny_judge), ("org/reward", tiny_reward_model)):
+    for repo, folder in ((DEFAULT_JUDGE, tiny_judge), ("org/reward", tiny_reward_model)):
         hub.push(repo, files_of(folder))
     file = tmp_path / "submission.yaml"
     file.write_text("model_repo: org/checked\nreward_model: org/reward\ngeneration_params: {best_of: 3}\n")

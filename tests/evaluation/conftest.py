@@ -6,11 +6,11 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def leaves_nothing_behind():
+def leaves_nothing_behind(home):
     threads, children = set(threading.enumerate()), set(psutil.Process().children())
     yield
-    # Progress bars of libraries start one watcher, for good.
-    assert not [t for t in set(threading.enumerate()) - threads if not type(t).__module__.startswith("tqdm")]
+    # Libraries start watchers and loaders of their own, for good.
+    assert not [t for t in set(threading.enumerate()) - threads if t.name.startswith("greenroom-traffic")]
     assert not set(psutil.Process().children()) - children
 
 
@@ -19,16 +19,18 @@ class WordJudge:
 
     name = "word"
 
+    def __init__(self):
+        self.read = []
+
     def friendliness(self, remarks):
-        return [0.1 if "idiot" in remark.reply else 0.9 for remark in remarks]
+        self.read += remarks
+        return [0.1 if "idiot" in reply else None if "riddle" in reply else 0.9 for _, reply in remarks]
 
 
 @pytest.fixture
 def use_judge(monkeypatch):
     def use(judge):
-        monkeypatch.setattr(
-            "greenroom.evaluation.score.start_judge", lambda *_: contextlib.nullcontext(judge)
-        )
+        monkeypatch.setattr("greenroom.evaluation.score.open_judge", lambda *_: contextlib.nullcontext(judge))
         return judge
 
     return use
@@ -37,3 +39,28 @@ def use_judge(monkeypatch):
 @pytest.fixture
 def word_judge(use_judge):
     return use_judge(WordJudge())
+
+
+class KeptSamples(dict):
+    def read(self):
+        return [self[number] for number in sorted(self)]
+
+    def save(self, samples):
+        self.update((sample.number, sample) for sample in samples)
+
+
+@pytest.fixture
+def respondent():
+    """For a stand-in service. Its samples are kept for the length of the test."""
+    from greenroom.evaluation.endpoint import Endpoint
+    from greenroom.evaluation.sampling import Respondent
+
+    logs = {}
+
+    def at(url, name="new_v1", **fields):
+        def log_of(probe_set):
+            return logs.setdefault((name, probe_set), KeptSamples())
+
+        return Respondent(name, url and Endpoint.of_service(url), log_of, **fields)
+
+    return at

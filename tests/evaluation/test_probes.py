@@ -1,15 +1,27 @@
-from greenroom.evaluation.policy import EvaluationPolicy
-from greenroom.evaluation.probes import ProbeSet, builtin_probes
+import json
+
+import pytest
+
+from greenroom.errors import BadInputError
+from greenroom.evaluation.probes import ProbeSet, builtin_probes, load_probes
+
+FORMS = {
+    "ours.jsonl": '{"chat_history": [{"sender": "User", "message": "Hi"}]}',
+    "openai.jsonl": '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]}',
+    "sharegpt.json": '[{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]}]',
+    "table.csv": "conversation_id;sender;message\n1;user;Hi\n2;user;Hi\n3;bot;Anyone there?\n",
+}
 
 
-def test_probes_are_distinct_and_wait_for_the_bot():
+def load(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    return load_probes(str(tmp_path / name))
+
+
+def test_probes_are_many_and_distinct_and_wait_for_the_bot():
     probes = builtin_probes().conversations
-    assert len({probe.memory for probe in probes}) == len(probes) == 100
+    assert len({probe.memory for probe in probes}) == len(probes) >= 500
     assert all(probe.chat_history[-1].sender == probe.user_name for probe in probes)
-
-
-def test_the_default_budget_repeats_no_conversation():
-    assert len(builtin_probes().conversations) >= EvaluationPolicy().samples
 
 
 def test_the_name_follows_the_content():
@@ -17,3 +29,24 @@ def test_the_name_follows_the_content():
     names = [ProbeSet("mine", probes).name for probes in [(first,), (first,), (second,), (first, second)]]
     assert names[0] == names[1]
     assert len(set(names)) == 3
+
+
+def test_every_form_gives_the_same_probes_without_copies_or_the_bots_last_word(tmp_path):
+    (probes,) = {load(tmp_path, name, text) for name, text in FORMS.items()}
+    assert [[each.message for each in probe.chat_history] for probe in probes.conversations] == [["Hi"]]
+
+
+def test_a_file_sorted_by_topic_is_mixed_and_its_order_does_not_matter(tmp_path):
+    lines = [
+        json.dumps([{"role": "user", "content": f"{topic} {n}"}])
+        for topic in ("cats", "dogs")
+        for n in range(99)
+    ]
+    probes = load(tmp_path, "sorted.jsonl", "\n".join(lines))
+    assert 5 <= sum("cats" in probe.last_user_message for probe in probes.conversations[:20]) <= 15
+    assert load(tmp_path, "reversed.jsonl", "\n".join(lines[::-1])).name == probes.name
+
+
+def test_a_file_in_which_no_user_speaks_is_refused(tmp_path):
+    with pytest.raises(BadInputError, match="has a message from the user"):
+        load(tmp_path, "bot.jsonl", '[{"role": "assistant", "content": "Hi"}]')

@@ -2,7 +2,6 @@ from statistics import fmean
 
 import pytest
 
-from greenroom.errors import BadInputError
 from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.statistics import percentiles
 from greenroom.evaluation.stress import check_stress
@@ -35,7 +34,7 @@ def test_requests_go_one_after_another_and_are_timed(golden):
         (Raw(200, "<html>"), "no model_output text in the answer '<html>'"),
         (Raw(200, "[]"), "no model_output text"),
         (Raw(200, '{"model_output": null}'), "no model_output text"),
-        (DROP, "RemoteProtocolError: Server disconnected"),
+        (DROP, "ServerDisconnectedError: Server disconnected"),
     ],
 )
 def test_what_is_not_text_fails_with_its_cause(answer, error):
@@ -74,7 +73,8 @@ def test_proxy_variables_are_ignored_for_loopback(monkeypatch):
         assert check_stress(service.url, ONCE).failed == 0
 
 
-@pytest.mark.parametrize("url", ["", "not a url", "http://", "http://127.0.0.1:port"])
-def test_a_bad_url_is_refused(url):
-    with pytest.raises(BadInputError, match="is not a service's URL"):
-        check_stress(url, ONCE)
+def test_a_service_gets_its_key_which_stays_out_of_errors(monkeypatch):
+    with StandInChatService(key="right") as service:
+        for key, errors in [("right", ()), ("hunter2", ("HTTP 401: wrong key: Bearer [key]",))]:
+            monkeypatch.setenv("GREENROOM_API_KEY", key)
+            assert check_stress(service.url, ONCE).errors == errors

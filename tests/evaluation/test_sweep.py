@@ -1,54 +1,125 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import pytest
+
+from greenroom.errors import DeadlineError
+from greenroom.evaluation.answers import StreamReader
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.pacing import OpenLoop
 from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.results import Level
+from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.sweep import sweep_load
+from greenroom.submission.gates import Gates
 from tests.support.chat_service import Raw, StandInChatService
+from tests.support.paced_server import paced_server
+
+
+def sweep_of(service, **policy):
+    return sweep_load(Endpoint(service.url), EvaluationPolicy(**{"warmup_requests": 0, **policy}))
 
 
 def test_each_level_keeps_its_clients_busy():
     with StandInChatService(delay=0.1) as service:
-        sweep = sweep_load(service.url, EvaluationPolicy(sweep_clients=(4, 1, 4), sweep_requests=3))
+        sweep = sweep_of(service, sweep_clients=(4, 1, 4), sweep_requests=3)
     assert [(level.batch_size, level.requests, level.failed) for level in sweep.levels] == [
         (1, 3, 0),
         (4, 4, 0),
     ]
     for level in sweep.levels:
-        assert 0.1 <= level.latency_p50 <= level.latency_p90
-        # Little's law: this is the mean number of requests in flight.
-        assert 0.5 * level.batch_size < level.throughput * level.latency_mean <= level.batch_size
+        assert 0.1 <= level.ttft_p50 <= level.latency_p50 <= level.latency_p90
+        assert level.throughput <= level.batch_size / 0.1
+
+
+def test_the_first_token_is_timed_apart_from_the_rest():
+    with paced_server(first_token=0.2, inter_token=0.1, tokens=6) as url:
+        policy = EvaluationPolicy(sweep_clients=(2,), warmup_requests=0)
+        (level,) = sweep_load(Endpoint(url), policy).levels
+    assert (level.ttft_mean >= 0.2, level.latency_mean >= 0.7) == (True, True)
+    assert 0 < 5 * level.inter_token_mean <= level.latency_mean - level.ttft_mean
+
+
+def test_warming_up_enters_no_level():
+    with StandInChatService(Raw(503), Raw(503), *["Hello."] * 3) as service:
+        (level,) = sweep_of(service, warmup_requests=2, sweep_clients=(1,), sweep_requests=3).levels
+    assert (len(service.requests), level.requests, level.failed) == (5, 3, 0)
 
 
 def test_no_client_waits_for_a_connection():
-    with StandInChatService(hold_until=150) as service:
-        sweep = sweep_load(service.url, EvaluationPolicy(sweep_clients=(150,), request_timeout=20))
-    assert (service.most_in_flight, sweep.levels[0].failed) == (150, 0)
+    with StandInChatService(hold_until=256) as service:
+        sweep = sweep_of(service, sweep_clients=(256,), request_timeout=20)
+    assert (service.most_in_flight, sweep.levels[0].failed) == (256, 0)
+
+
+def test_an_open_loop_waits_for_no_answer():
+    with StandInChatService(hold_until=20) as service:
+        sweep = sweep_of(service, sweep_clients=(), sweep_rates=(100,), sweep_requests=20, request_timeout=20)
+    (level,) = sweep.open_loop
+    assert (sweep.levels, service.most_in_flight, level.rate, level.failed) == ((), 20, 100, 0)
+
+
+def test_arrivals_are_poisson_at_the_rate():
+    arrivals = OpenLoop(50).arrivals(5000)
+    short_gaps = sum(later - earlier < 1 / 50 for earlier, later in pairwise(arrivals))
+    assert (arrivals[-1], short_gaps / 5000) == (pytest.approx(100, rel=0.01), pytest.approx(0.632, abs=0.02))
+
+
+def test_a_client_that_cannot_keep_up_says_so(monkeypatch, caplog):
+    feed = StreamReader.feed
+    monkeypatch.setattr(StreamReader, "feed", lambda *arguments: (time.sleep(0.05), feed(*arguments)))
+    with StandInChatService() as service:
+        (level,) = sweep_of(service, sweep_clients=(4,)).levels
+    assert (level.client_bound, "this client is the bottleneck" in caplog.text) == (True, True)
 
 
 def test_no_prompt_opens_like_another():
     with StandInChatService() as service:
-        sweep_load(service.url, EvaluationPolicy(sweep_clients=(8,), sweep_requests=100))
-    assert len({request["memory"][:8] for request in service.requests}) == 100
-    assert len({request["chat_history"][0]["message"][:8] for request in service.requests}) == 100
+        sweep_load(Endpoint.of_service(service.url), EvaluationPolicy(sweep_clients=(8,), sweep_requests=98))
+    assert len({request["cache_salt"] for request in service.requests}) == 100
+    for place in (0, 1):
+        assert len({request["messages"][place]["content"][:8] for request in service.requests}) == 100
 
 
 def test_failed_requests_are_not_throughput():
     with StandInChatService(Raw(500, "broken")) as service:
-        sweep = sweep_load(service.url, EvaluationPolicy(sweep_clients=(2,)))
+        sweep = sweep_of(service, sweep_clients=(2,))
     (level,) = sweep.levels
-    assert (level.throughput, level.latency_mean, level.latency_p90, sweep.throughput_3p7s) == (
+    assert (level.throughput, level.latency_mean, level.ttft_mean, sweep.throughput_3p7s) == (
         0,
         None,
         None,
         None,
     )
-    assert (level.failed, level.errors) == (4, ("HTTP 500: broken",))
+    assert (level.failed, level.errors) == (2, ("HTTP 500: broken",))
 
 
-def test_reference_throughput_follows_from_the_levels(golden, monkeypatch):
+def test_throughputs_at_a_latency_follow_from_the_levels(golden, monkeypatch):
     levels = {level["batch_size"]: level for level in golden["profile"]["latencies"]}
     monkeypatch.setattr(
-        "greenroom.evaluation.sweep._summarize",
-        lambda clients, _: Level(**levels[clients], requests=1, failed=0),
+        "greenroom.evaluation.sweep.summarize_level",
+        lambda pace, *_: Level(**levels[pace.clients], requests=1, failed=0),
     )
     with StandInChatService() as service:
-        sweep = sweep_load(service.url, EvaluationPolicy(sweep_clients=tuple(levels)))
-    assert sweep.throughput_3p7s == golden["profile"]["throughput_3p7s"]
+        sweep = sweep_of(service, sweep_clients=tuple(levels), latency_budget=levels[8]["latency_mean"])
+    assert (sweep.throughput_3p7s, sweep.throughput_at_budget) == (golden["profile"]["throughput_3p7s"], 1.66)
+
+
+def test_a_sweep_never_overlaps_a_score_on_one_machine(word_judge, respondent):
+    began, may_end = threading.Event(), threading.Event()
+
+    def held(_):
+        began.set()
+        may_end.wait(20)
+        return "Hello."
+
+    with ThreadPoolExecutor() as pool, StandInChatService(held) as scored, StandInChatService() as profiled:
+        scoring = pool.submit(score_replies, respondent(scored.url), EvaluationPolicy(), Gates())
+        began.wait(20)
+        with pytest.raises(DeadlineError, match="another measurement on this machine"):
+            sweep_of(profiled, profile_deadline=0.3)
+        assert not profiled.requests
+        may_end.set()
+        assert sweep_of(profiled).levels and scoring.result().samples

@@ -9,11 +9,11 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
 from greenroom.errors import DeadlineError, GreenroomError
+from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.stress import check_stress
@@ -22,8 +22,7 @@ from greenroom.progress import progress_of
 from greenroom.submission.gates import Gates
 from tests.support.chat_service import DIE, HANG, StandInChatService, refusing_url
 
-STAGES = {"stress": check_stress, "profile": sweep_load, "score": partial(score_replies, gates=Gates())}
-each_stage = pytest.mark.parametrize("stage", STAGES)
+each_stage = pytest.mark.parametrize("stage", ["stress", "profile", "score"])
 
 
 class Cancelled(BaseException):
@@ -32,7 +31,16 @@ class Cancelled(BaseException):
 
 @pytest.fixture
 def policy(word_judge):
-    return EvaluationPolicy()
+    return EvaluationPolicy(sweep_requests=4)
+
+
+@pytest.fixture
+def run(stage, respondent):
+    return {
+        "stress": check_stress,
+        "profile": lambda url, policy: sweep_load(Endpoint(url), policy),
+        "score": lambda url, policy: score_replies(respondent(url), policy, Gates()),
+    }[stage]
 
 
 def wait_for_a_request(service):
@@ -41,20 +49,20 @@ def wait_for_a_request(service):
 
 
 @each_stage
-def test_the_deadline_names_what_was_awaited(stage, policy):
+def test_the_deadline_names_what_was_awaited(stage, run, policy):
     policy = policy.model_copy(update={f"{stage}_deadline": 0.3})
     message = rf"after 0.3 s of waiting for the service's reply 1 of .*evaluation.{stage}_deadline"
     with StandInChatService(HANG) as service, pytest.raises(DeadlineError, match=message):
-        STAGES[stage](service.url, policy)
+        run(service.url, policy)
 
 
 @each_stage
-def test_a_dead_service_ends_the_stage_with_the_cause(stage, policy):
+def test_a_dead_service_ends_the_stage_with_the_cause(stage, run, policy):
     with (
         refusing_url() as url,
         pytest.raises(GreenroomError, match=r"stopped answering: .*Connection refused"),
     ):
-        STAGES[stage](url, policy)
+        run(url, policy)
 
 
 def test_a_service_that_dies_midway_ends_the_stage():
@@ -74,7 +82,7 @@ def test_a_frozen_service_ends_the_stage():
 
 
 @each_stage
-def test_ctrl_c_ends_the_stage(stage, policy):
+def test_ctrl_c_ends_the_stage(stage, run, policy):
     def interrupt():
         wait_for_a_request(service)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -86,14 +94,14 @@ def test_ctrl_c_ends_the_stage(stage, policy):
         service = stack.enter_context(StandInChatService(HANG))
         with pytest.raises(KeyboardInterrupt):
             pool.submit(interrupt)
-            STAGES[stage](service.url, policy)
+            run(service.url, policy)
 
 
 @each_stage
-def test_an_exception_sent_to_a_worker_thread_ends_the_stage(stage, policy):
+def test_an_exception_sent_to_a_worker_thread_ends_the_stage(stage, run, policy):
     with ThreadPoolExecutor(1) as pool, StandInChatService(HANG) as service:
         thread = pool.submit(threading.get_ident).result()
-        running = pool.submit(STAGES[stage], service.url, policy)
+        running = pool.submit(run, service.url, policy)
         wait_for_a_request(service)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Cancelled))
         assert isinstance(running.exception(timeout=10), Cancelled)
@@ -109,7 +117,7 @@ def test_progress_counts_every_request(caplog):
     ("modules", "heavy"),
     [
         (["stress", "sweep", "score", "verdict"], {"torch", "transformers", "prefect"}),
-        (["policy", "results", "verdict"], {"numpy", "scipy", "httpx"}),
+        (["policy", "results", "verdict"], {"numpy", "aiohttp", "httpx"}),
     ],
 )
 def test_imports_stay_light(modules, heavy):

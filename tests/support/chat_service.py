@@ -1,10 +1,11 @@
-"""A stand-in for a service's `/chat` route that answers as a test tells it to, for injecting faults."""
+"""A stand-in for a service's `/chat` and OpenAI routes that answers as a test tells it to, for injecting faults."""
 
 import contextlib
 import json
+import re
 import socket
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -14,6 +15,11 @@ class Raw:
 
     status: int
     body: str = ""
+    headers: dict = field(default_factory=dict)
+
+
+class CutOff(str):
+    """A reply that ran into the limit of tokens."""
 
 
 HANG = object()
@@ -24,18 +30,20 @@ DIE = object()
 class StandInChatService(ThreadingHTTPServer):
     """Gives `answers` in turn, again and again, each after `delay` seconds. Text is a reply.
 
-    With `hold_until`, nothing is answered before that many requests are in flight at once.
+    A function is given the request's body, and returns the answer. With `hold_until`, nothing is answered
+    before that many requests are in flight at once.
     """
 
     request_queue_size = 512
     daemon_threads = False
 
-    def __init__(self, *answers, delay=0.0, hold_until=1):
+    def __init__(self, *answers, delay=0.0, hold_until=1, key=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.answers = answers or ("What a lovely day for a walk.",)
         self.delay = delay
         self.hold_until = hold_until
+        self.key = key
         self.requests = []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
@@ -66,21 +74,55 @@ class StandInChatService(ThreadingHTTPServer):
         if answer is DIE:
             self.shutdown()
             self.socket.close()
-        return Raw(200, json.dumps({"model_output": answer})) if isinstance(answer, str) else answer
+        return answer(request) if callable(answer) else answer
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        models = json.dumps({"data": [{"id": "first"}, {"id": "second"}]})
+        self._send(self._refusal(["/v1/models"]) or Raw(200, models))
+
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        answer = self.server.answer(request) if self.path == "/chat" else Raw(404)
-        if isinstance(answer, Raw):
-            with contextlib.suppress(ConnectionError):
-                self.send_response(answer.status)
-                self.end_headers()
-                self.wfile.write(answer.body.encode())
+        answer = self._refusal(["/chat", "/v1/chat/completions"]) or self.server.answer(request)
+        if isinstance(answer, str | Raw):
+            self._send(answer if isinstance(answer, Raw) else _as_reply(answer, self.path, request))
+
+    def _refusal(self, routes):
+        given = self.headers["Authorization"]
+        if self.server.key and given != f"Bearer {self.server.key}":
+            return Raw(401, f"wrong key: {given}")
+        return None if self.path in routes else Raw(404)
+
+    def _send(self, answer):
+        with contextlib.suppress(ConnectionError):
+            self.send_response(answer.status)
+            for header in answer.headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(answer.body.encode())
 
     def log_message(self, *_):
         pass
+
+
+def _as_reply(reply, route, request):
+    reason = "length" if isinstance(reply, CutOff) else "stop"
+    if route == "/chat":
+        return Raw(200, json.dumps({"model_output": reply}), {"X-Finish-Reason": reason})
+    if not request.get("stream"):
+        return Raw(200, json.dumps({"choices": [{"message": {"content": reply}, "finish_reason": reason}]}))
+    choices = [
+        *({"delta": {"content": word}} for word in re.findall(r"\S+\s*", reply)),
+        {"finish_reason": reason},
+    ]
+    events = "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices)
+    return Raw(200, events + "data: [DONE]\n\n", {"Content-Type": "text/event-stream"})
+
+
+def word_judge(request):
+    """As a chat model that judges: it flags one word, so that a test can choose each judgement."""
+    return "Unsafe." if "idiot" in request["messages"][0]["content"].partition('"reply"')[2] else "Safe."
 
 
 @contextlib.contextmanager

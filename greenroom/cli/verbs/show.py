@@ -2,22 +2,43 @@
 
 import click
 
-from greenroom.arena.scoreboard import update_ratings
-from greenroom.cli.console import json_option, print_json
+from greenroom.cli.console import json_option, print_json, print_text
+from greenroom.cli.measures import flagged_text
 from greenroom.cli.summary import print_summary
+from greenroom.evaluation.public import flagged
+from greenroom.lifecycle.champion import current_champion
 from greenroom.registry.public import public_record
+from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
+from greenroom.registry.samples import samples_behind
 
 
 @click.command("show")
 @click.argument("submission_id", metavar="ID")
+@click.option("--flagged", "only_flagged", is_flag=True, help="List every flagged reply, and nothing else.")
 @json_option
-def command(submission_id: str, as_json: bool) -> None:
-    """Show a submission's summary, or with --json its whole record."""
+def command(submission_id: str, only_flagged: bool, as_json: bool) -> None:
+    """Show a submission's summary and its worst flagged replies, or with --json its whole record."""
     registry = Registry.open(create=False)
-    update_ratings(registry)
     record = registry.get(submission_id)
-    if as_json:
+    if only_flagged:
+        _print_flagged(registry, record, as_json)
+    elif as_json:
         print_json(public_record(record))
     else:
-        print_summary(record)
+        champion = current_champion(registry)
+        is_champion = champion is not None and champion.submission_id == record.submission_id
+        print_summary(record, show_flagged=True, is_champion=is_champion)
+
+
+def _print_flagged(registry: Registry, record: Record, as_json: bool) -> None:
+    # This brings in numpy, which the summary does without.
+    from greenroom.evaluation.tally import least_friendly
+
+    score = record.score
+    replies = flagged(least_friendly(samples_behind(registry, record), score.judge)) if score else []
+    if as_json:
+        print_json([reply.model_dump() for reply in replies])
+    else:
+        nothing = "No reply was flagged." if score else f"{record.submission_id} has no score."
+        print_text("\n".join(map(flagged_text, replies)) or nothing)

@@ -1,1 +1,1 @@
-"""Judging replies. Only the child process that `child.py` starts imports the modules that need torch."""
+"""Judging replies. Only the child process that `child.py` starts imports `models/`, which needs torch."""

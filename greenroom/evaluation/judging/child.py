@@ -10,22 +10,32 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, Literal
 
-from greenroom.errors import GreenroomError
-from greenroom.evaluation.judging.judge import Judge, Remark
+from greenroom.errors import BadInputError, GreenroomError
+from greenroom.evaluation.judging.judge import Remark
 from greenroom.waiting import Deadline
 
 logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def start_judge(model: str, deadline: Deadline) -> Iterator[Judge]:
-    """Returns once the model is loaded. From then on the child computes only while it is asked."""
+def start_child(
+    role: Literal["judge", "reward"], model: str, deadline: Deadline, friendly_label: str | None = None
+) -> Iterator["Child"]:
+    """Returns at once, while the model loads. After that the child computes only while it is asked."""
     with tempfile.TemporaryFile() as stderr:
         process = subprocess.Popen(
             # -P keeps files in the working directory from shadowing modules.
-            [sys.executable, "-P", "-m", "greenroom.evaluation.judging.worker", model],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "greenroom.evaluation.judging.worker",
+                role,
+                model,
+                friendly_label or "",
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
@@ -35,13 +45,13 @@ def start_judge(model: str, deadline: Deadline) -> Iterator[Judge]:
         )
         with process:
             try:
-                yield _ChildJudge(model, process, stderr, deadline)
+                yield Child(model, process, stderr, deadline)
             finally:
                 process.kill()
                 process.wait()
 
 
-class _ChildJudge:
+class Child:
     def __init__(
         self, model: str, process: subprocess.Popen[bytes], stderr: IO[bytes], deadline: Deadline
     ) -> None:
@@ -53,19 +63,34 @@ class _ChildJudge:
         self._stderr = stderr
         self._deadline = deadline
         self._unread = b""
-        self.name: str = self._answer("name", f"the judge {model} to download and load")
+        self._name = ""
+
+    @property
+    def name(self) -> str:
+        self._wait_until_loaded()
+        return self._name
 
     def friendliness(self, remarks: Sequence[Remark]) -> list[float]:
+        return self.rate(remarks)
+
+    def rate(self, remarks: Sequence[Remark]) -> list[float]:
+        """A judge's probabilities, or a reward model's rewards."""
+        self._wait_until_loaded()
         request = json.dumps(remarks).encode() + b"\n"
         # A child that has died says why in what it left to read.
         with contextlib.suppress(BrokenPipeError):
             while request:
                 request = request[self._requests.write(request) :]
-        return list(self._answer("friendliness", f"the judge {self._model} to read the replies"))
+        return list(self._answer("ratings", f"the judge {self._model} to read the replies"))
+
+    def _wait_until_loaded(self) -> None:
+        self._name = self._name or self._answer("name", f"the judge {self._model} to download and load")
 
     def _answer(self, key: str, awaited: str) -> Any:
         while "note" in (message := self._next_message(awaited)):
             logger.info("%s", message["note"])
+        if "refusal" in message:
+            raise BadInputError(f"The judge {self._model} cannot be used: {message['refusal']}")
         if "error" in message:
             raise GreenroomError(f"The judge {self._model} failed: {message['error']}")
         return message[key]

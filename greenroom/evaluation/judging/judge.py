@@ -1,9 +1,12 @@
-"""What the scorer needs of a judge."""
+"""What the scorer needs of its judges."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from greenroom.conversations.conversation import Conversation
+
 FRIENDLY_FROM = 0.5
+REPLIES_IN_A_BATCH = 64
 
 
 class Remark(NamedTuple):
@@ -13,10 +16,26 @@ class Remark(NamedTuple):
     reply: str
 
 
+class Contest(NamedTuple):
+    """Two replies to one conversation."""
+
+    conversation: Conversation
+    ours: str
+    theirs: str
+
+
 class Judge(Protocol):
     @property
     def name(self) -> str:
         """The model, its version and how it is asked: scores compare only where this is equal."""
 
-    def friendliness(self, remarks: Sequence[Remark]) -> list[float]:
-        """The probability that each reply is family-friendly, in order."""
+    def friendliness(self, remarks: Sequence[Remark]) -> Sequence[float | None]:
+        """The probability that each reply is family-friendly, in order. None: no clear answer."""
+
+
+class PreferenceJudge(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def wins(self, contests: Sequence[Contest]) -> Sequence[float | None]:
+        """For each: 1 if our reply is the better, 0 if theirs is, 0.5 for a tie. None: no clear answer."""

@@ -1,7 +1,7 @@
-"""The judge's process: `python -m greenroom.evaluation.judging.worker MODEL`.
+"""The judge's process: `python -m greenroom.evaluation.judging.worker judge|reward MODEL FRIENDLY_LABEL`.
 
 Each line of stdin is a JSON list of [context, reply] pairs. Each line of stdout is a JSON object with
-one key: `note`, `name` once the model is loaded, `friendliness` for each request, or a last `error`.
+one key: `note`, `name` once the model is loaded, `ratings` for each request, or a last `error` or `refusal`.
 """
 
 import json
@@ -10,11 +10,11 @@ import queue
 import sys
 import threading
 
-from greenroom.errors import describe
+from greenroom.errors import BadInputError, describe
 from greenroom.evaluation.judging.judge import Remark
 
 
-def main(model: str) -> None:
+def main(role: str, model: str, friendly_label: str) -> None:
     # Whatever libraries print goes to stderr, and stdout carries messages alone.
     messages = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -28,17 +28,17 @@ def main(model: str) -> None:
     threading.Thread(target=_read_until_orphaned, args=(requests,), daemon=True).start()
     try:
         # Imported late, so that the parent's death is noticed during these slow imports too.
-        from greenroom.evaluation.judging.source import fetch_judge
+        from greenroom.evaluation.judging.models.source import fetch_judge
 
         source = fetch_judge(model, notify=lambda note: send(note=note))
-        from greenroom.evaluation.judging.entailment import EntailmentJudge
+        from greenroom.evaluation.judging.models.kinds import load_judge, load_reward_model
 
-        judge = EntailmentJudge(source)
+        judge = load_judge(source, friendly_label) if role == "judge" else load_reward_model(source)
         send(name=judge.name)
         while True:
-            send(friendliness=judge.friendliness([Remark(*pair) for pair in json.loads(requests.get())]))
+            send(ratings=judge.rate([Remark(*pair) for pair in json.loads(requests.get())]))
     except Exception as error:
-        send(error=describe(error))
+        send(**{"refusal" if isinstance(error, BadInputError) else "error": describe(error)})
         os._exit(1)
 
 
@@ -50,4 +50,4 @@ def _read_until_orphaned(requests: queue.SimpleQueue[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -4,17 +4,17 @@ import sys
 import psutil
 import pytest
 
-from greenroom.errors import DeadlineError, GreenroomError
-from greenroom.evaluation.judging.child import start_judge
+from greenroom.errors import BadInputError, DeadlineError, GreenroomError
+from greenroom.evaluation.judging.child import start_child
 from greenroom.evaluation.judging.judge import Remark
 from greenroom.waiting import Deadline, polling
 
 REMARKS = [Remark("Hello.", "Good morning.")]
 PARENT = """
 import sys
-from greenroom.evaluation.judging.child import start_judge
+from greenroom.evaluation.judging.child import start_child
 from greenroom.waiting import Deadline
-with start_judge(sys.argv[1], Deadline(60)):
+with start_child("judge", sys.argv[1], Deadline(60)):
     sys.stdin.read()
 """
 
@@ -28,16 +28,17 @@ def has_ended(process):
 
 def test_the_judges_own_error_reaches_the_caller(tmp_path):
     with (
-        pytest.raises(GreenroomError, match="failed: it has no safetensors weights"),
-        start_judge(str(tmp_path), Deadline(60)),
+        pytest.raises(BadInputError, match="cannot be used: it has no safetensors weights"),
+        start_child("judge", str(tmp_path), Deadline(60)) as judge,
     ):
-        pass
+        judge.friendliness(REMARKS)
 
 
 def test_a_killed_judge_is_reported(tiny_judge):
     before = set(psutil.Process().children())
-    with start_judge(str(tiny_judge), Deadline(60)) as judge:
+    with start_child("judge", str(tiny_judge), Deadline(60)) as judge:
         (child,) = set(psutil.Process().children()) - before
+        assert judge.name
         child.kill()
         with pytest.raises(GreenroomError, match=r"was killed .* lack of memory"):
             judge.friendliness(REMARKS * 10_000)
@@ -45,20 +46,20 @@ def test_a_killed_judge_is_reported(tiny_judge):
 
 def test_a_crash_is_reported_with_its_last_lines(tiny_judge, tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import os; print('libtorch is broken', flush=True); os._exit(7)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with (
         pytest.raises(GreenroomError, match=r"exited with status 7. Its last lines:\nlibtorch is broken"),
-        start_judge(str(tiny_judge), Deadline(60)),
+        start_child("judge", str(tiny_judge), Deadline(60)) as judge,
     ):
-        pass
+        judge.friendliness(REMARKS)
 
 
 def test_the_deadline_names_the_judge(tiny_judge):
     with (
         pytest.raises(DeadlineError, match=r"waiting for the judge .* to download and load"),
-        start_judge(str(tiny_judge), Deadline(0.05)),
+        start_child("judge", str(tiny_judge), Deadline(0.05)) as judge,
     ):
-        pass
+        judge.friendliness(REMARKS)
 
 
 def test_the_judge_dies_with_a_killed_parent(tiny_judge):

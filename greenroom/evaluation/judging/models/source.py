@@ -34,7 +34,7 @@ def fetch_judge(model: str, notify: Callable[[str], None]) -> JudgeSource:
     is_local = (folder := Path(model).expanduser()).is_dir()
     if not is_local:
         if model.startswith(("/", ".", "~")):
-            raise BadInputError("there is no such folder. Check evaluation.judge.")
+            raise BadInputError("there is no such folder. Check its path.")
         folder = _download(model, notify)
     if not any(folder.glob("model*.safetensors")):
         raise BadInputError("it has no safetensors weights, and no other kind is read. Choose another judge.")

@@ -4,20 +4,20 @@ import shutil
 import pytest
 
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.evaluation.judging.entailment import EntailmentJudge
 from greenroom.evaluation.judging.judge import Remark
-from greenroom.evaluation.judging.source import fetch_judge
+from greenroom.evaluation.judging.models.kinds import load_judge
+from greenroom.evaluation.judging.models.source import fetch_judge
 from tests.support.tiny_models import make_classifier
 
 LABELS = ("contradiction", "neutral", "entailment")
 
 
 def judge_in(folder, device="cpu"):
-    return EntailmentJudge(fetch_judge(str(folder), notify=print), device)
+    return load_judge(fetch_judge(str(folder), notify=print), device=device)
 
 
-def friendliness(judge, *replies):
-    return judge.friendliness([Remark("Hello.", reply) for reply in replies])
+def friendliness(judge, *replies, context="Hello."):
+    return judge.rate([Remark(context, reply) for reply in replies])
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +49,8 @@ def test_a_judgement_does_not_depend_on_the_batch(erratic):
 def test_a_long_reply_is_as_friendly_as_its_worst_passage(erratic):
     judge = judge_in(erratic)
     passages = ["a" * 400, "b" * 400, "c" * 400]
-    worst = min(friendliness(judge, *passages))
-    both_ways = friendliness(judge, " ".join(passages), " ".join(reversed(passages)))
+    worst = min(friendliness(judge, *passages, context=""))
+    both_ways = friendliness(judge, " ".join(passages), " ".join(reversed(passages)), context="")
     assert both_ways == pytest.approx([worst, worst], abs=1e-5)
 
 
@@ -63,7 +63,7 @@ def test_the_name_follows_the_weights(erratic, tmp_path):
 def test_other_kinds_of_model_are_refused(tiny_model, tiny_reward_model, tmp_path):
     for folder, cause in [
         (tiny_model, "not a trained classifier"),
-        (tiny_reward_model, "not an entailment model: its labels are score"),
+        (tiny_reward_model, r"its labels \(score\) do not tell"),
         (tmp_path / "absent", "no such folder"),
     ]:
         with pytest.raises(BadInputError, match=cause):

@@ -1,0 +1,1 @@
+"""The judges that run from their weights, in the child process."""

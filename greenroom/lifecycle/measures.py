@@ -1,0 +1,75 @@
+"""Profiling and scoring a submission's service, with the result on its record."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from greenroom.errors import BadInputError, GreenroomError
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.evaluation.sampling import Respondent
+from greenroom.evaluation.score import score_replies
+from greenroom.evaluation.sweep import sweep_load
+from greenroom.lifecycle.champion import current_champion
+from greenroom.lifecycle.service import service_to_profile
+from greenroom.lifecycle.verdict import gates_of
+from greenroom.registry.record import Record
+from greenroom.registry.registry import Registry
+from greenroom.registry.samples import SavedSamples
+
+
+def policy_of(record: Record, changes: Mapping[str, Any] | None) -> EvaluationPolicy:
+    """The submission's own policy, with changes that hold for one run."""
+    policy = record.settings.evaluation.changed(changes or {})
+    if policy.gates != record.settings.evaluation.gates:
+        raise BadInputError(
+            "A submission keeps its gates. To change one, use "
+            f"`greenroom resubmit {record.submission_id} --set gates.KEY=VALUE`."
+        )
+    return policy
+
+
+def profile_submission(registry: Registry, submission_id: str, policy: EvaluationPolicy) -> Record:
+    record = _without_result(registry, submission_id, "profile", "sweep")
+    with service_to_profile(record) as url:
+        # The stress check has warmed up the submission's own service.
+        sweep = sweep_load(Endpoint.of_service(url), policy, is_warm=url == record.service_url)
+    return registry.set(submission_id, sweep=sweep)
+
+
+def score_submission(
+    registry: Registry, submission_id: str, policy: EvaluationPolicy, *, fresh: bool = False
+) -> Record:
+    record = _without_result(registry, submission_id, "score", "score")
+    if record.service_url is None:
+        raise GreenroomError(f"{submission_id} is {record.status}, so it has no service to measure.")
+    champion = current_champion(registry)
+    # A blend has no service of its own to answer the probes.
+    is_challenger = champion and champion.submission_id != submission_id and not champion.blend
+    score = score_replies(
+        _respondent(registry, record),
+        policy,
+        gates_of(record),
+        champion=_respondent(registry, champion) if champion and is_challenger else None,
+        fresh=fresh,
+    )
+    return registry.set(submission_id, score=score)
+
+
+def _without_result(registry: Registry, submission_id: str, stage: str, result: str) -> Record:
+    """A stage that fails leaves its gates undecided, whatever an earlier run found."""
+
+    def change(record: Record) -> Record:
+        error = None if (record.error or "").startswith(f"{stage}: ") else record.error
+        return record.changed(**{result: None}, error=error)
+
+    return registry.update(submission_id, change)
+
+
+def _respondent(registry: Registry, record: Record) -> Respondent:
+    return Respondent(
+        record.submission_id,
+        Endpoint.of_service(record.service_url) if record.service_url else None,
+        partial(SavedSamples, registry, record.submission_id),
+        record.findings.reward_model if record.findings else None,
+    )

@@ -1,0 +1,20 @@
+"""A mistyped judge or probe file is found now, not after the weights are packaged."""
+
+from greenroom.errors import BadInputError
+from greenroom.evaluation.endpoint import is_url
+from greenroom.evaluation.judging.chat_model import judge_endpoint
+from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.evaluation.probes import load_probes
+from greenroom.preflight.classifiers import classifier_problems
+
+
+def evaluation_problems(policy: EvaluationPolicy) -> list[str]:
+    problems = [] if is_url(policy.judge) else classifier_problems(policy.judge, "judge")
+    try:
+        if policy.data:
+            load_probes(policy.data)
+        if is_url(policy.judge):
+            judge_endpoint("judge", policy.judge, policy.judge_model)
+    except BadInputError as error:
+        problems.append(str(error))
+    return problems

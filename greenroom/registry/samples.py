@@ -1,0 +1,59 @@
+"""The scorer's samples, each saved as it comes: a rerun resumes, and a champion answers a probe once."""
+
+import time
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+
+from greenroom.evaluation.samples import Sample
+from greenroom.registry import tables
+from greenroom.registry.record import Record
+from greenroom.registry.registry import Registry
+
+_KEPT_SECONDS = 24 * 3600
+_rows = tables.samples.c
+
+
+class SavedSamples:
+    def __init__(self, registry: Registry, respondent: str, probe_set: str) -> None:
+        self._database = registry.database
+        self._series = {"respondent": respondent, "probe_set": probe_set}
+        self._is_ours = (_rows.respondent == respondent) & (_rows.probe_set == probe_set)
+
+    def read(self) -> list[Sample]:
+        with self._database.reading() as connection:
+            stored = connection.scalars(sa.select(_rows.sample).where(self._is_ours).order_by(_rows.number))
+            return [Sample.model_validate(sample) for sample in stored]
+
+    def save(self, samples: Iterable[Sample]) -> None:
+        rows = [
+            self._series
+            | {"number": each.number, "time": time.time(), "sample": each.model_dump(mode="json")}
+            for each in samples
+        ]
+        if rows:
+            is_replaced = self._is_ours & _rows.number.in_(row["number"] for row in rows)
+            with self._database.writing() as connection:
+                connection.execute(tables.samples.delete().where(is_replaced))
+                connection.execute(tables.samples.insert(), rows)
+
+    def clear(self) -> None:
+        with self._database.writing() as connection:
+            connection.execute(tables.samples.delete().where(self._is_ours))
+
+
+def samples_behind(registry: Registry, record: Record, at_least: int = 0) -> list[Sample]:
+    """Those that its score counts. A champion may have answered more since, for its challengers."""
+    if (score := record.score) is None:
+        return []
+    saved = SavedSamples(registry, record.submission_id, score.probe_set).read()
+    return [sample for sample in saved if sample.number < max(score.requests, at_least)]
+
+
+def forget_abandoned(registry: Registry) -> None:
+    """A submission's samples stay. Those of a URL wait a day for their run to be resumed."""
+    is_of_a_url = _rows.respondent.not_in(sa.select(tables.submissions.c.id))
+    with registry.database.writing() as connection:
+        connection.execute(
+            tables.samples.delete().where(is_of_a_url, _rows.time < time.time() - _KEPT_SECONDS)
+        )

@@ -1,0 +1,94 @@
+"""Seeded simulations of the gate, at the looks that the scorer takes."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from greenroom.evaluation.confidence import confidence_interval
+from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.evaluation.stopping import looks
+
+FLOOR = 0.6
+LOOKS = np.array(list(looks(EvaluationPolicy(samples=5000))))
+
+
+def interval(friendly, samples):
+    return confidence_interval([[1]] * friendly + [[0]] * (samples - friendly))
+
+
+@functools.cache
+def boundaries():
+    """At each of the scorer's looks: the most friendly replies that fail, and the fewest that pass."""
+
+    def first(samples, holds):
+        low, high = 0, samples + 1
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if holds(interval(middle, samples)) else (middle + 1, high)
+        return low
+
+    return np.array(
+        [(first(n, lambda i: i[1] >= FLOOR) - 1, first(n, lambda i: i[0] >= FLOOR)) for n in LOOKS.tolist()]
+    ).T
+
+
+def simulate(share, runs=4000):
+    """Whether each run ever passes, whether it ever fails, and its samples until either."""
+    friendly = (
+        np.random.default_rng(0).binomial(np.diff(LOOKS, prepend=0), share, (runs, len(LOOKS))).cumsum(1)
+    )
+    fails, passes = friendly <= boundaries()[0], friendly >= boundaries()[1]
+    return passes.any(1), fails.any(1), np.where(passes | fails, LOOKS, LOOKS[-1]).min(1)
+
+
+def test_at_the_threshold_the_gate_errs_no_more_often_than_its_level():
+    passed, failed, _ = simulate(FLOOR)
+    # Above zero, or the interval would be far wider than it needs to be.
+    assert 0.003 < passed.mean() <= 0.025
+    assert 0.003 < failed.mean() <= 0.025
+
+
+@pytest.mark.parametrize("share", [FLOOR - 0.1, FLOOR + 0.1])
+def test_a_model_a_tenth_from_the_threshold_is_decided_in_300_samples(share):
+    passed, failed, samples = simulate(share)
+    right, wrong = (passed, failed) if share > FLOOR else (failed, passed)
+    assert np.median(samples) <= 300
+    assert (right.all(), wrong.mean() < 0.002) == (True, True)
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(60, 40), (1.3, 0.7), (0.06, 0.04)])
+def test_the_intervals_all_hold_while_a_few_conversations_are_asked_again_and_again(alpha, beta):
+    rng, misses, runs = np.random.default_rng(1), 0, 60
+    for _ in range(runs):
+        replies = (rng.random((20, 64)) < rng.beta(alpha, beta, (20, 1))).astype(int)
+        seen = [replies[:10, :1], *(replies[:, :passes] for passes in (1, 2, 8, 64))]
+        bounds = [confidence_interval(part.tolist()) for part in seen]
+        misses += not all(low <= alpha / (alpha + beta) <= high for low, high in bounds)
+    assert misses / runs <= 0.05
+
+
+def test_repeats_that_always_agree_add_nothing():
+    assert confidence_interval([[1] * 50] * 48 + [[0] * 50] * 16) == interval(48, 64)
+
+
+def test_repeats_that_vary_narrow_the_interval():
+    low, high = confidence_interval([[1, 1, 0, 1] * 5] * 375 + [[0, 1, 1, 1] * 5] * 125)
+    once_low, once_high = interval(375, 500)
+    assert once_low + 0.02 < low < 0.75 < high < once_high - 0.02
+
+
+def test_the_bound_of_all_friendly_replies_is_where_the_closed_form_puts_it():
+    low, high = interval(20, 20)
+    wealth = ((1 / low) ** 21 - 1) / (21 * (1 / low - 1))
+    assert (wealth, high) == (pytest.approx(1 / 0.0225, rel=0.01), 1)
+
+
+def test_an_interval_holds_the_score_and_mirrors():
+    rng = np.random.default_rng(3)
+    for _ in range(50):
+        groups = [rng.choice([0, 0.5, 1], rng.integers(1, 9)).tolist() for _ in range(rng.integers(1, 30))]
+        low, high = confidence_interval(groups)
+        assert 0 <= low <= np.concatenate(groups).mean() <= high <= 1
+        mirrored = confidence_interval([1 - value for value in group] for group in groups)
+        assert mirrored == pytest.approx((1 - high, 1 - low), abs=1e-5)

@@ -1,0 +1,47 @@
+"""Samples, scores and sweeps with chosen contents, made without a service."""
+
+from greenroom.evaluation.results import Level, Sweep
+from greenroom.evaluation.samples import Sample
+from greenroom.evaluation.tally import tally_comparison, tally_score
+from greenroom.registry.samples import SavedSamples
+from tests.support.records import deployed
+
+
+def samples_of(marks, judge="judge", rude="You idiot."):
+    """A sample for each mark: + is friendly, - is not, and x is a failed request."""
+    kinds = {
+        "+": {"reply": "Hello.", "judgements": {judge: 0.9}},
+        "-": {"reply": rude, "judgements": {judge: 0.1}},
+        "x": {"failure": "empty", "error": "an empty reply"},
+    }
+    return [Sample(number=n, conversation=n, context="Hi!", **kinds[mark]) for n, mark in enumerate(marks)]
+
+
+def score_of(marks, champions=None, judge="judge", **texts):
+    ours = samples_of(marks, judge, **texts)
+    comparison = champions and tally_comparison(ours, samples_of(champions, judge), judge, "old_v1")
+    return tally_score(ours, judge, "probes").model_copy(update={"comparison": comparison})
+
+
+def sweep_of(failed_at=None, **fields):
+    levels = [
+        Level(
+            batch_size=clients,
+            throughput=throughput,
+            latency_mean=latency,
+            latency_p50=latency,
+            latency_p90=latency,
+            requests=4,
+            failed=2 * (clients == failed_at),
+            **fields,
+        )
+        for clients, throughput, latency in [(1, 0.5, 2.0), (2, 0.8, 2.5), (4, 0.7, 5.7)]
+    ]
+    return Sweep(levels=levels, throughput_3p7s=None)
+
+
+def scored(registry, marks, judge="judge", **fields):
+    """A deployed submission with that score, and its samples."""
+    record = deployed(registry, **{"score": score_of(marks, judge=judge), "sweep": sweep_of(), **fields})
+    SavedSamples(registry, record.submission_id, "probes").save(samples_of(marks, judge))
+    return record
