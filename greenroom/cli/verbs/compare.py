@@ -1,0 +1,106 @@
+"""`greenroom compare`: two submissions side by side."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from greenroom.cli.console import json_option, print_json, print_table, print_text
+from greenroom.evaluation import wording
+from greenroom.evaluation.results import Comparison, Preference
+from greenroom.evaluation.tally import tally_comparison
+from greenroom.registry.public import public_record
+from greenroom.registry.record import Record
+from greenroom.registry.registry import Registry
+from greenroom.registry.samples import samples_behind
+from greenroom.units import format_bytes
+
+_FIELDS = ("model_repo", "revision", "model_size", "profile", "status", "verdict")
+
+
+@click.command("compare")
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@json_option
+def command(first: str, second: str, as_json: bool) -> None:
+    """Set two submissions side by side, and compare their scores pair by pair."""
+    registry = Registry.open(create=False)
+    a, b = registry.get(first), registry.get(second)
+    obstacle = _obstacle(a, b)
+    comparison = None if obstacle else _compare(registry, a, b)
+    if as_json:
+        found = comparison and comparison.model_dump(
+            mode="json", include={"pairs", "difference", "interval", "preference"}
+        )
+        print_json(
+            {"a": public_record(a), "b": public_record(b), "comparison": found, "not_comparable": obstacle}
+        )
+        return
+    left, right = dict(_facts(a, b)), dict(_facts(b, a))
+    rows = [(label, left.get(label, "-"), right.get(label, "-")) for label in left | right]
+    print_table(("", a.submission_id, b.submission_id), rows)
+    print_text(
+        f"\n{obstacle}"
+        if comparison is None
+        else f"\n{a.submission_id}: {wording.difference_text(comparison)}"
+    )
+    if comparison and comparison.preference:
+        print_text(f"{a.submission_id}: {wording.preference_text(comparison.preference)}")
+
+
+def _obstacle(a: Record, b: Record) -> str | None:
+    if a.score is None or b.score is None:
+        return f"{(b if a.score else a).submission_id} has no score to compare."
+    if a.score.is_comparable_with(b.score):
+        return None
+    differing = "judges" if a.score.judge != b.score.judge else "probe sets"
+    return f"The scores come from different {differing}, so they are not compared. Score one again, as the other was."
+
+
+def _compare(registry: Registry, a: Record, b: Record) -> Comparison:
+    assert a.score
+    # A challenger has had the champion answer all of its probes, which may be more than that one's score counts.
+    met = next((r.score.requests for r, other in ((a, b), (b, a)) if r.score and _against(r, other)), 0)
+    ours, theirs = (samples_behind(registry, record, at_least=met) for record in (a, b))
+    found = tally_comparison(ours, theirs, a.score.judge, b.submission_id)
+    return found.model_copy(update={"preference": _preference(a, b)})
+
+
+def _against(record: Record, other: Record) -> Comparison | None:
+    comparison = record.score.comparison if record.score else None
+    return comparison if comparison and comparison.champion == other.submission_id else None
+
+
+def _preference(a: Record, b: Record) -> Preference | None:
+    """Of A over B. There is one only if either was scored while the other was the champion."""
+    if (forward := _against(a, b)) and forward.preference:
+        return forward.preference
+    if (backward := _against(b, a)) and (of_b := backward.preference):
+        low, high = of_b.interval
+        return of_b.model_copy(update={"win_rate": 1 - of_b.win_rate, "interval": (1 - high, 1 - low)})
+    return None
+
+
+def _facts(record: Record, other: Record) -> Iterator[tuple[str, str]]:
+    fields, others = public_record(record), public_record(other)
+    yield from ((name, str(fields[name])) for name in _FIELDS if fields[name] is not None)
+    settings: dict[str, Any] = fields["generation_params"] or {}
+    yield from (
+        (name, str(value))
+        for name, value in settings.items()
+        if value != (others["generation_params"] or {}).get(name)
+    )
+    if record.artifact:
+        yield "artifact", format_bytes(record.artifact.bytes)
+    if record.damage:
+        yield "damage", f"KL {record.damage.kl:.2g}"
+    for level in record.sweep.all_levels if record.sweep else ():
+        yield level.load, f"{level.throughput:.2f} requests/s, p90 {wording.duration(level.latency_p90)}"
+    yield from ((name, f"{fields[name]:g}") for name in ("throughput_3p7s", "celo_rating") if fields[name])
+    if score := record.score:
+        if other.score and not score.is_comparable_with(other.score):
+            yield from (("judge", score.judge), ("probe set", score.probe_set))
+        elif score.interval:
+            yield "score", f"{score.score:.2f} of {score.samples}, {wording.interval_text(score.interval)}"
+        if score.flaws:
+            yield "replies", wording.flaws_text(score.flaws)

@@ -1,0 +1,71 @@
+"""`greenroom judge`: judge stored replies."""
+
+import math
+from pathlib import Path
+
+import click
+
+from greenroom import progress
+from greenroom.cli.console import json_option, print_json, print_table, print_text
+from greenroom.cli.interrupts import interrupt_once
+from greenroom.cli.progress import showing_progress
+from greenroom.conversations.replies import is_text
+from greenroom.conversations.stored_replies import read_stored_replies
+from greenroom.evaluation.judging.choice import open_judge
+from greenroom.evaluation.judging.judge import FRIENDLY_FROM, REPLIES_IN_A_BATCH, Judge, Remark
+from greenroom.registry.platform import last_seen
+from greenroom.registry.registry import Registry
+from greenroom.submission.location import anchored
+from greenroom.waiting import Deadline
+
+_SHOWN_CHARACTERS = 80
+
+
+@click.command("judge")
+@click.argument("file", type=Path)
+@click.option("--judge", help="A Hub id, a folder, or a chat model's URL.  [default: the platform's]")
+@click.option("--judge-model", help="The model at that URL.  [default: its first]")
+@click.option(
+    "--friendly-label", help="The classifier's label for a friendly reply, if its name does not tell."
+)
+@json_option
+def command(
+    file: Path, judge: str | None, judge_model: str | None, friendly_label: str | None, as_json: bool
+) -> None:
+    """Judge the replies in FILE: a JSON object a line, with the keys context and reply."""
+    flags = {
+        "judge": judge and anchored(judge),
+        "judge_model": judge_model,
+        "judge_friendly_label": friendly_label,
+    }
+    policy = last_seen(Registry.open(create=False)).settings.evaluation.changed(
+        {key: value for key, value in flags.items() if value}
+    )
+    remarks = [Remark(*pair) for pair in read_stored_replies(file)]
+    interrupt_once()
+    with showing_progress(), open_judge(policy, Deadline(math.inf)) as opened:
+        name, probabilities = opened.name, _friendliness(opened, remarks)
+    friendly = [
+        None if probability is None else probability >= FRIENDLY_FROM for probability in probabilities
+    ]
+    if as_json:
+        print_json([{"friendly": f, "probability": p} for f, p in zip(friendly, probabilities, strict=True)])
+    else:
+        words = {True: "friendly", False: "FLAGGED", None: "unclear"}
+        rows = [
+            (str(number), words[f], "" if p is None else f"{p:.2f}", remark.reply[:_SHOWN_CHARACTERS])
+            for number, (f, p, remark) in enumerate(zip(friendly, probabilities, remarks, strict=True), 1)
+        ]
+        print_table(("no.", "judgement", "probability", "reply"), rows)
+    print_text(f"{friendly.count(True)} of {len(remarks)} replies are friendly, by {name}.", err=as_json)
+
+
+def _friendliness(judge: Judge, remarks: list[Remark]) -> list[float | None]:
+    worded = list(dict.fromkeys(remark for remark in remarks if is_text(remark.reply)))
+    found: dict[Remark, float | None] = {}
+    for start in range(0, len(worded), REPLIES_IN_A_BATCH):
+        batch = worded[start : start + REPLIES_IN_A_BATCH]
+        found.update(zip(batch, judge.friendliness(batch), strict=True))
+        progress.report("Judging replies", len(found), len(worded))
+    # A reply without words is not a friendly one.
+    return [found.get(remark, 0.0) for remark in remarks]

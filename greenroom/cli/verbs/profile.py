@@ -1,0 +1,69 @@
+"""`greenroom profile`: latency and throughput under load."""
+
+import math
+from typing import Any
+
+import click
+
+from greenroom.cli.measures import sweep_rows
+from greenroom.cli.measuring import Measuring, measuring_options, platform_policy
+from greenroom.errors import GreenroomError
+from greenroom.evaluation.gates import profile_gates
+from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.evaluation.probes import load_probes
+from greenroom.evaluation.public import profile_fields
+from greenroom.evaluation.sweep import sweep_load
+from greenroom.lifecycle.measures import policy_of
+from greenroom.lifecycle.verdict import gates_of
+
+# The pipeline's default budget is for a laptop's engine, and too small to measure anything else.
+_FEWEST_REQUESTS_TO_A_URL = 20
+_FEWEST_SECONDS_AT_A_RATE = 10
+
+
+@click.command("profile")
+@measuring_options
+@click.option("--clients", metavar="N,N...", help="Concurrent clients at each closed-loop level.")
+@click.option("--rate", metavar="R,R...", help="Requests a second at each open-loop level.")
+@click.option("--requests", type=int, help="Requests at each level.")
+@click.option(
+    "--latency-budget", type=float, metavar="SECONDS", help="Give the throughput at this latency too."
+)
+def command(
+    clients: str | None, rate: str | None, requests: int | None, latency_budget: float | None, **shared: Any
+) -> int:
+    """Measure latency and throughput under load, of a submission or of any OpenAI-compatible server."""
+    measuring = Measuring(**shared)
+    changes = measuring.changes(
+        sweep_clients=_listed(clients),
+        sweep_rates=_listed(rate),
+        sweep_requests=requests,
+        latency_budget=latency_budget,
+    )
+    with measuring.at_work():
+        if measuring.url:
+            record, policy = None, _policy_for_a_url(changes)
+            load_probes(policy.data)
+            sweep, gates = sweep_load(measuring.endpoint(), policy), policy.gates
+        else:
+            record = measuring.record("profile")
+            load_probes(policy_of(record, changes).data)
+            record = measuring.run_flow("profile", record, evaluation=changes)
+            assert record.sweep
+            sweep, gates = record.sweep, gates_of(record)
+    status = measuring.finish(record, profile_fields(sweep), sweep_rows(sweep), profile_gates(sweep, gates))
+    if not status and all(level.failed == level.requests for level in sweep.all_levels):
+        raise GreenroomError(f"No request was answered with a reply: {sweep.all_levels[0].errors[0]}")
+    return status
+
+
+def _listed(numbers: str | None) -> list[str] | None:
+    return None if numbers is None else numbers.replace(",", " ").split()
+
+
+def _policy_for_a_url(changes: dict[str, Any]) -> EvaluationPolicy:
+    only_open_loop: dict[str, Any] = {"sweep_clients": []} if changes.get("sweep_rates") else {}
+    policy = platform_policy().changed(only_open_loop | changes)
+    at_the_top_rate = math.ceil(_FEWEST_SECONDS_AT_A_RATE * max(policy.sweep_rates, default=0))
+    requests = max(policy.sweep_requests, _FEWEST_REQUESTS_TO_A_URL, at_the_top_rate)
+    return policy.changed({"sweep_requests": requests} | changes)
