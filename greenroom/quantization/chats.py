@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from greenroom.errors import BadInputError
+from greenroom.sandbox.templates import TemplateRefusedError, render_chat
+
 Chat = Sequence[dict[str, str]]
 """Messages with a `role` and a `content`, as a chat template takes them."""
 
@@ -52,9 +55,12 @@ def tokenize(folder: Path, chats: Sequence[Chat], max_tokens: int) -> list[list[
 def _tokens(tokenizer: Any, chat: Chat) -> list[int]:
     for messages in (chat, _without_system_turn(chat)) if tokenizer.chat_template else ():
         try:
-            text = tokenizer.apply_chat_template(list(messages), tokenize=False)
-        except Exception:  # A template refuses a chat by raising whatever it likes.
+            text = render_chat(tokenizer, messages)
+        except TemplateRefusedError:
             continue
+        except BadInputError:  # It is over a limit, so the service will have a formatter instead.
+            tokenizer.chat_template = None
+            break
         if tokens := tokenizer.encode(text, add_special_tokens=False, verbose=False):
             return list(tokens)
     plain = "\n".join(f"{message['role'].title()}: {message['content']}" for message in chat)

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from greenroom.conversations.conversation import Conversation, Message
-from greenroom.errors import BadInputError, describe
+from greenroom.sandbox.templates import TemplateRefusedError, render_chat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -34,21 +34,14 @@ class ChatTemplate:
         return self._apply(self._arrange(conversation))
 
     def _apply(self, turns: Turns) -> str:
-        try:
-            text = self._tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, enable_thinking=False, thinking=False
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise BadInputError(
-                f"The model's chat template cannot render a conversation ({describe(error)}). "
-                "Fix the template, or give a formatter such as chatml."
-            ) from None
-        return str(text)
+        return render_chat(
+            self._tokenizer, turns, add_generation_prompt=True, enable_thinking=False, thinking=False
+        )
 
     def _keeps_all(self, arrange: Callable[[Conversation], Turns]) -> bool:
         try:
             text = self._apply(arrange(_AWKWARD))
-        except BadInputError:
+        except TemplateRefusedError:
             return False
         return all(turn["content"] in text for turn in _as_spoken(_AWKWARD))
 

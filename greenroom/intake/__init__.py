@@ -1,0 +1,1 @@
+"""Intake: whatever people push, seen as one config and plain safetensors files."""

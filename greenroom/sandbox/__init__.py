@@ -1,0 +1,1 @@
+"""Running a repo's chat template, which is a program, within limits. Needs only jinja2."""
