@@ -1,10 +1,11 @@
 """Which target to use, and how much it can hold."""
 
 import re
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from greenroom.serving.spec import DEFAULT_IDLE_SECONDS
 from greenroom.targets.kubernetes.settings import ClusterSettings
 
 
@@ -22,6 +23,11 @@ class TargetSettings(ClusterSettings):
     shared_memory_gb: float = Field(32, gt=0, description="The most of it that one job uses, in GB.")
     package_deadline: float = Field(3600, gt=0, description="Seconds for download, quantization and upload.")
     deploy_deadline: float = Field(900, gt=0, description="Seconds for a service to become ready.")
+    idle_seconds: float = Field(
+        DEFAULT_IDLE_SECONDS,
+        ge=0,
+        description="Local: the embedded engine unloads after this long idle. 0: never.",
+    )
     engine: Literal["auto", "embedded", "vllm"] = Field(
         "auto", description="Local: what generates text. auto is vLLM where it and a GPU are found."
     )
@@ -36,3 +42,9 @@ class TargetSettings(ClusterSettings):
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device := typed.strip().lower()):
             raise ValueError(f"should be auto, cpu, cuda or cuda:N, not {typed!r:.40}.")
         return device
+
+    @model_validator(mode="after")
+    def _some_number_of_gpus_is_allowed(self) -> Self:
+        if self.min_gpus > self.max_gpus:
+            raise ValueError("min_gpus is above max_gpus. Lower the one, or raise the other.")
+        return self

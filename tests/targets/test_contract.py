@@ -1,4 +1,4 @@
-"""What every target must do with a service. Jobs that do real work need Prefect, and are tested with the flows."""
+"""What every target must do. Jobs that do real work need Prefect, and are tested with the flows."""
 
 import os
 from types import SimpleNamespace
@@ -14,8 +14,11 @@ from greenroom.targets.base import Presence
 from greenroom.targets.factory import open_target
 from tests.support.cluster.kubelet import GPU_NAME
 from tests.support.hub import files_of
+from tests.support.seaweed import free_ports
 from tests.support.stand_in_vllm import install_programs
 from tests.targets.specs import SMALL, service_spec, store_artifact
+
+both_targets = pytest.mark.parametrize("side", ["local", "kubernetes"], indirect=True)
 
 
 @pytest.fixture(params=["local", "local vLLM from S3", "kubernetes"])
@@ -70,4 +73,25 @@ def test_the_deadline_names_what_was_awaited_and_leaves_nothing(side, tiny_model
     spec = service_spec(store_artifact(side.store, files_of(tiny_model)))
     with pytest.raises(DeadlineError, match="the service of m_v1 to be ready"):
         side.target(deploy_deadline=0.1).deploy("m_v1", spec, SMALL)
+    assert side.target().survey() == {}
+
+
+@pytest.fixture
+def absent_prefect(monkeypatch):
+    url = f"http://127.0.0.1:{free_ports(1)[0]}/api"
+    monkeypatch.setenv("PREFECT_API_URL", url)
+    return url
+
+
+@both_targets
+def test_a_jobs_own_error_reaches_the_run_and_leaves_nothing(side, job, absent_prefect):
+    with pytest.raises(GreenroomError, match=r"^ConnectError: .*refused"):
+        side.target(prefect_api_url=absent_prefect).run_job(job)
+    assert side.target().survey() == {}
+
+
+@both_targets
+def test_a_jobs_deadline_names_it_and_leaves_nothing(side, job, absent_prefect):
+    with pytest.raises(DeadlineError, match=r"the package job of m_v1 \(target.package_deadline\)"):
+        side.target(prefect_api_url=absent_prefect, package_deadline=0.1).run_job(job)
     assert side.target().survey() == {}

@@ -33,7 +33,7 @@ def completion_body(
         body["seed"] = sampling.seed % 2**63
     # An engine leaves special tokens out of its text, where no stop string would ever find them.
     stop_tokens = [special_tokens[stop] for stop in sampling.stop if stop in special_tokens]
-    optional = {
+    optional: dict[str, object] = {
         "min_tokens": sampling.min_tokens,
         "cache_salt": sampling.cache_salt,
         "ignore_eos": sampling.ignore_eos,

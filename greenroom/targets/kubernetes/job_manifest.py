@@ -25,7 +25,8 @@ _KEPT_SECONDS = 24 * 3600
 def work_of(recipe: Recipe) -> str:
     """The same for two runs that would build the same, whichever digests each has learnt."""
     source = recipe.source
-    content = source.commit or recipe.artifact_key
+    # A folder has been hashed by the time its Job is made, though not for the rehearsal.
+    content = source.commit or (None if recipe.unhashed else recipe.artifact_key)
     return key_of(source.location, content, source.subfolder, recipe.profile)
 
 

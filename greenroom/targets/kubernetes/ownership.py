@@ -53,9 +53,6 @@ class Identity:
     def selector(self) -> str:
         return selector(self.labels)
 
-    def owns(self, found: Object) -> bool:
-        return bool(self.labels.items() <= found["metadata"].get("labels", {}).items())
-
     def metadata(self, launch: str, annotations: dict[str, str] | None = None) -> Object:
         return {
             "name": self.name,

@@ -1,5 +1,6 @@
 """The settings that only the Kubernetes target reads."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -36,7 +37,6 @@ class Toleration(Typed):
 class ClusterSettings(Typed):
     namespace: str = Field(
         "greenroom",
-        pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$",
         max_length=_LONGEST_NAMESPACE,
         description="Kubernetes: where Jobs and services run.",
     )
@@ -46,7 +46,7 @@ class ClusterSettings(Typed):
     )
     installation: _Text | None = Field(
         None,
-        pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$",
+        max_length=63,
         description="Kubernetes: labels this platform's objects, so no other reaps them. Empty: the registry's id.",
     )
     image: str = Field(
@@ -91,6 +91,13 @@ class ClusterSettings(Typed):
     volume_claims: dict[Annotated[str, Field(pattern="^/.")], str] = Field(
         {}, description="Kubernetes: claims to mount in Jobs and the front, by their path."
     )
+
+    @field_validator("namespace", "installation")
+    @classmethod
+    def _is_a_name(cls, typed: str | None) -> str | None:
+        if typed is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", typed):
+            raise ValueError(f"should be lower-case letters, digits and inner hyphens, not {typed!r}.")
+        return typed
 
     @field_validator("node_selector", "labels", "environment", mode="before")
     @classmethod

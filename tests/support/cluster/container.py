@@ -34,7 +34,7 @@ class Container:
         command = [sys.executable, "-c", script] if script else self._as_run(self.manifest.get("command", ()))
         self._process = subprocess.Popen(
             command + self._as_run(self.manifest.get("args", ())),
-            env=self.pod.environment | self._variables,
+            env=self.environment,
             cwd=self.pod.folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -79,6 +79,14 @@ class Container:
         self.signal(signal.SIGKILL)
         if self._process:
             self._process.wait()
+
+    @property
+    def environment(self):
+        return self.pod.environment | self._variables
+
+    @property
+    def exit_status(self):
+        return self._process and self._process.poll()
 
     @property
     def output(self):

@@ -132,7 +132,7 @@ def running_control_plane(folder):
         for manifest in (crd, *read_manifests("rbac.yaml")):
             plane.create(manifest)
         # The garbage collector learns of kinds when it starts, and then only every 30 s.
-        eventually(lambda: _answers(plane, SERVICES), awaited="KServe's CRD")
+        eventually(lambda: _answers(plane, SERVICES) and _lists_kserve(plane), awaited="KServe's CRD")
         (folder / "admin.json").write_text(json.dumps(plane.kubeconfig(token)))
         start(
             "kube-controller-manager",
@@ -146,3 +146,8 @@ def _answers(plane, path):
     with suppress(httpx.TransportError):
         return plane.http.get(path).is_success
     return False
+
+
+def _lists_kserve(plane):
+    group = "serving.kserve.io/v1beta1"
+    return _answers(plane, f"/apis/{group}") and group in plane.http.get("/apis").text

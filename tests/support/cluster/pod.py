@@ -31,6 +31,10 @@ class Pod:
         limits = (container.get("resources", {}).get("limits", {}) for container in self.spec["containers"])
         return sum(int(own.get("nvidia.com/gpu", 0)) for own in limits)
 
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self._ports[8080]}"
+
     def live(self):
         try:
             while not self.kubelet.place(self) and not self.leaving.wait(_TICK_SECONDS):
@@ -94,8 +98,8 @@ class Pod:
             self._report(**{status_key: [_status(container, {"waiting": waiting}) for container in absent]})
             return False
         for container in containers:
-            self.containers[container.name] = container
             container.start(images[container.manifest["image"]])
+            self.containers[container.name] = container
         while containers and not self.leaving.wait(_TICK_SECONDS):
             states = {container: container.look() for container in containers}
             codes = [state["terminated"]["exitCode"] for state in states.values() if "terminated" in state]

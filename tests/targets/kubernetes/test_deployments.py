@@ -1,0 +1,82 @@
+"""The files of deployments/kubernetes, and doctor's checks of what they set up."""
+
+import pytest
+import yaml
+
+from greenroom.doctor.check import run_checks
+from greenroom.doctor.cluster import checks
+from greenroom.platform_file import read_platform_file
+from greenroom.settings import Settings
+from greenroom.submission.submission import Submission
+from greenroom.targets.kubernetes.kinds import NEEDED, Kind
+from greenroom.yamlfiles import read_mapping
+from tests.support.cluster.control_plane import MANIFESTS, read_manifests
+from tests.support.seaweed import free_ports
+
+
+def doctor(**target):
+    outcomes = run_checks(checks(Settings(target={"type": "kubernetes", **target})))
+    return {outcome.name: f"{outcome.status}: {outcome.detail}" for outcome in outcomes}
+
+
+def test_the_server_accepts_every_manifest_strictly(cluster):
+    listed = yaml.safe_load((MANIFESTS / "kustomization.yaml").read_text())["resources"]
+    assert {*listed, "kustomization.yaml", "platform.yaml", "submission.yaml"} == {
+        p.name for p in MANIFESTS.glob("*.yaml")
+    }
+    for name in set(listed) - {"rbac.yaml"}:  # That one is applied already.
+        for manifest in read_manifests(name):
+            cluster.plane.create(manifest, dryRun="All")
+
+
+def test_the_role_grants_what_the_target_needs_and_no_more():
+    (role,) = [
+        m
+        for m in read_manifests("rbac.yaml")
+        if (m["kind"], m["metadata"]["name"]) == ("Role", "greenroom-flows")
+    ]
+    granted = {
+        (*r["apiGroups"], resource, verb)
+        for r in role["rules"]
+        for resource in r["resources"]
+        for verb in r["verbs"]
+    }
+    assert granted == {(kind.group, kind.plural, verb) for kind in NEEDED for verb in kind.verbs}
+
+
+def test_the_examples_are_read_without_complaint():
+    assert read_platform_file(MANIFESTS / "platform.yaml").settings.target.type == "kubernetes"
+    assert Submission.from_typed(read_mapping(MANIFESTS / "submission.yaml")).reward_model
+
+
+def test_doctor_finds_all_well_under_our_role(cluster):
+    found = doctor()
+    assert [text.partition(":")[0] for text in found.values()] == ["ok"] * 4
+    assert found["kubernetes"].endswith("as system:serviceaccount:greenroom:greenroom-flows")
+    assert found["gpus"].startswith("ok: 2 x NVIDIA-H100-80GB-HBM3")
+
+
+def test_doctor_says_how_to_fix_each_part(cluster, monkeypatch):
+    assert "warning: No ready node" in doctor(gpu_type="h100", node_selector={"pool": "none"})["gpus"]
+
+    cluster.log_in(account="greenroom-worker")
+    found = doctor()
+    assert "create inferenceservices" in found["permissions"]
+    assert "create jobs" not in found["permissions"]
+    assert "Set target.gpu_type" in found["gpus"]
+    assert "warning: We may not list nodes" in doctor(gpu_type="L4")["gpus"]
+
+    monkeypatch.setattr("greenroom.doctor.cluster.INFERENCE_SERVICE", Kind("", "absent.io/v1", "", ()))
+    assert "Install KServe" in doctor()["kserve"]
+
+
+@pytest.mark.parametrize("kubeconfig", ["absent", "of a server that is down"])
+def test_without_access_doctor_skips_the_rest(cluster, kubeconfig):
+    cluster.log_in(f"https://127.0.0.1:{free_ports(1)[0]}")
+    if kubeconfig == "absent":
+        cluster.kubeconfig.unlink()
+    first, *rest = doctor().values()
+    assert (
+        "Set KUBECONFIG" if kubeconfig == "absent" else "Cannot reach Kubernetes at https://127.0.0.1"
+    ) in first
+    assert rest == ["skipped: Fix kubernetes first."] * 3

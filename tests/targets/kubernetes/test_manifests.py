@@ -1,0 +1,123 @@
+import json
+import random
+import re
+from dataclasses import replace
+
+import pytest
+
+from greenroom.errors import BadInputError
+from greenroom.schema import parse
+from greenroom.submission import names
+from greenroom.submission.generation import Generation
+from greenroom.targets import vllm
+from greenroom.targets.kubernetes.job_manifest import job_manifests
+from greenroom.targets.kubernetes.ownership import Identity
+from greenroom.targets.kubernetes.service_manifest import service_manifests
+from greenroom.targets.settings import TargetSettings
+from tests.support import vllm_facts
+from tests.targets.specs import SMALL, service_spec
+
+
+def service(spec=None, role="service", **settings):
+    identity = Identity(TargetSettings(**settings), "m_v1", role)
+    return service_manifests(
+        identity, spec or service_spec(), replace(SMALL, weight_bytes=2**35), 2, "launch"
+    )
+
+
+def test_the_service_is_laid_out_as_kserve_expects():
+    _, manifest = service(replicas=3)
+    predictor = manifest["spec"]["predictor"]
+    engine, front = predictor["containers"]
+    assert manifest["metadata"]["annotations"]["serving.kserve.io/deploymentMode"] == "Standard"
+    assert (engine["name"], front["name"]) == ("kserve-container", "transformer-container")
+    assert {"name": "STORAGE_URI", "value": "s3://models/greenroom/artifacts/key/"} in engine["env"]
+    assert "STORAGE_URI" not in json.dumps(front)
+    for container in (engine, front):
+        assert all(
+            container["resources"][bound].keys() >= {"cpu", "memory"} for bound in ("requests", "limits")
+        )
+    assert engine["resources"]["limits"]["nvidia.com/gpu"] == "2"
+    assert "nvidia.com/gpu" not in front["resources"]["limits"]
+    assert (
+        predictor["minReplicas"],
+        service(role="profiler", replicas=3)[1]["spec"]["predictor"]["maxReplicas"],
+    ) == (3, 1)
+
+
+def test_vllm_gets_only_what_its_pinned_version_takes():
+    engine = service()[1]["spec"]["predictor"]["containers"][0]
+    given = vllm_facts.parse_arguments(engine["args"])
+    assert (given.model_tag, given.generation_config, given.tensor_parallel_size) == (
+        "/mnt/models",
+        "vllm",
+        2,
+    )
+    assert engine["image"] == f"vllm/vllm-openai:v{vllm_facts.VERSION}"
+    assert vllm.ENVIRONMENT.keys() <= vllm_facts.VARIABLES
+
+
+def test_what_people_typed_stays_text():
+    words = ("'\\n',", "'</s>',", "$(HF_TOKEN)", '"\n: {')
+    spec = service_spec(generation=Generation(stopping_words=words))
+    spec_map, manifest = service(spec, vllm_args=["--x=$(HOME)"], environment={"NOTE": "$(HOME) $$"})
+    assert tuple(json.loads(spec_map["data"]["spec.json"])["generation"]["stopping_words"]) == words
+    engine = manifest["spec"]["predictor"]["containers"][0]
+    assert (engine["args"][-1], engine["env"][-1]["value"]) == ("--x=$$(HOME)", "$$(HOME) $$$$")
+
+
+@pytest.mark.parametrize(
+    ("profile", "shard_gb", "shared", "limit", "gpus"),
+    [("s0", 4, 6e9, 25e9, "1"), ("q4", 48, 32e9, 52e9, "1"), ("none", 1, 1.5e9, 11e9, None)],
+)
+def test_the_job_is_sized_from_the_recipe_and_has_secrets_only_by_reference(
+    job, profile, shard_gb, shared, limit, gpus
+):
+    source, (shard,) = job.recipe.source, job.recipe.files.shards
+    files = source.files | {shard: source.files[shard].model_copy(update={"bytes": shard_gb * 10**9})}
+    sized = {"source": source.model_copy(update={"files": files}), "estimated_bytes": shard_gb * 10**9 // 2}
+    job = job.model_copy(update={"recipe": job.recipe.model_copy(update=sized | {"profile": profile})})
+    _, manifest = job_manifests(
+        Identity(TargetSettings(), "m_v1", "package"), job, "http://prefect", "launch"
+    )
+    pod = manifest["spec"]["template"]["spec"]
+    (container,), shm = pod["containers"], pod["volumes"][1]["emptyDir"]
+
+    assert (manifest["metadata"]["name"], manifest["spec"]["activeDeadlineSeconds"]) == ("m-v1-package", 3600)
+    assert shm["medium"] == "Memory"
+    assert shared <= int(shm["sizeLimit"][:-2]) << 20 <= shared + 3e8
+    assert int(container["resources"]["limits"]["memory"][:-2]) << 20 == pytest.approx(limit, rel=0.03)
+    assert container["resources"]["limits"].get("nvidia.com/gpu") == gpus
+    secrets = [variable for variable in container["env"] if re.search("KEY|TOKEN|AUTH", variable["name"])]
+    assert len(secrets) == 5
+    assert not any("value" in variable for variable in secrets)
+
+
+def test_any_repo_in_any_namespace_gets_names_that_kserve_can_use():
+    chance, seen = random.Random(5), {}
+    for _ in range(500):
+        repo = "/".join("".join(chance.choices("aZ9_.-", k=chance.randint(1, 30))) for _ in range(2))
+        owner, namespace = (
+            names.submission_id(repo, chance.choice([1, 10, 999])),
+            "n" * chance.choice([1, 9, 33]),
+        )
+        identity = Identity(TargetSettings(namespace=namespace), owner, "profiler")
+        assert re.fullmatch(r"[a-z][a-z0-9-]*[a-z0-9]", identity.service_name)
+        assert len(identity.name + namespace) <= 52
+        assert seen.setdefault((namespace, identity.name), owner) == owner
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"gpu_type": "H1000"}, "Did you mean 'H100'"),
+        ({"environment": {"HF_TOKEN": "x"}}, "HF_TOKEN would be in every record"),
+        ({"namespace": "n" * 34}, "at most 33 characters"),
+        ({"namespace": "My_Models"}, "lower-case letters, digits"),
+        ({"min_gpus": 4, "max_gpus": 2}, "min_gpus is above max_gpus"),
+        ({"device": "gpu"}, "should be auto, cpu, cuda or cuda:N"),
+    ],
+)
+def test_bad_settings_are_refused_in_words(settings, words):
+    with pytest.raises(BadInputError, match=words):
+        parse(TargetSettings, settings, "target")
