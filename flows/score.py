@@ -11,6 +11,7 @@ from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
 from greenroom.flows.runtime.stage import stage
 from greenroom.lifecycle.measures import policy_of, score_submission
+from greenroom.lifecycle.service import await_profiling
 
 
 @flow
@@ -25,6 +26,7 @@ def score(submission_id: str, evaluation: dict[str, Any] | None = None, fresh: b
     policy = policy_of(open_registry().get(submission_id), evaluation)
     with on_duty(submission_id, "score") as record, Slot() as slot:
         load_hub()
+        await_profiling(open_registry(), record)
         slot.take()
         _score(record.submission_id, policy, fresh)
 
