@@ -33,7 +33,17 @@ class EvaluationPolicy(Typed):
         (), description="Requests a second at each open-loop level."
     )
     sweep_requests: int = Field(
-        2, ge=1, le=_MAX_REQUESTS, description="Requests at each level; at least one for each client."
+        2,
+        ge=1,
+        le=_MAX_REQUESTS,
+        description="Requests at each level, rounded up to as many for each client.",
+    )
+    sweep_prompt_words: int | None = Field(
+        None,
+        ge=0,
+        le=100_000,
+        description="The sweep lengthens shorter prompts to about this many words. "
+        "Default: 300 for the built-in probes, while your own conversations stay as they are.",
     )
     latency_budget: float | None = Field(
         None, gt=0, description="Seconds of mean latency at which to report the throughput, besides 3.7."

@@ -8,8 +8,9 @@ import functools
 import hashlib
 import logging
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 
 from greenroom.conversations.conversation import Conversation, Message
@@ -34,12 +35,27 @@ class ProbeSet:
         """Samples go through the conversations in order, and then through them again."""
         return sample_number % len(self.conversations)
 
-    def for_timing(self, count: int, skip: int = 0) -> list[Conversation]:
+    def for_timing(self, count: int, skip: int = 0, words: int = 0) -> list[Conversation]:
         """Each opens with a number of its own, so that no prefix cache has seen it, in any run."""
         chosen = islice(cycle(reversed(self.conversations)), skip, skip + count)
+        earlier = cycle(self._rounds)
         first = secrets.randbelow(1_000_000)
         # Reversed, neighbours differ in their first digit.
-        return [_tagged(probe, f"({f'{first + i:06}'[::-1]}) ") for i, probe in enumerate(chosen)]
+        return [
+            _tagged(_lengthened(probe, words, earlier), f"({f'{first + i:06}'[::-1]}) ")
+            for i, probe in enumerate(chosen)
+        ]
+
+    @functools.cached_property
+    def _rounds(self) -> list[tuple[str, str]]:
+        """Messages of a user, each with the bot's reply. Where no bot speaks, users' messages stand in."""
+        rounds = [
+            (asked.message, answer.message)
+            for probe in self.conversations
+            for asked, answer in pairwise(probe.chat_history)
+            if probe.is_from_bot(answer) and not probe.is_from_bot(asked)
+        ]
+        return rounds or [(probe.last_user_message,) * 2 for probe in self.conversations]
 
 
 def load_probes(data: str | None) -> ProbeSet:
@@ -74,6 +90,22 @@ def _up_to_the_user(conversation: Conversation) -> Conversation:
     while history and conversation.is_from_bot(history[-1]):
         history.pop()
     return conversation.model_copy(update={"chat_history": tuple(history)})
+
+
+def _lengthened(probe: Conversation, words: int, rounds: Iterator[tuple[str, str]]) -> Conversation:
+    """With earlier messages, as a chat has that has gone on for a while. The two still speak in turn."""
+    earlier: list[Message] = []
+    missing = words - len(probe.transcript.split())
+    while missing > 0:
+        asked, answer = next(rounds)
+        earlier += (
+            Message(sender=probe.user_name, message=asked),
+            Message(sender=probe.bot_name, message=answer),
+        )
+        missing -= len(f"user: {asked} bot: {answer}".split())
+    if probe.is_from_bot(probe.chat_history[0]):
+        earlier = earlier[:-1]
+    return probe.model_copy(update={"chat_history": (*earlier, *probe.chat_history)})
 
 
 def _tagged(conversation: Conversation, tag: str) -> Conversation:

@@ -1,6 +1,7 @@
 """The load sweep: latency and throughput as the load grows."""
 
 import logging
+import math
 
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.levels import summarize_level
@@ -15,6 +16,8 @@ from greenroom.evaluation.turns import taking_turns
 logger = logging.getLogger(__name__)
 
 _REFERENCE_LATENCY = 3.7
+# The probes are the openings of chats, and far shorter than a served prompt.
+_PROMPT_WORDS = 300
 
 
 def sweep_load(endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = False) -> Sweep:
@@ -23,7 +26,9 @@ def sweep_load(endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = 
         if policy.warmup_requests and not is_warm:
             profiler.measure(ClosedLoop(1), policy.warmup_requests, "Warming up")
         closed = [
-            profiler.level(ClosedLoop(clients), max(policy.sweep_requests, clients), f"{clients} at a time")
+            profiler.level(
+                ClosedLoop(clients), _whole_rounds(policy.sweep_requests, clients), f"{clients} at a time"
+            )
             for clients in sorted(set(policy.sweep_clients))
         ]
         open_loop = [
@@ -41,16 +46,23 @@ def sweep_load(endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = 
     )
 
 
+def _whole_rounds(requests: int, clients: int) -> int:
+    """In a last round that is not full, idle clients would pass for a lower throughput."""
+    return clients * math.ceil(requests / clients)
+
+
 class _Profiler:
     def __init__(self, endpoint: Endpoint, policy: EvaluationPolicy) -> None:
         self._endpoint = endpoint
         self._timeout = policy.request_timeout
         self._deadline = policy.start_deadline("profile")
         self._probes = load_probes(policy.data)
+        default_words = 0 if policy.data else _PROMPT_WORDS
+        self._words = default_words if policy.sweep_prompt_words is None else policy.sweep_prompt_words
         self._probes_used = policy.stress_requests
 
     def measure(self, pace: Pace, requests: int, label: str) -> Level:
-        conversations = self._probes.for_timing(requests, skip=self._probes_used)
+        conversations = self._probes.for_timing(requests, skip=self._probes_used, words=self._words)
         self._probes_used += requests
         with Traffic(
             self._endpoint,

@@ -24,9 +24,10 @@ def sweep_of(service, **policy):
 
 def test_each_level_keeps_its_clients_busy():
     with StandInChatService(delay=0.1) as service:
-        sweep = sweep_of(service, sweep_clients=(4, 1, 4), sweep_requests=3)
+        sweep = sweep_of(service, sweep_clients=(4, 1, 2, 4), sweep_requests=3)
     assert [(level.batch_size, level.requests, level.failed) for level in sweep.levels] == [
         (1, 3, 0),
+        (2, 4, 0),
         (4, 4, 0),
     ]
     for level in sweep.levels:
@@ -77,10 +78,33 @@ def test_a_client_that_cannot_keep_up_says_so(monkeypatch, caplog):
 
 def test_no_prompt_opens_like_another():
     with StandInChatService() as service:
-        sweep_load(Endpoint.of_service(service.url), EvaluationPolicy(sweep_clients=(8,), sweep_requests=98))
-    assert len({request["cache_salt"] for request in service.requests}) == 100
+        sweep_load(Endpoint.of_service(service.url), EvaluationPolicy(sweep_clients=(8,), sweep_requests=96))
+    assert len({request["cache_salt"] for request in service.requests}) == 98
     for place in (0, 1):
-        assert len({request["messages"][place]["content"][:8] for request in service.requests}) == 100
+        assert len({request["messages"][place]["content"][:8] for request in service.requests}) == 98
+
+
+def words_sent(service):
+    return [sum(len(each["content"].split()) for each in request["messages"]) for request in service.requests]
+
+
+@pytest.mark.parametrize(("setting", "words"), [(None, 300), (700, 700)])
+def test_prompts_are_as_long_as_a_chat_that_has_gone_on(setting, words):
+    with StandInChatService() as service:
+        sweep_of(service, sweep_clients=(1,), sweep_requests=40, sweep_prompt_words=setting)
+    assert all(0.75 * words < sent < 1.25 * words for sent in words_sent(service))
+    for request in service.requests:
+        roles = [message["role"] for message in request["messages"]]
+        assert roles == ["system", *["user", "assistant"] * (len(roles) // 2 - 1), "user"]
+
+
+def test_your_own_conversations_are_lengthened_only_if_you_ask(tmp_path):
+    (data := tmp_path / "mine.csv").write_text("message\nGood morning to you\n")
+    with StandInChatService() as service:
+        for words in (None, 100):
+            sweep_of(service, sweep_clients=(1,), sweep_requests=1, data=str(data), sweep_prompt_words=words)
+    as_it_is, lengthened = words_sent(service)
+    assert as_it_is < 10 < 75 < lengthened
 
 
 def test_failed_requests_are_not_throughput():
