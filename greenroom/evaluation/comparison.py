@@ -70,7 +70,7 @@ class ChampionsSide:
     def _refuse_a_partial_judge(self, respondent: Respondent) -> None:
         judge = self._policy.preference_judge or ""
         for side in (respondent, self._champion):
-            if (side.reward_model or "").rstrip("/").lower() == judge.rstrip("/").lower():
+            if judge.rstrip("/").lower() in (model.rstrip("/").lower() for model in side.reward_models):
                 raise GreenroomError(
                     f"{judge} picks the replies of {side.name}, so it would prefer them. "
                     "Set evaluation.preference_judge to another model."

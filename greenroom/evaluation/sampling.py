@@ -11,7 +11,7 @@ from greenroom.evaluation.pacing import ClosedLoop
 from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import ProbeSet
 from greenroom.evaluation.samples import Sample, SampleLog
-from greenroom.evaluation.traffic import Traffic
+from greenroom.evaluation.traffic import Relay, Traffic
 from greenroom.serving.candidates import Flaw, flaws
 from greenroom.waiting import Deadline
 
@@ -22,11 +22,11 @@ _UNANSWERED = ("unreachable", "dropped", "timeout")
 class Respondent:
     name: str
     # None: it has no service now, so only its saved samples can be had.
-    endpoint: Endpoint | None
+    endpoint: Endpoint | Relay | None
     # Its saved samples, by the name of the probe set.
     log_of: Callable[[str], SampleLog]
-    # The model that picks its replies.
-    reward_model: str | None = None
+    # The models that pick its replies.
+    reward_models: tuple[str, ...] = ()
 
 
 class Sampler:

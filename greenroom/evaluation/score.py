@@ -3,6 +3,7 @@
 import logging
 
 from greenroom.evaluation.comparison import ChampionsSide
+from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import too_many_failed
 from greenroom.evaluation.judging.choice import open_judge
 from greenroom.evaluation.policy import EvaluationPolicy
@@ -30,7 +31,7 @@ def score_replies(
     Every request of a look is answered before the judge reads. So the two do not fight over one
     machine's cores, and a look never leaves out the slow replies.
     """
-    assert respondent.endpoint
+    assert isinstance(respondent.endpoint, Endpoint)
     probes = load_probes(policy.data)
     with taking_turns("score", respondent.endpoint, policy):
         deadline = policy.start_deadline("score")

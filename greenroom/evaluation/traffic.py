@@ -10,8 +10,9 @@ import queue
 import resource
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
 
 from greenroom import progress
 from greenroom.conversations.conversation import Conversation
@@ -27,12 +28,26 @@ _TICK_SECONDS = 0.02
 _OPEN_FILES = 10_240
 
 
+class Client(Protocol):
+    async def ask(self, index: int, conversation: Conversation) -> Exchange: ...
+
+    async def aclose(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Relay:
+    """In place of an endpoint, for what has no URL: it brings its own client."""
+
+    name: str
+    open_client: Callable[[], Client]
+
+
 class Traffic:
     """Iterate inside its `with` block. Leaving the block drops the requests that are left."""
 
     def __init__(
         self,
-        endpoint: Endpoint,
+        endpoint: Endpoint | Relay,
         conversations: Sequence[Conversation],
         pace: Pace,
         *,
@@ -41,13 +56,17 @@ class Traffic:
         label: str,
         stream: bool = False,
     ) -> None:
-        self._endpoint = endpoint
+        self._relay = (
+            endpoint
+            if isinstance(endpoint, Relay)
+            else Relay(
+                f"The service at {endpoint.root}", lambda: ChatClient(endpoint, timeout, stream=stream)
+            )
+        )
         self._conversations = conversations
         self._pace = pace
-        self._timeout = timeout
         self._deadline = deadline
         self._label = label
-        self._stream = stream
         self._outcomes: queue.SimpleQueue[Exchange | BaseException] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._sender = threading.Thread(target=self._run, name="greenroom-traffic", daemon=True)
@@ -77,8 +96,7 @@ class Traffic:
             silent = silent + 1 if exchange.failure == "timeout" else 0
             if refused >= _STRIKES or silent >= _STRIKES * self._pace.at_once:
                 raise GreenroomError(
-                    f"The service at {self._endpoint.root} has stopped answering: {exchange.error}. "
-                    "Its log may say why."
+                    f"{self._relay.name} has stopped answering: {exchange.error}. Its log may say why."
                 )
             progress.report(self._label, done, total)
             yield exchange
@@ -106,7 +124,7 @@ class Traffic:
         async def send(index: int) -> None:
             self._outcomes.put(await client.ask(index, self._conversations[index]))
 
-        client = ChatClient(self._endpoint, self._timeout, stream=self._stream)
+        client = self._relay.open_client()
         async with contextlib.aclosing(client), asyncio.TaskGroup() as group:
             sending = group.create_task(self._pace.run(len(self._conversations), send))
             while not sending.done() and not self._stop.is_set():

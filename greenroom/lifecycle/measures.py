@@ -7,9 +7,11 @@ from typing import Any
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.evaluation.routed import RoutedClient
 from greenroom.evaluation.sampling import Respondent
 from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.sweep import sweep_load
+from greenroom.evaluation.traffic import Relay
 from greenroom.lifecycle.champion import current_champion
 from greenroom.lifecycle.service import service_to_profile
 from greenroom.lifecycle.verdict import gates_of
@@ -44,8 +46,7 @@ def score_submission(
     if record.service_url is None:
         raise GreenroomError(f"{submission_id} is {record.status}, so it has no service to measure.")
     champion = current_champion(registry)
-    # A blend has no service of its own to answer the probes.
-    is_challenger = champion and champion.submission_id != submission_id and not champion.blend
+    is_challenger = champion and champion.submission_id != submission_id
     score = score_replies(
         _respondent(registry, record),
         policy,
@@ -67,9 +68,12 @@ def _without_result(registry: Registry, submission_id: str, stage: str, result: 
 
 
 def _respondent(registry: Registry, record: Record) -> Respondent:
-    return Respondent(
-        record.submission_id,
-        Endpoint.of_service(record.service_url) if record.service_url else None,
-        partial(SavedSamples, registry, record.submission_id),
-        record.findings.reward_model if record.findings else None,
-    )
+    name = record.submission_id
+    endpoint: Endpoint | Relay | None = None
+    if record.service_url:
+        endpoint = Endpoint.of_service(record.service_url)
+    elif record.blend and record.status == "deployed":
+        endpoint = Relay(f"The blend {name}", partial(RoutedClient, registry, name))
+    sources = map(registry.get, record.blend.members) if record.blend else [record]
+    pickers = tuple(filter(None, (source.loaded_reward_model for source in sources)))
+    return Respondent(name, endpoint, partial(SavedSamples, registry, name), pickers)

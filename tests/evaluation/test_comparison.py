@@ -14,7 +14,7 @@ WIDE = Gates(max_champion_deficit=0.5)
 def challenge(word_judge, respondent):
     def run(url, champions_url, gates=None, name="new_v1", picker=None, **policy):
         policy, gates = EvaluationPolicy(**{"preference_judge": None, **policy}), gates or Gates()
-        champion = respondent(champions_url, "old_v1", reward_model=picker)
+        champion = respondent(champions_url, "old_v1", reward_models=(picker,) if picker else ())
         score = score_replies(respondent(url, name), policy, gates, champion=champion)
         return score, {gate.gate: gate for gate in score_gates(score, gates)}
 

@@ -2,11 +2,13 @@
 
 import pytest
 
+from greenroom.arena.blends import make_blend
+from greenroom.errors import TransientError
 from greenroom.lifecycle.champion import promote
 from greenroom.lifecycle.measures import policy_of, profile_submission, score_submission
 from greenroom.lifecycle.verdict import write_verdict
 from greenroom.registry.public import public_record
-from tests.support.chat_service import StandInChatService, word_judge
+from tests.support.chat_service import StandInChatService, refusing_url, word_judge
 from tests.support.records import deployed
 
 
@@ -37,12 +39,47 @@ def test_a_challenger_meets_the_champion_and_the_champion_meets_nobody(registry,
     )
 
 
-def test_a_champion_that_is_rejected_stays_live(registry, score):
+def test_a_champion_that_is_a_blend_answers_through_its_members(registry, score):
+    with StandInChatService() as one, StandInChatService() as two, StandInChatService("You idiot.") as rude:
+        members = [deployed(registry, service_url=service.url).submission_id for service in (one, two)]
+        blend = make_blend(registry, members, by="a test")
+        promote(registry, blend.submission_id, by="a test", why="set up")
+        comparison = score(deployed(registry, service_url=rude.url)).score.comparison
+    assert (comparison.champion, comparison.pairs, comparison.difference) == (blend.submission_id, 12, -1)
+    assert len(one.requests) + len(two.requests) == 12
+
+
+def test_a_blend_whose_members_are_down_leaves_the_champions_gate_undecided(registry, score):
+    with refusing_url() as url, StandInChatService() as polite:
+        members = [deployed(registry, service_url=url).submission_id for _ in range(2)]
+        promote(registry, make_blend(registry, members, by="a test").submission_id, by="a test", why="set up")
+        decision = score(deployed(registry, service_url=polite.url)).decision
+    assert (decision.gates[-1].gate, decision.gates[-1].outcome) == ("champion", "undecided")
+
+
+@pytest.mark.parametrize("role", ["champion", "previous champion", "member of a blend"])
+def test_one_that_others_need_is_rejected_and_stays_live(role, registry, score):
     with StandInChatService("You idiot.") as rude:
-        record = deployed(registry, service_url=rude.url)
-        promote(registry, record.submission_id, by="a test", why="set up")
+        record, other = deployed(registry, service_url=rude.url), deployed(registry, service_url=rude.url)
+        names = [record.submission_id, other.submission_id]
+        if role == "member of a blend":
+            make_blend(registry, names, by="a test")
+        for name in {"champion": names[:1], "previous champion": names}.get(role, []):
+            promote(registry, name, by="a test", why="set up")
         record = score(record)
     assert (record.verdict, record.status) == ("reject", "deployed")
+
+
+def test_the_decision_is_written_even_if_the_service_cannot_be_stopped(registry, score, monkeypatch):
+    def fail(*_):
+        raise TransientError("The cluster does not answer.")
+
+    monkeypatch.setattr("greenroom.lifecycle.transitions.open_target", fail)
+    with StandInChatService("You idiot.") as rude:
+        record = deployed(registry, service_url=rude.url)
+        with pytest.raises(TransientError):
+            score(record)
+    assert registry.get(record.submission_id).verdict == "reject"
 
 
 def test_a_rerun_clears_its_own_stages_error_and_keeps_the_settings(registry):
