@@ -1,5 +1,6 @@
 """The blocks together: loading them for a run, and saving them from a platform file."""
 
+import logging
 import os
 
 from prefect.blocks.system import Secret
@@ -9,9 +10,11 @@ from greenroom.blocks import ArenaBlock, EvaluationBlock, HubBlock, StoreBlock, 
 from greenroom.blocks.base import SettingsBlock
 from greenroom.errors import BadInputError
 from greenroom.platform_file import PlatformFile
-from greenroom.registry.platform import LastSeen, note_blocks, registry_id
+from greenroom.registry.platform import LastSeen, last_seen, note_blocks, registry_id
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 _BLOCKS: dict[str, type[SettingsBlock]] = {
     "hub": HubBlock,
@@ -37,6 +40,15 @@ def load_settings(registry: Registry) -> Settings:
         settings = settings.model_copy(update={"target": labelled})
     note_blocks(registry, LastSeen(settings=settings, has_hub_token=bool(hub.token)))
     return settings
+
+
+def settings_or_last_seen(registry: Registry) -> Settings:
+    """For upkeep, which must go on while someone corrects a block."""
+    try:
+        return load_settings(registry)
+    except BadInputError as error:
+        logger.warning("%s", error)
+        return last_seen(registry).settings
 
 
 def load_hub() -> HubBlock:

@@ -2,7 +2,7 @@
 
 from prefect import flow
 
-from greenroom.blocks.platform import load_settings
+from greenroom.blocks.platform import settings_or_last_seen
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.flows.runtime.upkeep import reconcile
@@ -13,8 +13,8 @@ from greenroom.lifecycle.capacity import keep_within_limits
 def reap() -> list[str]:
     """Put right what killed runs left, and keep the live services within their limits."""
     registry = open_registry()
-    settings = load_settings(registry)
     with logging_to_run():
+        settings = settings_or_last_seen(registry)
         mended = reconcile(registry, settings)
         retired = keep_within_limits(registry, settings.target.max_live_services)
     return mended + [f"Deactivated {submission_id}" for submission_id in retired]

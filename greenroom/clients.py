@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from greenroom.errors import GreenroomError
 
-
 Supplier = Callable[[Any], Any]
 F = TypeVar("F", bound=Supplier)
 

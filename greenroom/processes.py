@@ -1,11 +1,13 @@
 """Naming a process so that a later one with the same id, or after a reboot, is not taken for it."""
 
+import functools
 import os
 import signal
 import socket
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -16,11 +18,12 @@ class Process(Value):
     host: str
     pid: int
     started: float
+    boot: str = ""
 
     @classmethod
     def of(cls, pid: int | None = None) -> "Process":
         found = psutil.Process(pid)
-        return cls(host=socket.gethostname(), pid=found.pid, started=_start_time(found))
+        return cls(host=socket.gethostname(), pid=found.pid, started=_start_time(found), boot=_boot_id())
 
     @property
     def is_here(self) -> bool:
@@ -30,7 +33,8 @@ class Process(Value):
         """For a process of this machine."""
         try:
             found = psutil.Process(self.pid)
-            return abs(_start_time(found) - self.started) < 0.02 and found.status() != psutil.STATUS_ZOMBIE
+            is_the_same = self.boot == _boot_id() and abs(_start_time(found) - self.started) < 0.02
+            return is_the_same and found.status() != psutil.STATUS_ZOMBIE
         except psutil.Error:
             return False
 
@@ -57,3 +61,11 @@ class Process(Value):
 def _start_time(process: psutil.Process) -> float:
     # Linux counts from boot, and its idea of when that was moves whenever the clock is set.
     return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
+
+
+@functools.cache
+def _boot_id() -> str:
+    """A machine that boots the same way twice can give the same id to a process at the same moment."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""

@@ -15,10 +15,11 @@ def test_a_process_is_stopped_even_if_it_ignores_sigterm_but_never_in_anothers_p
         child.stdout.readline()
         process = Process.of(child.pid)
 
-        earlier_with_the_same_id = process.model_copy(update={"started": process.started - 100})
-        assert not earlier_with_the_same_id.is_alive()
-        earlier_with_the_same_id.stop_group(0.2)
-        assert process.is_alive()
+        for difference in ({"started": process.started - 100}, {"boot": "the one before"}):
+            earlier_with_the_same_id = process.model_copy(update=difference)
+            assert not earlier_with_the_same_id.is_alive()
+            earlier_with_the_same_id.stop_group(0.2)
+            assert process.is_alive()
 
         process.stop_group(0.5)
         assert not process.is_alive()

@@ -11,6 +11,7 @@ from prefect import Flow, Task
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, State, StateType, TaskRunResult
+from prefect.concurrency.context import ConcurrencyContext
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.states import AwaitingRetry, Crashed, Pending
@@ -18,6 +19,7 @@ from prefect.states import AwaitingRetry, Crashed, Pending
 from greenroom.registry.record import Record, now
 
 TAG = "greenroom"
+_LEASE_LABEL = "greenroom.slot-lease"
 # A run that a worker has taken, and that has not reached its own code after this long, never will.
 _LONGEST_START = timedelta(minutes=15)
 _STARTING = (StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
@@ -58,6 +60,13 @@ def label(record: Record, name: str) -> None:
     with get_client(sync_client=True) as client:
         client.update_flow_run(run.id, name=name, tags=sorted({*run.tags, *tags_of(record)}))
     run.name = name
+
+
+def note_newest_lease() -> None:
+    """Whoever finds this run killed can then free its slot, and need not wait for the lease to run out."""
+    if (context := ConcurrencyContext.get()) and context.cleanup_lease_ids:
+        with get_client(sync_client=True) as client:
+            client.update_flow_run_labels(current().id, {_LEASE_LABEL: str(context.cleanup_lease_ids[-1])})
 
 
 def create_subflow_run(flow: Flow[..., Any], name: str) -> UUID:
@@ -109,6 +118,7 @@ def reschedule(flow_run_id: str) -> bool:
                     client.set_task_run_state(
                         task_run.id, Crashed(message="Its process was lost."), force=True
                     )
+            _release_lease(client, run)
             again: State[Any] = AwaitingRetry(message="Its process was lost.")
             accepted = client.set_flow_run_state(run.id, again).state
             return bool(accepted and accepted.is_scheduled())
@@ -116,7 +126,7 @@ def reschedule(flow_run_id: str) -> bool:
 
 
 def mark_crashed(flow_run_id: UUID, message: str) -> None:
-    """Prefect never hears of a run that was killed. This ends it there, with its tasks and subflows."""
+    """Prefect never hears of a run that was killed. This ends it there, with its tasks, subflows and slot."""
     with get_client(sync_client=True) as client:
         _mark_crashed(client, flow_run_id, message)
 
@@ -127,6 +137,7 @@ def _mark_crashed(client: SyncPrefectClient, flow_run_id: UUID, message: str) ->
         parent_flow_run_id=filters.FlowRunFilterParentFlowRunId(any_=[flow_run_id])
     )
     for run in client.read_flow_runs(flow_run_filter=itself):
+        _release_lease(client, run)
         if run.state and run.state.is_final():
             continue
         for child in client.read_flow_runs(flow_run_filter=children):
@@ -135,3 +146,8 @@ def _mark_crashed(client: SyncPrefectClient, flow_run_id: UUID, message: str) ->
             if task_run.state and not task_run.state.is_final():
                 client.set_task_run_state(task_run.id, Crashed(message=message), force=True)
         client.set_flow_run_state(run.id, Crashed(message=message), force=True)
+
+
+def _release_lease(client: SyncPrefectClient, run: FlowRun) -> None:
+    if lease := run.labels.get(_LEASE_LABEL):
+        client.release_concurrency_slots_with_lease(UUID(str(lease)))

@@ -9,6 +9,7 @@ from prefect.client.orchestration import get_client
 from prefect.concurrency.sync import concurrency
 from prefect.exceptions import ObjectAlreadyExists
 
+from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.flows.runtime.upkeep import reconcile
@@ -55,6 +56,7 @@ class Slot:
                 LIMIT, strict=True, lease_duration=_LEASE_SECONDS, raise_on_lease_renewal_failure=False
             )
         )
+        flow_runs.note_newest_lease()
 
     def take_for_new_service(self, registry: Registry) -> None:
         """Also waits while the target is full of services that need a slot to reach their verdict."""

@@ -1,8 +1,10 @@
 import json
+from functools import partial
 
 import pytest
 
 from tests.support.hub import files_of
+from tests.support.soak import with_other_weights
 
 
 @pytest.fixture(scope="session")
@@ -27,5 +29,4 @@ def model_files(tiny_model):
 @pytest.fixture(scope="session")
 def other_weights(model_files):
     """Files of a model that no other test has packaged, for each number."""
-    weights = model_files["model.safetensors"]
-    return lambda number: model_files | {"model.safetensors": weights[:-2] + bytes([number]) + weights[-1:]}
+    return partial(with_other_weights, model_files)

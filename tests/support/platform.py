@@ -22,6 +22,14 @@ with embedded_server() as url:
 """
 
 
+_REAP = """
+from greenroom.cli.hosting.connection import prefect_api
+with prefect_api():
+    from greenroom.flows.reap import reap
+    reap()
+"""
+
+
 def eventually(condition, seconds=180, awaited="the condition"):
     end = time.monotonic() + seconds
     while not (value := condition()):
@@ -50,11 +58,11 @@ class Platform:
             **environment,
         }
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, command=None, **options):
         """In a process group of its own, as a shell would start it."""
         defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.PIPE}
         return subprocess.Popen(
-            [*self.command, *map(str, arguments)],
+            [*(command or self.command), *map(str, arguments)],
             cwd=self.folder,
             env=self.environment,
             text=True,
@@ -93,6 +101,11 @@ class Platform:
         ) as user:
             yield user.stdout.readline().strip()
 
+    def reap(self):
+        flow = self.start(command=[sys.executable, "-c", _REAP])
+        _, stderr = flow.communicate(timeout=300)
+        assert flow.returncode == 0, stderr
+
     def registry(self):
         from greenroom.registry.database import Database
         from greenroom.registry.registry import Registry
@@ -114,6 +127,21 @@ class Platform:
         folders = (self.shared_memory, self.home / "scratch", self.home / "run")
         files = [path for folder in folders for path in folder.glob(f"*{submission_id}*")]
         return [process.cmdline() for process in self.processes(f"/{submission_id}/")] + files
+
+    def strays(self):
+        """Whatever is there that is not a deployed submission's service, or whole in the store."""
+        deployed = {record.submission_id for record in self.registry().records("deployed")}
+        commands = [" ".join(process.cmdline()) for process in self.processes()]
+        allowed = ("hosting.server", "embedded_server", *(f"/{name}/service.json" for name in deployed))
+        store = self.home / "store"
+        return [
+            *(command for command in commands if not any(part in command for part in allowed)),
+            *self.shared_memory.iterdir(),
+            *(self.home / "scratch").glob("*"),
+            *(folder for folder in (self.home / "run").glob("*") if folder.name not in deployed),
+            *store.rglob("*.partial"),
+            *(folder for folder in store.glob("artifacts/*") if not (folder / "greenroom.json").exists()),
+        ]
 
     def close(self):
         for process in self.processes():

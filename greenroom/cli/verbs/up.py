@@ -19,9 +19,7 @@ from greenroom.errors import BadInputError, GreenroomError
 from greenroom.home import home
 from greenroom.processes import Process
 from greenroom.registry.platform import last_seen
-from greenroom.registry.registry import Registry
 from greenroom.serving.server import bind
-from greenroom.settings import Settings
 from greenroom.web.access import Tokens
 
 logger = logging.getLogger(__name__)
@@ -54,6 +52,7 @@ def command(port: int, gateway_port: int, verbose: bool, as_json: bool) -> None:
 def _run(
     stack: ExitStack, api_url: str, gateway: socket.socket, tokens: Tokens, verbose: bool, as_json: bool
 ) -> None:
+    from greenroom.blocks.platform import settings_or_last_seen
     from greenroom.cli.hosting.deployments import apply_deployments
     from greenroom.flows.runtime.events import open_registry
     from greenroom.flows.runtime.upkeep import reconcile
@@ -70,7 +69,7 @@ def _run(
     # Once the worker has stopped, this cleans up after any run that could not do so itself.
     stack.callback(lambda: reconcile(registry, last_seen(registry).settings))
     worker = stack.enter_context(running_worker(pool, verbose=verbose))
-    reconcile(registry, _settings(registry))
+    reconcile(registry, settings_or_last_seen(registry))
     stack.enter_context(serving_gateway(gateway, registry, tokens))
     Address(api_url=api_url, process=Process.of()).write(UP_ADDRESS)
     stack.callback(logger.info, "Stopping. Deployed services stay live.")
@@ -79,17 +78,6 @@ def _run(
     raise GreenroomError(
         f"The worker ended with status {status} (see {worker_log()}). Run `greenroom up` again."
     )
-
-
-def _settings(registry: Registry) -> Settings:
-    """A block that cannot be used must not end `up`, whose UI is the place to correct it."""
-    from greenroom.blocks.platform import load_settings
-
-    try:
-        return load_settings(registry)
-    except BadInputError as error:
-        logger.warning("%s", error)
-        return last_seen(registry).settings
 
 
 def _print_addresses(api_url: str, gateway_url: str, as_json: bool) -> None:
