@@ -90,7 +90,11 @@ def vote(registry: Registry, dealt: Deal, side: Side) -> bool:
         "chosen": [{"role": "assistant", "content": won.reply}],
         "rejected": [{"role": "assistant", "content": lost.reply}],
     }
-    if add_battles(registry, [Battle(won.submission_id, lost.submission_id, dealt.battle_id, texts)]).counted:
+    # Two equal replies would teach a trainer nothing.
+    battle = Battle(
+        won.submission_id, lost.submission_id, dealt.battle_id, texts if won.reply != lost.reply else None
+    )
+    if add_battles(registry, [battle]).counted:
         return True
     if winner_of(registry, dealt.battle_id) != won.submission_id:
         raise RouteError(409, "This pair already has its vote, for the other reply. That one stands.")

@@ -1,20 +1,10 @@
 import json
-import random
-import threading
-import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
-from greenroom.arena.battles import exported_battles
-from greenroom.arena.deals import Deal, Hand, store_deal
-from greenroom.arena.scoreboard import count_battles, update_ratings
-from greenroom.conversations.conversation import Conversation
-from tests.support.gateway import HELLO, gateway_process
-from tests.support.platform import eventually
+from tests.support.gateway import HELLO
 from tests.support.records import deployed
+from tests.support.voting import check_each_vote_counts_once
 
 
 def test_a_deal_is_blind_takes_one_vote_and_exports_for_training(gateway, service):
@@ -38,6 +28,13 @@ def test_a_deal_is_blind_takes_one_vote_and_exports_for_training(gateway, servic
         deal["b"],
         deal["a"],
     )
+
+
+def test_a_vote_between_equal_replies_counts_but_is_not_for_training(gateway, service):
+    service("one", "Same"), service("two", "Same")
+    deal = gateway.post("/battles/deal", json=HELLO).json()
+    assert gateway.post(f"/battles/{deal['battle_id']}/vote", json={"winner": "a"}).json()["counted"]
+    assert gateway.get("/battles?for_training=true").text == ""
 
 
 def test_one_that_is_down_is_not_dealt(gateway, service):
@@ -70,42 +67,4 @@ def test_reported_battles_are_checked_as_a_whole(gateway, registry):
 
 @pytest.mark.usefixtures("either_database")
 def test_10000_concurrent_votes_with_repeats_and_a_kill_are_each_counted_once(registry):
-    rng, ids = random.Random(0), [deployed(registry).submission_id for _ in range(6)]
-    votes = [
-        dict(zip(("winner", "loser", "battle_id"), (*rng.sample(ids, 2), f"v{n}"), strict=True))
-        for n in range(10_000)
-    ]
-    dealt, reported = votes[:100], votes[100:] + rng.choices(votes[100:], k=5000)
-    for vote in dealt:
-        a, b = (Hand(submission_id=vote[side], reply="") for side in ("winner", "loser"))
-        store_deal(registry, Deal(battle_id=vote["battle_id"], conversation=Conversation(), a=a, b=b))
-    rng.shuffle(reported)
-    requests = [("/battles", reported[start : start + 50]) for start in range(0, len(reported), 50)]
-    requests += [(f"/battles/{vote['battle_id']}/vote", {"winner": "a"}) for vote in dealt] * 2
-    rng.shuffle(requests)
-    interrupted = threading.Event()
-
-    def send(request):
-        for _ in range(600):
-            try:
-                return client.post(url + request[0], json=request[1]).raise_for_status()
-            except httpx.TransportError:
-                interrupted.set()
-                time.sleep(0.2)
-        raise AssertionError("the gateway did not come back")
-
-    with httpx.Client(timeout=60, trust_env=False) as client, ThreadPoolExecutor(16) as pool:
-        with gateway_process() as (first, url):
-            answers = pool.map(send, requests)
-            eventually(lambda: count_battles(registry) > 3000)
-            first.kill()
-        with gateway_process(httpx.URL(url).port):
-            assert all(answers)
-
-    assert interrupted.is_set()
-    stored = [{key: battle[key] for key in votes[0]} for battle in exported_battles(registry)]
-    assert sorted(stored, key=lambda vote: int(vote["battle_id"][1:])) == votes
-    update_ratings(registry)
-    assert {name: registry.get(name).standing.wins for name in ids} == Counter(
-        vote["winner"] for vote in votes
-    )
+    check_each_vote_counts_once(registry, votes_per_request=50)
