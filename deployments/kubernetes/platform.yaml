@@ -24,3 +24,7 @@ evaluation:
   sweep_clients: [1, 3, 5, 6, 8, 10]
   sweep_requests: 200
   samples: 5000
+
+arena:
+  request_timeout: 12
+  min_battles: 1000
