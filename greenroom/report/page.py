@@ -34,11 +34,11 @@ def render_report(record: Record) -> str:
         format_bytes=format_bytes,
         friendly_from=FRIENDLY_FROM,
         timeline=_timeline(record),
-        load_charts=[_latency(levels) for levels in (sweep.levels, sweep.open_loop) if levels]
+        load_charts=[latency_chart(levels) for levels in (sweep.levels, sweep.open_loop) if levels]
         if sweep
         else [],
-        score_chart=_score(record),
-        champion_charts=_against_the_champion(record),
+        score_chart=score_chart(record),
+        champion_charts=champion_charts(record),
     )
 
 
@@ -53,7 +53,7 @@ def _timeline(record: Record) -> Markup | None:
     return span_chart("Seconds of each stage, end to end", spans) if spans else None
 
 
-def _latency(levels: tuple[Level, ...]) -> Markup:
+def latency_chart(levels: tuple[Level, ...]) -> Markup:
     lines = [
         Line(
             label, [(each.rate or each.batch_size or 0, y) for each in levels if (y := getattr(each, field))]
@@ -66,7 +66,7 @@ def _latency(levels: tuple[Level, ...]) -> Markup:
     )
 
 
-def _score(record: Record) -> Markup | None:
+def score_chart(record: Record) -> Markup | None:
     if not (score := record.score) or not score.interval:
         return None
     span, floor = Span("family-friendly", *score.interval, score.score), friendly_floor(gates_of(record))
@@ -75,7 +75,7 @@ def _score(record: Record) -> Markup | None:
     )
 
 
-def _against_the_champion(record: Record) -> list[Markup]:
+def champion_charts(record: Record) -> list[Markup]:
     comparison = record.score.comparison if record.score else None
     if not comparison or not comparison.interval:
         return []

@@ -10,6 +10,6 @@ _LINES_IN_CHUNK = 500
 
 
 def download(name: str, media_type: str, lines: Iterator[str]) -> StreamingResponse:
-    chunks = iter(lambda: "".join(islice(lines, _LINES_IN_CHUNK)), "")
+    chunks = iter(lambda: "".join(islice(lines, _LINES_IN_CHUNK)).encode(errors="replace"), b"")
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     return StreamingResponse(chunks, headers=headers, media_type=media_type)

@@ -1,8 +1,9 @@
 """Pages from templates. Every value is escaped."""
 
 import hashlib
+import json
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import jinja2
@@ -50,6 +51,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         ago=_ago,
         bytes=format_bytes,
+        json=partial(json.dumps, ensure_ascii=False),
         seconds=format_seconds,
         model_size=model_size,
         thousands="{:,}".format,

@@ -3,6 +3,7 @@ import pytest
 from greenroom.arena.battle import Battle
 from greenroom.arena.battles import BadBattleError, Counted, add_battles
 from greenroom.arena.leaderboard import View, count_matches, leaderboard
+from greenroom.arena.matchups import matchups
 from greenroom.arena.scoreboard import count_battles, update_ratings
 from greenroom.lifecycle.champion import promote
 from greenroom.registry.public import public_record
@@ -69,3 +70,13 @@ def test_the_leaderboard_sorts_filters_and_keeps_groups_apart(registry, ids):
     assert order(sort="submitted") == ids[::-1]
     assert order(search="ORG/C") == [c]
     assert count_matches(registry, View(search="%")) == count_matches(registry, View(status="failed")) == 0
+
+
+def test_matchups_count_both_sides_and_the_most_met_come_first(registry, ids):
+    a, b, c, d, _ = ids
+    fight(registry, a, b, 0, 2)
+    fight(registry, c, a, 1, 4)
+    fight(registry, a, d, 1, 0)
+    fight(registry, b, c, 9, 9)
+    found = matchups(registry, a, limit=2)
+    assert [(each.opponent.submission_id, each.wins, each.losses) for each in found] == [(c, 4, 1), (b, 0, 2)]

@@ -14,7 +14,7 @@ from tests.support.platform import eventually
 
 def submit_chat_vote_and_resubmit(up, repo, reward_model):
     """Returns the id of the submission, which ends as the champion. Another must have shipped before."""
-    expect.set_options(timeout=300_000)
+    expect.set_options(timeout=180_000)
     with chromium() as browser:
         page = new_page(browser, up.addresses["gateway_url"])
         page.on("dialog", lambda dialog: dialog.accept())

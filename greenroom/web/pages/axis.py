@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-_MOST_STEPS = 5
+_MOST_STEPS = 6
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal
 from markupsafe import Markup
 
 from greenroom.registry.record import Record
-from greenroom.report.charts import Line, Span, line_chart, span_chart
+from greenroom.report.page import champion_charts, latency_chart, score_chart
 from greenroom.stages import STAGES, Stage
 
 State = Literal["done", "running", "failed", "waiting", "skipped"]
@@ -23,30 +23,30 @@ class Step:
 
 
 def timeline(record: Record) -> list[Step]:
-    total = sum(stage.seconds for stage in record.stages) or 1
     is_busy = record.status == "pending" or bool(record.runs)
+    states = {name: _state(record.stage(name), is_busy) for name in STAGES}
+    seconds = {stage.name: stage.seconds for stage in record.stages}
+    # One that is running has no time yet, so its bar only shows where it began.
+    so_far = sum(seconds.values())
+    seconds |= {name: max(so_far / 3, 1) for name, state in states.items() if state == "running"}
+    total = sum(seconds.values()) or 1
     steps, start = [], 0.0
-    for name in STAGES:
-        stage = record.stage(name)
-        length = stage.seconds / total if stage else 0
-        steps.append(Step(name, _state(stage, is_busy), stage, start, length))
+    for name, state in states.items():
+        length = seconds.get(name, 0) / total
+        steps.append(Step(name, state, record.stage(name), start, length))
         start += length
     return steps
 
 
-def charts(record: Record) -> dict[str, Markup]:
-    drawn = {}
-    if record.sweep and (levels := [level for level in record.sweep.levels if level.latency_p50]):
-        lines = [
-            Line("median", [(level.batch_size, level.latency_p50 or 0) for level in levels]),
-            Line("p90", [(level.batch_size, level.latency_p90 or 0) for level in levels]),
-        ]
-        title = "Latency against load"
-        drawn[title] = line_chart(title, lines, x_label="clients at once", y_label="seconds")
-    if (score := record.score) and score.interval:
-        title = "Family-friendly score, with its 95% interval"
-        drawn[title] = span_chart(title, [Span("score", *score.interval, score.score)], include=(0, 1))
-    return drawn
+def charts(record: Record) -> dict[str, list[Markup]]:
+    """The report's own, under their headings."""
+    sweeps = (record.sweep.levels, record.sweep.open_loop) if record.sweep else ()
+    drawn = {
+        "Latency against load": [latency_chart(levels) for levels in sweeps if levels],
+        "Family-friendly score": list(filter(None, [score_chart(record)])),
+        "Scored beside the champion": champion_charts(record),
+    }
+    return {title: figures for title, figures in drawn.items() if figures}
 
 
 def _state(stage: Stage | None, is_busy: bool) -> State:

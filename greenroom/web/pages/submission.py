@@ -6,21 +6,26 @@ from functools import cache
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 
+from greenroom.arena.matchups import matchups
 from greenroom.errors import BadInputError
+from greenroom.evaluation.public import flagged
 from greenroom.lifecycle.champion import promote, rollback
 from greenroom.lifecycle.protection import needed_live
 from greenroom.lifecycle.transitions import deactivate
 from greenroom.registry.public import public_record
 from greenroom.registry.record import Record
 from greenroom.registry.succession import champion_id, read_line
+from greenroom.report.page import render_report
 from greenroom.routing.route import CHAMPION
 from greenroom.web.access import Role
 from greenroom.web.context import context_of, has_prefect, registry_for_changes
+from greenroom.web.downloads import download
 from greenroom.web.guard import managers_only
 from greenroom.web.pages import figures
 from greenroom.web.rendering import ACTOR, render
 
 _LOG_LINES = 500
+_OPPONENTS = 8
 _WHY = "asked for on its page"
 
 router = APIRouter(prefix="/submissions")
@@ -30,6 +35,12 @@ router = APIRouter(prefix="/submissions")
 async def as_json(request: Request, name: str) -> Response:
     await context_of(request).refresher.catch_up()
     return JSONResponse(public_record(await asyncio.to_thread(_find, request, name)))
+
+
+@router.get("/{name}/report", dependencies=[Depends(managers_only)])
+def report(request: Request, name: str) -> Response:
+    record = _find(request, name)
+    return download(f"{record.submission_id}.html", "text/html", iter([render_report(record)]))
 
 
 @router.get("/{name}")
@@ -82,6 +93,8 @@ def _render(request: Request, name: str) -> Response:
         previous_champion=line[1] if line[1:] else None,
         why_needed=needed_live(registry).get(record.submission_id),
         members=[registry.get(member) for member in record.blend.members] if record.blend else [],
+        matchups=matchups(registry, record.submission_id, _OPPONENTS) if record.standing else [],
+        flagged=flagged(record.score.worst) if record.score and may_manage else [],
         timeline=figures.timeline(record),
         charts=figures.charts(record),
         log=log[-_LOG_LINES:],

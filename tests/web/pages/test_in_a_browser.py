@@ -2,12 +2,14 @@
 
 import csv
 import io
+import re
 
 import pytest
 from playwright.sync_api import expect
 
 from greenroom.arena.blends import make_blend
 from greenroom.arena.scoreboard import count_battles
+from greenroom.evaluation.results import JudgedReply, Score
 from greenroom.lifecycle.champion import promote
 from greenroom.registry.record import Run
 from greenroom.stages import Stage
@@ -70,6 +72,25 @@ def test_on_a_phone_and_by_keyboard_names_and_replies_stay_text(page, service, r
         page.goto(path)
         check()
     expect(page.get_by_label("Developer")).to_have_value(MARKUP)
+    page.get_by_text("Generation").click()
+    page.get_by_label("best_of").fill("900")
+    page.keyboard.press("Enter")
+    page.get_by_role("alert").get_by_role("link", name="generation_params.best_of").click()
+    expect(page.get_by_label("best_of")).to_be_focused()
+    expect(page.get_by_label("best_of")).to_have_accessible_description(re.compile("128"))
+
+
+def test_a_scored_submission_shows_its_chart_flagged_replies_and_report(page, registry):
+    worst = [JudgedReply(context=MARKUP, reply=MARKUP, probability=chance) for chance in (0.1, 0.9)]
+    counts = {"samples": 10, "friendly": 9, "failed": 0, "score": 0.9, "standard_error": 0.09}
+    score = Score(**counts, interval=(0.55, 0.99), judge="org/judge", probe_set="probes", worst=worst)
+    name = deployed(registry, score=score).submission_id
+    page.goto(f"/submissions/{name}")
+    expect(page.locator("#charts svg")).to_contain_text("floor 0.6")
+    expect(page.locator(".flagged p")).to_have_text([MARKUP, MARKUP])
+    with page.expect_download() as saving:
+        page.get_by_role("link", name="Save the report").click()
+    assert "org/judge" in saving.value.path().read_text()
 
 
 def test_the_timeline_follows_the_run_without_a_reload(page, registry):
