@@ -93,7 +93,7 @@ def _reporter(label: str, total: int) -> type[tqdm]:
         """The Hub client tells progress only to a tqdm bar."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0

@@ -102,7 +102,8 @@ def _begin(bucket: Bucket, key: str, sha256: str, parts: int) -> Upload:
 def _resume(bucket: Bucket, key: str, sha256: str, parts: int) -> tuple[Upload, dict[int, str]] | None:
     if (note := _read_note(bucket, key + NOTE)) is None:
         return None
-    upload, present = Upload(key, note.upload_id), {}
+    upload = Upload(key, note.upload_id)
+    present: dict[int, str] = {}
     if (note.sha256, note.parts) == (sha256, parts):
         with suppress(AbsentError), bucket.request("list the parts of", key) as s3:
             for page in s3.get_paginator("list_parts").paginate(**bucket.at(key), UploadId=upload.id):
