@@ -47,6 +47,8 @@ class Database:
     def reading(self) -> Iterator[sa.Connection]:
         try:
             with self._engine.connect() as connection:
+                if connection.dialect.name == "postgresql":
+                    postgres.limit_waiting(connection, _LOCK_SECONDS)
                 yield connection
         except sa.exc.IntegrityError:
             raise
@@ -57,8 +59,13 @@ class Database:
         except sa.exc.DBAPIError as error:
             cause = str(error.orig).partition("\n")[0].rstrip(".")
             what = f"The registry at {self.name} cannot be used: {cause}."
-            if isinstance(error, sa.exc.OperationalError) or error.connection_invalidated:
-                failure: GreenroomError = TransientError(f"{what} Check that it is up, and has room.")
+            if "is locked" in cause or "lock timeout" in cause:
+                failure: GreenroomError = TransientError(
+                    f"The registry at {self.name} has been locked by another process for {_LOCK_SECONDS} s. "
+                    "Let that finish, or close whatever has a transaction open on it, and try again."
+                )
+            elif isinstance(error, sa.exc.OperationalError) or error.connection_invalidated:
+                failure = TransientError(f"{what} Check that it is up, and has room.")
             else:
                 failure = GreenroomError(what)
             raise postgres.refusal(what) or failure from error
@@ -72,7 +79,12 @@ class Database:
             else:
                 postgres.begin_writing(connection, _LOCK_SECONDS)
             yield connection
-            connection.commit()
+            try:
+                connection.commit()
+            except sa.exc.DBAPIError:
+                # SQLite keeps the transaction, and so the lock, which the pool would hand to the next caller.
+                connection.invalidate()
+                raise
 
     def _schema_version(self) -> str | None:
         with self.reading() as connection:

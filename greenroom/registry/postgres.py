@@ -38,11 +38,15 @@ def shared_engine(url: sa.URL) -> sa.Engine:
     return engine
 
 
+def limit_waiting(connection: sa.Connection, wait_seconds: int) -> None:
+    """For this transaction, as a pooler keeps no setting longer. A reader too can meet a lock, on a table."""
+    connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{wait_seconds}s'")
+
+
 def begin_writing(connection: sa.Connection, wait_seconds: int) -> None:
     """As SQLite's BEGIN IMMEDIATE. Row locks cannot guard a row that is not there yet, such as the next version."""
     # The server ends a writer that has gone silent, which would otherwise hold up all the others for hours.
     connection.exec_driver_sql(
-        f"SET LOCAL lock_timeout = '{wait_seconds}s'; "
         f"SET LOCAL idle_in_transaction_session_timeout = '{4 * wait_seconds}s'; "
         f"SELECT pg_advisory_xact_lock({_WRITER})"
     )

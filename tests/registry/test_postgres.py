@@ -39,11 +39,3 @@ def test_the_registry_outlives_its_connections(postgres, postgres_url):
     name = postgres_url.rpartition("/")[2]
     postgres.execute(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '{name}'")
     assert pending(registry).submission_id == "org-name_v2"
-
-
-def test_waiting_for_a_stuck_writer_ends_as_an_outage(postgres_url, monkeypatch):
-    database = Database(postgres_url)
-    with database.writing():
-        monkeypatch.setattr("greenroom.registry.database._LOCK_SECONDS", 1)
-        with pytest.raises(TransientError, match="lock timeout"), database.writing():
-            pass

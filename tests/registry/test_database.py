@@ -1,0 +1,67 @@
+"""A registry that another program has locked: the right result once it lets go, and else a clear error."""
+
+import threading
+from contextlib import contextmanager
+
+import pytest
+import sqlalchemy as sa
+
+from greenroom.errors import TransientError
+from greenroom.registry.database import database_url
+from greenroom.registry.registry import Registry
+from greenroom.registry.urls import parse_url
+from tests.support.records import pending
+
+pytestmark = pytest.mark.usefixtures("either_database")
+
+_HOLDS = {
+    "everything": {"sqlite": ["BEGIN EXCLUSIVE"], "postgresql": ["LOCK TABLE submissions"]},
+    # On SQLite it is our commit that waits for a reader.
+    "writers": {
+        "sqlite": ["BEGIN", "SELECT * FROM submissions"],
+        "postgresql": ["LOCK TABLE log_lines IN SHARE MODE"],
+    },
+}
+
+
+@contextmanager
+def locked_against(whom):
+    with sa.create_engine(parse_url(database_url()), poolclass=sa.NullPool).connect() as connection:
+        for statement in _HOLDS[whom][connection.dialect.name]:
+            connection.exec_driver_sql(statement).close()
+        yield connection
+
+
+@pytest.fixture
+def impatient(registry, monkeypatch):
+    monkeypatch.setattr("greenroom.registry.database._LOCK_SECONDS", 1)
+    return Registry.open()
+
+
+def test_a_lock_that_passes_only_delays(registry):
+    submitted = []
+    submitter = threading.Thread(target=lambda: submitted.append(pending(registry).submission_id))
+    with locked_against("everything"):
+        submitter.start()
+        submitter.join(0.3)
+        assert submitter.is_alive()
+    submitter.join()
+    assert submitted == ["org-name_v1"]
+
+
+def test_a_write_that_gives_up_half_done_says_why_and_leaves_nothing(impatient):
+    with locked_against("writers"), pytest.raises(TransientError, match="locked by another process for 1 s"):
+        pending(impatient)
+    assert pending(impatient).submission_id == "org-name_v1"
+
+
+def test_a_reader_gives_up_too(impatient):
+    with locked_against("everything"), pytest.raises(TransientError, match="locked by another process"):
+        impatient.records()
+
+
+def test_one_of_our_own_writers_holds_up_writers_alone(impatient):
+    with impatient.database.writing():
+        assert impatient.records() == []
+        with pytest.raises(TransientError, match="locked by another process"):
+            pending(impatient)
