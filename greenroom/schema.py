@@ -12,6 +12,8 @@ from greenroom.errors import BadInputError
 
 M = TypeVar("M", bound=BaseModel)
 
+_MOST_LISTED = 50
+
 
 class Value(BaseModel):
     """A frozen value that passes between stages or is stored."""
@@ -33,7 +35,7 @@ class Typed(Value):
         for key, value in data.items():
             name = folded_key(key)
             if name not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {cls._hint(name)}")
+                raise ValueError(f"unknown key {key!r:.120}. {cls._hint(name)}")
             if name in folded:
                 raise ValueError(f"the key {name!r} is given twice. Keep one.")
             folded[name] = value
@@ -93,7 +95,8 @@ def parse(model: type[M], data: object, what: str) -> M:
 def refusal(what: str, problems: list[str]) -> BadInputError:
     if len(problems) == 1:
         return BadInputError(f"{what}: {problems[0]}")
-    return BadInputError(f"{what} has {len(problems)} problems:" + "".join(f"\n- {p}" for p in problems))
+    lines = problems[:_MOST_LISTED] + ["and more."] * (len(problems) > _MOST_LISTED)
+    return BadInputError(f"{what} has {len(problems)} problems:" + "".join(f"\n- {line}" for line in lines))
 
 
 def _in_words(problem: ErrorDetails) -> str:

@@ -29,5 +29,8 @@ def read_text(path: Path, *, max_bytes: int) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
-        raise BadInputError(f"{path} is not UTF-8 text (it has zero bytes). Save the file as UTF-8.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadInputError(
+            f"{path}, line {line}: this is not UTF-8 text (it has zero bytes). Save the file as UTF-8."
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -13,6 +13,7 @@ from greenroom.textfiles import read_text
 MAX_BYTES = 1_000_000
 MAX_NESTING = 20
 MAX_ALIASES = 20
+MAX_VALUES = 10_000
 
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.2's scalars. Under PyYAML's own, `no` is false, `1e-3` is text, and `0123456` is octal.
@@ -22,6 +23,10 @@ _SCALARS = {
     "int": r"-?(0|[1-9][0-9]{0,17})",
     "float": r"-?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE]-[0-9]+",
 }
+_HEAD = re.compile(r"(?:[ \t]*+(?:(?:#|//|```).*+)?\n)*+")
+# A first line that opens with a word and has no colon, above a line that opens with a key.
+_TITLE = re.compile(r"\s*+(\w[^:\n]*+)\n")
+_KEY = re.compile(r'^["{]|^[\w -]++:', re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,7 +65,8 @@ def load_yaml(text: str, what: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces." if "'\\t'" in str(error.problem) else "Check the quotes and indentation."
         if "\N{NO-BREAK SPACE}" in text:
-            hint = "The file has no-break spaces, as from a web page. Replace them with plain ones."
+            first = text.count("\n", 0, text.index("\N{NO-BREAK SPACE}")) + 1
+            hint = f"Line {first} has no-break spaces, as from a web page. Replace them with plain ones."
         hint = f" {hint}" if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError) else ""
         raise BadInputError(f"{what}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -69,7 +75,12 @@ def load_yaml(text: str, what: str) -> Any:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A YAML or JSON file of keys and values."""
-    text = read_text(path, max_bytes=MAX_BYTES)
+    text = _without_wrapping(read_text(path, max_bytes=MAX_BYTES))
+    if (title := _TITLE.match(text)) and _KEY.search(text, title.end()):
+        line = text.count("\n", 0, title.start(1)) + 1
+        raise BadInputError(
+            f"{path}, line {line}: {title[1]!r:.60} is not `key: value`. If it is a title, put # before it."
+        )
     # YAML allows no tab where JSON does, and JSON has no bare tab inside a string.
     document = load_yaml(text.replace("\t", " ") if text.lstrip().startswith("{") else text, str(path))
     if not isinstance(document, dict | None):
@@ -77,17 +88,52 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return {folded_key(key): value for key, value in (document or {}).items()}
 
 
+def _without_wrapping(text: str) -> str:
+    """Less Markdown's fence and the // comments at its top. Each line keeps its number."""
+    head = _HEAD.match(text)
+    assert head
+    body = text[head.end() :]
+    return "\n" * head[0].count("\n") + (
+        body.rstrip().removesuffix("\n```") + "\n" if "```" in head[0] else body
+    )
+
+
 def _check_limits(text: str) -> None:
-    depth = aliases = 0
+    """From the parser's events, before anything is built. `size` counts each alias as what it stands for."""
+    opened: list[tuple[str | None, int]] = []
+    anchored: dict[str | None, int] = {}
+    size = aliases = values = 0
     for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        aliases += isinstance(event, yaml.AliasEvent)
         if getattr(event, "tag", None):
             raise _problem("YAML tags are not read. Put quotes around a value that starts with !", event)
-        if depth > MAX_NESTING:
+        values += isinstance(event, yaml.NodeEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            anchored[anchor] = size - start
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = len(event.value) or 1
+            size += anchored[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchored:
+                raise _problem(
+                    f"*{event.anchor:.40} names no anchor that ends above it. "
+                    "Put quotes around a value that starts with *",
+                    event,
+                )
+            aliases, size = aliases + 1, size + anchored[event.anchor]
+            if size > MAX_BYTES:
+                raise _problem(
+                    f"its aliases make it larger than the limit of {MAX_BYTES:,} characters", event
+                )
+        if len(opened) > MAX_NESTING:
             raise _problem(f"nested deeper than the limit of {MAX_NESTING} levels", event)
         if aliases > MAX_ALIASES:
             raise _problem(f"more aliases than the limit of {MAX_ALIASES}", event)
+        if values > MAX_VALUES:
+            raise _problem(f"more keys and values than the limit of {MAX_VALUES:,}", event)
 
 
 def _problem(text: str, where: Any) -> yaml.MarkedYAMLError:

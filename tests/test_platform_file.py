@@ -55,3 +55,8 @@ def test_probes_and_a_preference_judge_are_found_beside_the_file(tmp_path):
     (tmp_path / "taste").mkdir()
     policy = read(tmp_path, "evaluation: {data: chats.csv, preference_judge: taste}").settings.evaluation
     assert (policy.data, policy.preference_judge) == (str(tmp_path / "chats.csv"), str(tmp_path / "taste"))
+
+
+def test_authors_typed_without_brackets_are_a_list(tmp_path):
+    (tmp_path / "f").write_text("hub:\n  internal_authors: our-org, ada\n")
+    assert read_platform_file(tmp_path / "f").settings.hub.internal_authors == ("our-org", "ada")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from greenroom.conversations.records import RecordError, fold
+from greenroom.conversations.records import RecordError, as_fields, fold
 
 TEXT_KEYS = ("prompt", "chosen", "rejected")
 KEYS = ("winner", "loser", "battle_id", "model_a", "model_b", *TEXT_KEYS)
@@ -23,9 +23,9 @@ def to_battle(record: object) -> Battle | None:
     """None for a tie, which only the form with `model_a` and `model_b` can state."""
     if not isinstance(record, dict):
         raise RecordError(f"a battle should be an object with winner and loser, not {record!r:.60}.")
-    fields = {fold(key): value for key, value in record.items() if value not in (None, "")}
+    fields = {key: value for key, value in as_fields(record, "a battle").items() if value not in (None, "")}
     winner = _name(fields, "winner").lower()
-    if "loser" not in fields and {"model_a", "model_b"} <= fields.keys():
+    if "loser" not in fields and ("model_a" in fields or "model_b" in fields):
         if fold(winner).startswith(("tie", "draw", "both_bad")):
             return None
         winner, loser = _sides(winner, _name(fields, "model_a").lower(), _name(fields, "model_b").lower())
@@ -46,9 +46,13 @@ def _sides(winner: str, a: str, b: str) -> tuple[str, str]:
 
 def _name(fields: dict[str, object], key: str) -> str:
     if key not in fields:
-        raise RecordError(f"{key} is missing. A battle needs winner and loser, each a submission's id.")
+        raise RecordError(
+            f"{key} is missing. A battle needs winner and loser, or model_a, model_b and winner."
+        )
     value = fields[key]
     text = str(value).strip() if type(value) in (str, int) else ""
     if not text or len(text) > _LONGEST_ID or not text.isprintable():
-        raise RecordError(f"{key} should be text of up to {_LONGEST_ID} characters, not {value!r:.60}.")
+        raise RecordError(
+            f"{key} should be text of up to {_LONGEST_ID} printable characters, not {value!r:.60}."
+        )
     return text

@@ -2,14 +2,27 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from greenroom.conversations.records import RecordError, is_message
 
-# Numbers stay as they were typed, since a message may be just "42".
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+MAX_NESTING = 200
+
+_TOO_DEEP = f"this JSON is nested deeper than the limit of {MAX_NESTING} levels."
 # Between records: comments, Markdown's fences, commas, and the byte-order marks of files joined with `cat`.
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*)*+")
+
+
+def _object_of(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise RecordError(f"the key {key!r:.60} is given twice. Keep one.")
+    return found
+
+
+# Numbers stay as they were typed, since a message may be just "42".
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False, object_pairs_hook=_object_of)
 
 
 def looks_like_json(text: str) -> bool:
@@ -27,7 +40,10 @@ def json_records(text: str) -> Iterator[tuple[int, object]]:
 def parse_json(text: str, position: int = 0) -> tuple[object, int]:
     """The value that starts at `position`, and where it ends."""
     try:
-        return _DECODER.raw_decode(text, position)
+        value, end = _DECODER.raw_decode(text, position)
+        if text.count("[", position, end) + text.count("{", position, end) > MAX_NESTING:
+            _check_nesting(value)
+        return value, end
     except json.JSONDecodeError as error:
         line = text.count("\n", 0, position) + 1
         # A line that was cut short is noticed only on a later one.
@@ -37,8 +53,22 @@ def parse_json(text: str, position: int = 0) -> tuple[object, int]:
         raise RecordError(
             f"this is not valid JSON: {error.msg.removesuffix(' at')} at {place}.", line
         ) from None
-    except RecursionError:
-        raise RecordError("this JSON is nested too deeply.", text.count("\n", 0, position) + 1) from None
+    except (RecordError, RecursionError) as error:
+        problem = str(error) if isinstance(error, RecordError) else _TOO_DEEP
+        raise RecordError(problem, text.count("\n", 0, position) + 1) from None
+
+
+def _check_nesting(value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inside = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        )
+        if not (level := [item for items in inside for item in items if isinstance(item, dict | list)]):
+            return
+    raise RecordError(_TOO_DEEP)
 
 
 def _located_records(text: str) -> Iterator[tuple[int, object]]:

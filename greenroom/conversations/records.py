@@ -91,7 +91,12 @@ def _name_of(sender: str, bot: str, user: str) -> str | None:
     if sender in (bot, user):
         return sender
     roles = dict.fromkeys(_BOT_ROLES, bot) | dict.fromkeys(_USER_ROLES, user)
-    return {bot.lower(): bot, user.lower(): user}.get(sender.lower()) or roles.get(fold(sender))
+    return {_plain(bot): bot, _plain(user): user}.get(_plain(sender)) or roles.get(fold(sender))
+
+
+def _plain(name: str) -> str:
+    """The same in any letter case, and however an accent is encoded."""
+    return unicodedata.normalize("NFKC", name).lower()
 
 
 def _sender_and_text(turn: object, what: str) -> tuple[str, str]:
@@ -110,7 +115,12 @@ def _sender_and_text(turn: object, what: str) -> tuple[str, str]:
 def as_fields(item: object, what: str) -> dict[str, object]:
     if not isinstance(item, dict):
         raise RecordError(f"{what} should be a JSON object, not {item!r:.60}.")
-    return {fold(str(key)): value for key, value in item.items()}
+    fields: dict[str, object] = {}
+    for key, value in item.items():
+        if (name := fold(str(key))) and name in fields:
+            raise RecordError(f"the key {key!r:.60} is given twice. Keep one.")
+        fields[name] = value
+    return fields
 
 
 def as_text(value: object, what: str) -> str:

@@ -18,6 +18,12 @@ class HubSettings(Typed):
     mirror_deadline: float = Field(600, gt=0, description="Seconds for one attempt at mirroring.")
     preflight_deadline: float = Field(120, gt=0, description="Seconds for one attempt at preflight.")
 
+    @field_validator("internal_authors")
+    @classmethod
+    def _split_at_commas(cls, typed: tuple[str, ...]) -> tuple[str, ...]:
+        """`a, b` without brackets is one value to YAML."""
+        return tuple(name.strip() for each in typed for name in re.split("[,;]", each) if name.strip())
+
     @field_validator("mirror_namespace")
     @classmethod
     def _check_namespace(cls, typed: str | None) -> str | None:

@@ -9,6 +9,8 @@ from greenroom.schema import Typed
 
 DEFAULT_INPUT_TOKENS = 1024
 DEFAULT_OUTPUT_TOKENS = 64
+# With the curly ones that a word processor puts in, which are no quotes to YAML.
+_QUOTES = "'\"\u2018\u2019\u201c\u201d\u201e"
 
 
 class GenerationParams(Typed):
@@ -49,7 +51,7 @@ class GenerationParams(Typed):
         found = []
         for word in self.stopping_words:
             bare = word.strip().removesuffix(",")
-            if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "'\"":
+            if len(bare) > 1 and bare[0] in _QUOTES and bare[-1] in _QUOTES:
                 found.append(
                     f"The stop word {word!r} has quotes of its own, and only stops at that exact text."
                 )

@@ -33,7 +33,7 @@ class _Ref(Value):
 class Webhook(Value):
     event: _Event
     repo: _Repo
-    refs: tuple[_Ref, ...] | None = Field(None, alias="updatedRefs")
+    refs: Annotated[tuple[_Ref, ...], Field(fail_fast=True)] | None = Field(None, alias="updatedRefs")
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,15 @@ GOOD = '{"messages": [{"role": "user", "content": "Hi"}]}\n'
         ('{"messages": [{"role": "user", "content": {}}]}', "message 1 should be text"),
         (GOOD.replace("user", "Ada"), "message 1 is from 'Ada', who is neither"),
         ('{"bot_name": "User", "messages": []}', "both 'User'"),
-        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param("[" * 100_000, "limit of 200 levels", id="deep"),
+        pytest.param(
+            '{"messages": ' + "[" * 200 + "]" * 200 + "}", "limit of 200 levels", id="just too deep"
+        ),
+        (GOOD + '{"messages": [], "messages": []}', "line 2: the key 'messages' is given twice"),
+        (
+            '{"messages": [{"role": "user", "text": "a", "Text": "b"}]}',
+            "line 1: the key 'Text' is given twice",
+        ),
         ("role,text\nuser,Hi\nAda,Yes\n", "line 3: message 2 is from 'Ada'"),
         ("id,role,text\n1,user,Hi\n2,bot,Yes\n", "every row has an id of its own"),
         ("name,age\nAda,36\n", "neither JSON nor CSV with a header"),
@@ -184,6 +192,11 @@ def test_limits(read, monkeypatch, limit, message):
     monkeypatch.setattr(f"greenroom.conversations.files.{limit}", 2)
     with pytest.raises(BadInputError, match=message):
         read(GOOD * 3)
+
+
+def test_a_name_is_the_same_however_its_accent_is_encoded(read):
+    [found] = read("user_name,sender,message\nZo\u00eb,Zoe\u0308,Hi\n")
+    assert found.chat_history[0].sender == "Zo\u00eb"
 
 
 def test_columns_that_are_left_out_are_named(read, caplog):

@@ -81,7 +81,7 @@ def test_a_given_limit_is_kept_or_refused_and_never_changed():
             assert fitted.max_input_tokens + fitted.max_output_tokens <= context
 
 
-@pytest.mark.parametrize("word", ["'\n',", "'</s>',", "'Bot:',", "\\n"])
+@pytest.mark.parametrize("word", ["'\n',", "'</s>',", "'Bot:',", "\\n", "“Bot:”"])
 def test_a_suspicious_stop_word_survives_with_a_warning(word):
     params = GenerationParams(stopping_words=[word, "User:"])
     assert params.stopping_words == (word, "User:")

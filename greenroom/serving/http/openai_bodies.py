@@ -14,6 +14,8 @@ from greenroom.serving.http.reading import MAX_PROMPTS, CacheSalt
 # To ignore one of these would give the caller something other than what was asked for.
 _UNSUPPORTED = ("logprobs", "top_logprobs", "prompt_logprobs", "echo", "suffix", "tools", "functions")
 
+_MAX_BIASES = 1024
+
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 _Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 
@@ -37,9 +39,9 @@ class Body(Value):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=1024)
-    stop: tuple[_Stop, ...] | None = Field(None, max_length=64)
-    stop_token_ids: tuple[int, ...] | None = Field(None, max_length=64)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    stop: Annotated[tuple[_Stop, ...], Field(fail_fast=True)] | None = Field(None, max_length=64)
+    stop_token_ids: Annotated[tuple[int, ...], Field(fail_fast=True)] | None = Field(None, max_length=64)
     ignore_eos: bool | None = None
     seed: int | None = None
     cache_salt: CacheSalt | None = None
@@ -60,6 +62,14 @@ class Body(Value):
     @classmethod
     def _one_stop_is_a_list_of_one(cls, value: Any) -> Any:
         return list(filter(None, [value])) if isinstance(value, str) else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases_first(cls, value: Any) -> Any:
+        """pydantic's own bound on a mapping comes after it has checked every item."""
+        if isinstance(value, dict) and len(value) > _MAX_BIASES:
+            raise ValueError(f"should have at most {_MAX_BIASES} items, not {len(value)}.")
+        return value
 
     def sampling(self, defaults: Sampling) -> Sampling:
         given = self.model_dump(include={field.name for field in fields(Sampling)}, exclude_none=True)
