@@ -44,6 +44,7 @@ _VERBS = {
     "pause": "Stop triggers and automatic changes.",
     "resume": "Undo pause, and catch up.",
     "doctor": "Check each configured part, and say how to fix what fails.",
+    "gc": "Show and free what the cache holds.",
 }
 _INTERRUPTED = 130
 

@@ -1,13 +1,23 @@
-"""Which submissions hold which artifacts. Both functions take the weights' lock, so they never cross."""
+"""Which submissions hold which artifacts. Holding and releasing take the weights' lock, so they never cross."""
 
 from greenroom.errors import TransientError
 from greenroom.packaging.cache import stored_artifact
 from greenroom.packaging.recipe import Recipe
-from greenroom.registry.record import Record
+from greenroom.registry.record import Record, Status
 from greenroom.registry.registry import Registry
 from greenroom.store.artifact import Artifact, artifact_prefix, weights_prefix
 from greenroom.store.factory import open_store
 from greenroom.store.upkeep import discard
+
+HOLDING: tuple[Status, ...] = ("pending", "deployed", "inactive")
+
+
+def held_artifacts(records: list[Record], store_location: str) -> list[Artifact]:
+    return [
+        record.artifact
+        for record in records
+        if record.artifact and record.status in HOLDING and record.settings.store.location == store_location
+    ]
 
 
 def hold_artifact(registry: Registry, record: Record, recipe: Recipe) -> Record:
@@ -31,13 +41,7 @@ def release_artifact(registry: Registry, record: Record) -> None:
         return
     store = open_store(record.settings)
     with store.lock(artifact.weights_key):
-        needed = [
-            other.artifact
-            for other in registry.using_weights(artifact.weights_key)
-            if other.artifact
-            and other.status in ("pending", "deployed", "inactive")
-            and other.settings.store.location == record.settings.store.location
-        ]
+        needed = held_artifacts(registry.using_weights(artifact.weights_key), record.settings.store.location)
         if artifact not in needed:
             discard(store, artifact_prefix(artifact.key))
         if not needed:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from greenroom.errors import GreenroomError
 from greenroom.lifecycle import runs
+from greenroom.lifecycle.cache import Cache
 from greenroom.lifecycle.resumption import Reschedule, resume
 from greenroom.lifecycle.transitions import note_lost_service
 from greenroom.lifecycle.verdict import write_verdict
@@ -16,6 +17,7 @@ from greenroom.settings import Settings
 from greenroom.store.factory import open_store
 from greenroom.store.upkeep import discard_unfinished
 from greenroom.targets.factory import open_target
+from greenroom.units import format_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,10 @@ def reap(
         with _going_on(f"the {each.store.type} store"):
             for key in discard_unfinished(open_store(each)):
                 reaped.note(f"Deleted the unfinished {key} from the store")
+    with _going_on("the cache"):
+        for entry, why_kept in Cache(registry, settings).shrink(settings.store.cache_gb * 1e9):
+            if not why_kept:
+                reaped.note(f"Freed {format_bytes(entry.bytes)} of the cache (store.cache_gb): {entry.model}")
     return reaped
 
 

@@ -18,6 +18,8 @@ KEEP_UNFINISHED = timedelta(days=1)
 class StoredObject:
     bytes: int
     modified: datetime
+    # Equal for objects that share their bytes, in a store that has hard links.
+    inode: int | None = None
 
 
 class Store(Protocol):

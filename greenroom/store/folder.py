@@ -67,7 +67,9 @@ class FolderStore:
                 with suppress(FileNotFoundError):
                     status = path.stat()
                     modified = datetime.fromtimestamp(status.st_mtime, UTC)
-                    found[path.relative_to(folder).as_posix()] = StoredObject(status.st_size, modified)
+                    found[path.relative_to(folder).as_posix()] = StoredObject(
+                        status.st_size, modified, status.st_ino
+                    )
         return found
 
     def delete(self, prefix: str) -> None:

@@ -33,6 +33,7 @@ class StoreSettings(Typed):
         None, description="An S3 Bucket block's name, in place of bucket and credentials."
     )
     transfers: int = Field(16, ge=1, le=128, description="Parts in flight at once, each 16 MiB of memory.")
+    cache_gb: float = Field(100, ge=0, le=1e9, description="The most to keep of what no submission holds.")
 
     @property
     def location(self) -> str:

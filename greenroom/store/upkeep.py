@@ -61,12 +61,18 @@ def discard_unfinished(store: Store) -> list[str]:
     return gone + store.tidy()
 
 
-def _unfinished(store: Store, kind: str) -> list[str]:
-    names: dict[str, set[str]] = defaultdict(set)
-    for path in store.list(kind):
+def objects_by_key(store: Store, kind: str) -> dict[str, dict[str, StoredObject]]:
+    """The files of each of our weights, or of each of our artifacts, from one listing."""
+    found: dict[str, dict[str, StoredObject]] = defaultdict(dict)
+    for path, stored in store.list(kind).items():
         key, _, name = path.partition("/")
-        names[key].add(name)
-    return [key for key in names if _OUR_KEY.fullmatch(key) and MANIFEST not in names[key]]
+        if _OUR_KEY.fullmatch(key):
+            found[key][name] = stored
+    return dict(found)
+
+
+def _unfinished(store: Store, kind: str) -> list[str]:
+    return [key for key, objects in objects_by_key(store, kind).items() if MANIFEST not in objects]
 
 
 def _stale(prefix: str, objects: dict[str, StoredObject]) -> list[str]:

@@ -8,6 +8,7 @@ from greenroom.cli.console import inert
 from greenroom.cli.main import greenroom, main
 from greenroom.evaluation.policy import DEFAULT_JUDGE
 from tests.support.hub import files_of
+from tests.support.records import deployed, stored_artifact
 
 _HEAVY_IMPORTS = """
 import sys
@@ -58,6 +59,7 @@ def test_every_verb_has_help(run, verb):
         (["show", "absent_v1"], "There is no submission"),
         (["teardown", "absent_v1"], "There is no submission"),
         (["promote", "absent_v1"], "There is no submission"),
+        (["gc", "--keep-gb", "nan"], "0 or more"),
         (["rollback"], "There is no champion"),
         (["watch", "add", "org/absent"], "The Hub has no model org/absent"),
         (["watch", "add", "org", "--set", "reward_model=org/absent"], "The reward model: The Hub has no"),
@@ -93,6 +95,19 @@ def test_check_reads_a_file_and_stores_nothing(
     assert (record["status"], record["best_of"], record["max_input_tokens"]) == ("pending", 3, 1024)
     assert "a backslash and an n" in printed.err
     assert not home.exists()
+
+
+def test_gc_shows_and_frees_the_cache(run, registry):
+    deployed(registry, artifact=stored_artifact("held"))
+    cached = stored_artifact("cached")
+    assert "kept: within the bound" in run("gc", "--keep-gb", "1")[1].out
+    assert "would be freed" in run("gc", "--dry-run")[1].out
+
+    report = json.loads(run("gc", "--json")[1].out)
+    [entry] = report["entries"]
+    assert (entry["weights_key"], entry["kept_because"]) == (cached.weights_key, None)
+    assert report["freed_bytes"] == entry["bytes"] > 0
+    assert "The cache is empty" in run("gc")[1].out
 
 
 def test_others_text_cannot_drive_the_terminal():

@@ -29,8 +29,8 @@ def deployed(registry, repo="org/name", **fields):
     )
 
 
-def stored_artifact(weights="weights", template="template"):
-    store, weights_key, key = open_store(Settings()), key_of(weights), key_of(weights, template)
+def stored_artifact(weights="weights", template="template", settings=None):
+    store, weights_key, key = open_store(settings or Settings()), key_of(weights), key_of(weights, template)
     data = weights.encode()
     file = StoredFile(bytes=len(data), sha256=hashlib.sha256(data).hexdigest())
     manifest = Manifest(weights_key=weights_key, profile="none", damage=None, files={"shard": file})

@@ -1,0 +1,134 @@
+"""The cache: what the store has, and no submission holds. It is kept so that a later run finds its work done.
+
+A run marks weights as used before it counts on them. Marking and freeing both take the weights' lock, so a run
+either finds its weights gone and builds them, or keeps them until it holds its artifact.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+
+from greenroom.lifecycle.artifacts import HOLDING, held_artifacts
+from greenroom.packaging.recipe import Recipe
+from greenroom.registry.platform import registry_id
+from greenroom.registry.registry import Registry
+from greenroom.settings import Settings
+from greenroom.store.artifact import ARTIFACTS, WEIGHTS, artifact_prefix, weights_prefix
+from greenroom.store.base import StoredObject
+from greenroom.store.factory import open_store
+from greenroom.store.manifest import MANIFEST, read_manifest
+from greenroom.store.upkeep import discard, objects_by_key
+
+# Beside the weights, and followed by a registry's id. It holds the model's name.
+_MARK = ".used-by-"
+# The store's clock is not the registry's.
+_CLOCK_SKEW = timedelta(minutes=5)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One set of weights and the artifacts made from it, less whatever a submission holds."""
+
+    weights_key: str
+    model: str
+    # What freeing it gives back.
+    bytes: int
+    used: datetime
+    # In the order of deletion.
+    prefixes: tuple[str, ...]
+    # Only that registry knows whether its submissions need these.
+    is_another_registrys: bool
+
+
+class Cache:
+    def __init__(self, registry: Registry, settings: Settings) -> None:
+        self._registry, self._store = registry, open_store(settings)
+        self._location = settings.store.resolved().location
+
+    def note_use(self, recipe: Recipe) -> None:
+        if recipe.unhashed:
+            return
+        prefix, mark = weights_prefix(recipe.weights_key), self._own_mark
+        with self._store.lock(recipe.weights_key):
+            if self._store.read(f"{prefix}/{MANIFEST}"):
+                self._store.write(f"{prefix}/{mark}", f"{recipe.source.location} {recipe.profile}".encode())
+
+    def entries(self) -> list[Entry]:
+        """The least recently used first."""
+        weights, artifacts = (objects_by_key(self._store, kind) for kind in (WEIGHTS, ARTIFACTS))
+        held = held_artifacts(self._registry.records(*HOLDING), self._location)
+        weights_of = {artifact.key: artifact.weights_key for artifact in held}
+        made_from: dict[str, dict[str, dict[str, StoredObject]]] = defaultdict(dict)
+        for key, objects in artifacts.items():
+            if key not in weights_of and (manifest := read_manifest(self._store, artifact_prefix(key))):
+                made_from[manifest.weights_key][artifact_prefix(key)] = objects
+        entries, held_weights = [], set(weights_of.values())
+        for key in made_from.keys() | (weights.keys() - held_weights):
+            own, free = weights.get(key, {}), made_from[key]
+            if key not in held_weights:
+                free[weights_prefix(key)] = own
+            objects = [stored for each in free.values() for stored in each.values()]
+            marks = [name for name in own if name.startswith(_MARK)]
+            entries.append(
+                Entry(
+                    weights_key=key,
+                    model=self._model(key, marks, is_whole=MANIFEST in own),
+                    bytes=_bytes_of(objects, staying=own.values() if key in held_weights else ()),
+                    used=max(stored.modified for stored in (*objects, *own.values())),
+                    prefixes=tuple(free),
+                    is_another_registrys=bool(marks) and marks != [self._own_mark],
+                )
+            )
+        return sorted(entries, key=lambda entry: (entry.used, entry.weights_key))
+
+    def shrink(self, most_bytes: float, *, dry_run: bool = False) -> list[tuple[Entry, str | None]]:
+        """Free the least recently used until the rest fits. Each entry comes with why it stays, or None."""
+        entries, outcomes = self.entries(), []
+        total = sum(entry.bytes for entry in entries if not entry.is_another_registrys)
+        for entry in entries:
+            if entry.is_another_registrys:
+                why: str | None = "another registry uses it"
+            elif most_bytes and total <= most_bytes:
+                why = "within the bound"
+            elif not (why := self._free(entry, dry_run)):
+                total -= entry.bytes
+            outcomes.append((entry, why))
+        return outcomes
+
+    def _free(self, entry: Entry, dry_run: bool) -> str | None:
+        with self._store.lock(entry.weights_key, wait=False) as is_idle:
+            if not is_idle or self._is_wanted(entry):
+                return "a run may need it"
+            for prefix in () if dry_run else entry.prefixes:
+                discard(self._store, prefix)
+        return None
+
+    def _is_wanted(self, entry: Entry) -> bool:
+        """Asked under the lock, since a run may have come to want it after it was listed."""
+        objects = self._store.list(weights_prefix(entry.weights_key)).values()
+        used = max([entry.used, *(stored.modified for stored in objects)])
+        if used > entry.used:
+            return True
+        if any(r.timestamp - _CLOCK_SKEW < used for r in self._registry.records("pending") if not r.artifact):
+            return True
+        holders = held_artifacts(self._registry.using_weights(entry.weights_key), self._location)
+        needed = {p for a in holders for p in (artifact_prefix(a.key), weights_prefix(a.weights_key))}
+        return not needed.isdisjoint(entry.prefixes)
+
+    @cached_property
+    def _own_mark(self) -> str:
+        return _MARK + registry_id(self._registry)
+
+    def _model(self, key: str, marks: list[str], *, is_whole: bool) -> str:
+        name = self._store.read(f"{weights_prefix(key)}/{marks[0]}") if marks else None
+        return name.decode(errors="replace") if name else "unknown" if is_whole else "unfinished"
+
+
+def _bytes_of(objects: list[StoredObject], staying: Iterable[StoredObject]) -> int:
+    """Hard links to one file count once, and not at all while one of them stays."""
+    files = {stored.inode: stored.bytes for stored in objects if stored.inode}
+    for stored in staying:
+        files.pop(stored.inode or 0, None)
+    return sum(files.values()) + sum(stored.bytes for stored in objects if not stored.inode)
