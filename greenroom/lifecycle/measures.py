@@ -1,5 +1,6 @@
 """Profiling and scoring a submission's service, with the result on its record."""
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,7 +18,9 @@ from greenroom.lifecycle.service import service_to_profile
 from greenroom.lifecycle.verdict import gates_of
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
-from greenroom.registry.samples import SavedSamples
+from greenroom.registry.samples import SavedSamples, adopt_samples, forget_abandoned
+
+logger = logging.getLogger(__name__)
 
 
 def policy_of(record: Record, changes: Mapping[str, Any] | None) -> EvaluationPolicy:
@@ -45,6 +48,9 @@ def score_submission(
     record = _without_result(registry, submission_id, "score", "score")
     if record.service_url is None:
         raise GreenroomError(f"{submission_id} is {record.status}, so it has no service to measure.")
+    forget_abandoned(registry)
+    if not fresh and (failed := adopt_samples(registry, record)):
+        logger.info("Taking over the samples of %s, which failed with the same model and settings", failed)
     champion = current_champion(registry)
     is_challenger = champion and champion.submission_id != submission_id
     score = score_replies(

@@ -50,10 +50,34 @@ def samples_behind(registry: Registry, record: Record, at_least: int = 0) -> lis
     return [sample for sample in saved if sample.number < max(score.requests, at_least)]
 
 
+def adopt_samples(registry: Registry, record: Record) -> str | None:
+    """Take over those of a failed submission that served the same thing. Returns its id."""
+    if (served := _what_answers(record)) is None:
+        return None
+    twins = [each.submission_id for each in registry.records("failed") if _what_answers(each) == served]
+    fullest = sa.select(_rows.respondent).group_by(_rows.respondent).order_by(sa.func.count().desc())
+    with registry.database.writing() as connection:
+        if connection.scalar(fullest.where(_rows.respondent == record.submission_id)):
+            return None
+        twin: str | None = connection.scalar(fullest.where(_rows.respondent.in_(twins)).limit(1))
+        if twin:
+            moving = tables.samples.update().where(_rows.respondent == twin)
+            connection.execute(moving.values(respondent=record.submission_id))
+    return twin
+
+
 def forget_abandoned(registry: Registry) -> None:
-    """A submission's samples stay. Those of a URL wait a day for their run to be resumed."""
-    is_of_a_url = _rows.respondent.not_in(sa.select(tables.submissions.c.id))
+    """A submission's samples stay. Those of a URL, or of one that failed, wait a day for a rerun."""
+    submissions = tables.submissions.c
+    is_abandoned = _rows.respondent.not_in(sa.select(submissions.id).where(submissions.status != "failed"))
     with registry.database.writing() as connection:
         connection.execute(
-            tables.samples.delete().where(is_of_a_url, _rows.time < time.time() - _KEPT_SECONDS)
+            tables.samples.delete().where(is_abandoned, _rows.time < time.time() - _KEPT_SECONDS)
         )
+
+
+def _what_answers(record: Record) -> tuple[object, ...] | None:
+    if not (found := record.findings) or not record.artifact:
+        return None
+    target = record.settings.target.type
+    return record.artifact.key, found.generation, found.formatter, found.reward_model, target

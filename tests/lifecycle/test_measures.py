@@ -10,6 +10,7 @@ from greenroom.lifecycle.verdict import write_verdict
 from greenroom.registry.public import public_record
 from tests.support.chat_service import StandInChatService, refusing_url, word_judge
 from tests.support.records import deployed
+from tests.support.scores import serving
 
 
 @pytest.fixture
@@ -80,6 +81,16 @@ def test_the_decision_is_written_even_if_the_service_cannot_be_stopped(registry,
         with pytest.raises(TransientError):
             score(record)
     assert registry.get(record.submission_id).verdict == "reject"
+
+
+def test_a_submission_goes_on_from_the_samples_of_its_failed_twin(registry, score):
+    with StandInChatService() as service:
+        lost = score(deployed(registry, service_url=service.url, **serving()))
+        registry.update(
+            lost.submission_id, lambda record: record.moved_to("failed", by="a test", why="killed")
+        )
+        again = score(deployed(registry, service_url=service.url, **serving()))
+    assert (again.score.samples, len(service.requests)) == (12, 12)
 
 
 def test_a_rerun_clears_its_own_stages_error_and_keeps_the_settings(registry):

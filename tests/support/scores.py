@@ -1,9 +1,13 @@
 """Samples, scores and sweeps with chosen contents, made without a service."""
 
+from greenroom.digests import key_of
 from greenroom.evaluation.results import Level, Sweep
 from greenroom.evaluation.samples import Sample
 from greenroom.evaluation.tally import tally_comparison, tally_score
+from greenroom.preflight.findings import Findings
 from greenroom.registry.samples import SavedSamples
+from greenroom.store.artifact import Artifact
+from greenroom.submission.generation import GenerationParams
 from tests.support.records import deployed
 
 
@@ -38,6 +42,23 @@ def sweep_of(failed_at=None, **fields):
         for clients, throughput, latency in [(1, 0.5, 2.0), (2, 0.8, 2.5), (4, 0.7, 5.7)]
     ]
     return Sweep(levels=levels, throughput_3p7s=None)
+
+
+def serving(key="artifact", formatter=None, reward_model="org/reward", **generation):
+    """The fields of a record that say what its service answers with."""
+    findings = Findings(
+        commit=None,
+        architecture="LlamaForCausalLM",
+        parameters=1,
+        source_bytes=1,
+        generation=GenerationParams(**generation).fitted_to(2048),
+        formatter=formatter,
+        reward_model=reward_model,
+    )
+    return {
+        "findings": findings,
+        "artifact": Artifact(uri="file:///a", bytes=1, key=key_of(key), weights_key=key_of(key)),
+    }
 
 
 def scored(registry, marks, judge="judge", **fields):
