@@ -15,6 +15,8 @@ target:
 evaluation:
   sweep_clients: [1, 3, 5, 6, 8, 10]
   sweep_requests: 200
-  samples: 1000
+  sweep_prompt_words: 700
+  samples: 5000
+  max_interval_width: 0.1
   gates:
     min_family_friendly: 0.7
