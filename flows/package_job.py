@@ -9,6 +9,7 @@ from prefect import flow
 from prefect.client.orchestration import get_client
 from prefect.flow_engine import run_flow
 
+import greenroom.blocks  # noqa: F401  the store may name a credentials block
 from greenroom.flows.runtime.retries import retried_task
 from greenroom.packaging.build import Build
 from greenroom.packaging.spec import JobSpec
