@@ -15,6 +15,7 @@ spec:
       automountServiceAccountToken: false
       # The Service of this name would set PREFECT_SERVER_PORT and its like.
       enableServiceLinks: false
+      volumes: [{name: ui, emptyDir: {}}]
       containers:
         - name: server
           image: greenroom:latest
@@ -25,6 +26,9 @@ spec:
             - name: PREFECT_SERVER_API_AUTH_STRING
               valueFrom: {secretKeyRef: {name: greenroom-tokens, key: PREFECT_API_AUTH_STRING}}
             - {name: PREFECT_SERVER_UI_API_URL, value: /api}
+            # It copies its pages when it starts, by default to a folder that only root may write to.
+            - {name: PREFECT_SERVER_UI_STATIC_DIRECTORY, value: /var/cache/prefect-ui}
+          volumeMounts: [{name: ui, mountPath: /var/cache/prefect-ui}]
           ports: [{name: http, containerPort: 8080}]
           readinessProbe:
             httpGet: {path: /api/health, port: 8080}
