@@ -23,7 +23,12 @@ target:
 evaluation:
   sweep_clients: [1, 3, 5, 6, 8, 10]
   sweep_requests: 200
+  sweep_prompt_words: 700
   samples: 5000
+  max_interval_width: 0.1
+  # In place of the default judge, a guard model that you serve. We have not run this one.
+  # judge: http://guard.models.svc.cluster.local/v1
+  # judge_model: meta-llama/Llama-Guard-3-8B
 
 arena:
   request_timeout: 12

@@ -1,4 +1,4 @@
-"""Checks of the Kubernetes target: API access, KServe's CRD, permissions and GPU nodes."""
+"""Checks of the Kubernetes target: API access, KServe's CRD, permissions, GPU nodes, and what pods must reach."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from greenroom.doctor.check import Caution, Check
 from greenroom.errors import GreenroomError
 from greenroom.settings import Settings
-from greenroom.targets.kubernetes import gpus
+from greenroom.targets.kubernetes import gpus, reach
 from greenroom.targets.kubernetes.api import Api, connect
 from greenroom.targets.kubernetes.failures import AbsentError, ForbiddenError
 from greenroom.targets.kubernetes.kinds import INFERENCE_SERVICE, NEEDED, Kind
@@ -30,6 +30,7 @@ def checks(settings: Settings) -> Iterable[Check]:
         Check("kserve", connected(_kserve), needs="kubernetes"),
         Check("permissions", connected(_permissions), needs="kubernetes"),
         Check("gpus", connected(_gpus), needs="kubernetes"),
+        Check("pods", lambda: _pods(settings)),
     ]
 
 
@@ -84,3 +85,11 @@ def _gpus(api: Api) -> str:
         )
     count = sum(gpus.gpus_of(api, node) for node in nodes)
     return f"{count} x {name}, with {format_bytes(size)} each, on {len(nodes)} of the nodes"
+
+
+def _pods(settings: Settings) -> str:
+    if settings.store.type != "s3":
+        raise GreenroomError("Pods cannot read a store that is a folder. Set store.type to s3.")
+    if not (url := reach.prefect_api_url(settings.target)):
+        raise Caution("A Job must know where Prefect is. Set PREFECT_API_URL or target.prefect_api_url.")
+    return f"Jobs run {settings.target.image}, and report to Prefect at {url}"

@@ -6,6 +6,7 @@ from greenroom.doctor.check import Check
 from greenroom.doctor.hub import check_hub
 from greenroom.doctor.storage import check_store
 from greenroom.settings import Settings
+from greenroom.targets.gpu_box import describe_vllm
 
 
 def platform_checks(settings: Settings, needs: str) -> Iterator[Check]:
@@ -16,3 +17,5 @@ def platform_checks(settings: Settings, needs: str) -> Iterator[Check]:
         from greenroom.doctor import cluster
 
         yield from cluster.checks(settings)
+    elif settings.target.engine == "vllm":
+        yield Check("vllm", lambda: describe_vllm(settings.target), needs)

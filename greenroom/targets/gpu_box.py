@@ -56,23 +56,36 @@ class VllmLaunch:
 
 def plan_vllm(settings: TargetSettings, footprint: Footprint) -> VllmLaunch | None:
     """None where the embedded engine serves."""
-    if settings.engine == "embedded":
+    if not (found := _find_vllm(settings)):
         return None
-    program = shutil.which(os.path.expanduser(settings.vllm_program))  # noqa: PTH111
-    gpus = _usable_gpus(settings.device) if program else []
-    if not program or not gpus:
-        if settings.engine == "auto":
-            return None
-        lack = "nvidia-smi lists no GPU for target.device" if program else "there is no such program"
-        raise BadInputError(
-            f"target.engine is vllm, and target.vllm_program is {settings.vllm_program!r}, but {lack}. "
-            f"Install vllm=={vllm.VERSION} on a machine with a GPU, or set target.engine to embedded."
-        )
+    program, gpus = found
     gpus.sort(key=lambda gpu: -gpu.free_bytes)
     alike = [gpu for gpu in gpus if gpu.name == gpus[0].name]
     most = min(settings.max_gpus, len(alike))
     count = footprint.gpus_needed(alike[0].name, alike[0].bytes, settings.min_gpus, most)
-    return VllmLaunch(os.path.abspath(program), tuple(alike[:count]), footprint, settings)  # noqa: PTH100
+    return VllmLaunch(program, tuple(alike[:count]), footprint, settings)
+
+
+def describe_vllm(settings: TargetSettings) -> str:
+    if not (found := _find_vllm(settings)):
+        return "The embedded engine serves"
+    program, gpus = found
+    return f"{program}, on {', '.join(gpu.name for gpu in gpus)}"
+
+
+def _find_vllm(settings: TargetSettings) -> tuple[str, list[_Gpu]] | None:
+    if settings.engine == "embedded":
+        return None
+    program = shutil.which(os.path.expanduser(settings.vllm_program))  # noqa: PTH111
+    if program and (gpus := _usable_gpus(settings.device)):
+        return os.path.abspath(program), gpus  # noqa: PTH100
+    if settings.engine == "auto":
+        return None
+    lack = "nvidia-smi lists no GPU for target.device" if program else "there is no such program"
+    raise BadInputError(
+        f"target.engine is vllm, and target.vllm_program is {settings.vllm_program!r}, but {lack}. "
+        f"Install vllm=={vllm.VERSION} on a machine with a GPU, or set target.engine to embedded."
+    )
 
 
 def _usable_gpus(device: str) -> list[_Gpu]:

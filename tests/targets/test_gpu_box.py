@@ -2,7 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from greenroom.doctor.check import run_checks
+from greenroom.doctor.platform import platform_checks
 from greenroom.errors import BadInputError
+from greenroom.settings import Settings
 from greenroom.targets.gpu_box import plan_vllm
 from greenroom.targets.kubernetes.ownership import Identity
 from greenroom.targets.kubernetes.service_manifest import service_manifests
@@ -48,3 +51,12 @@ def test_without_vllm_or_a_gpu_the_embedded_engine_serves_unless_vllm_was_asked_
         plan_vllm(TargetSettings(engine="vllm"), SMALL)
     with pytest.raises(BadInputError, match="no such program"):
         plan_vllm(TargetSettings(engine="vllm", vllm_program="~/absent/vllm"), SMALL)
+
+
+def test_doctor_looks_for_a_vllm_that_was_asked_for(box):
+    *_, check = platform_checks(Settings(target={"engine": "vllm", "device": "cuda:0"}), needs="blocks")
+    (found,) = run_checks([check])
+    assert (found.status, found.detail) == ("ok", f"{box}/vllm, on NVIDIA L4")
+    (box / "vllm").unlink()
+    (found,) = run_checks([check])
+    assert (found.status, "Install vllm==" in found.detail) == ("failed", True)

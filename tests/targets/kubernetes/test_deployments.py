@@ -9,13 +9,16 @@ from greenroom.platform_file import read_platform_file
 from greenroom.settings import Settings
 from greenroom.submission.submission import Submission
 from greenroom.targets.kubernetes.kinds import NEEDED, Kind
+from greenroom.targets.settings import TargetSettings
 from greenroom.yamlfiles import read_mapping
 from tests.support.cluster.control_plane import MANIFESTS, read_manifests
+from tests.support.requirements import ROOT
 from tests.support.seaweed import free_ports
 
 
-def doctor(**target):
-    outcomes = run_checks(checks(Settings(target={"type": "kubernetes", **target})))
+def doctor(store=None, **target):
+    target = {"type": "kubernetes", "prefect_api_url": "http://prefect-server:4200/api", **target}
+    outcomes = run_checks(checks(Settings(store=store or {"type": "s3", "bucket": "models"}, target=target)))
     return {outcome.name: f"{outcome.status}: {outcome.detail}" for outcome in outcomes}
 
 
@@ -49,15 +52,25 @@ def test_the_examples_are_read_without_complaint():
     assert Submission.from_typed(read_mapping(MANIFESTS / "submission.yaml")).reward_model
 
 
+def test_the_docs_name_every_setting_of_the_target():
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("cluster.md", "configuration.md"))
+    assert [name for name in TargetSettings.model_fields if f"`{name}`" not in text] == []
+
+
 def test_doctor_finds_all_well_under_our_role(cluster):
     found = doctor()
-    assert [text.partition(":")[0] for text in found.values()] == ["ok"] * 4
+    assert [text.partition(":")[0] for text in found.values()] == ["ok"] * 5
     assert found["kubernetes"].endswith("as system:serviceaccount:greenroom:greenroom-flows")
     assert found["gpus"].startswith("ok: 2 x NVIDIA-H100-80GB-HBM3")
 
 
 def test_doctor_says_how_to_fix_each_part(cluster, monkeypatch):
     assert "warning: No ready node" in doctor(gpu_type="h100", node_selector={"pool": "none"})["gpus"]
+
+    assert "Set store.type to s3" in doctor({"type": "folder"})["pods"]
+    assert "warning: A Job must know where Prefect is" in doctor(prefect_api_url=None)["pods"]
+    monkeypatch.setenv("PREFECT_API_URL", "http://127.0.0.1:4200/api")
+    assert "failed: A Job cannot reach Prefect" in doctor(prefect_api_url=None)["pods"]
 
     cluster.log_in(account="greenroom-worker")
     found = doctor()
@@ -75,7 +88,7 @@ def test_without_access_doctor_skips_the_rest(cluster, kubeconfig):
     cluster.log_in(f"https://127.0.0.1:{free_ports(1)[0]}")
     if kubeconfig == "absent":
         cluster.kubeconfig.unlink()
-    first, *rest = doctor().values()
+    first, *rest, _ = doctor().values()
     assert (
         "Set KUBECONFIG" if kubeconfig == "absent" else "Cannot reach Kubernetes at https://127.0.0.1"
     ) in first
