@@ -18,6 +18,7 @@ from tests.support.hub import files_of
 from tests.support.platform import eventually
 from tests.support.requirements import program
 from tests.support.up import Up
+from tests.web import journey
 
 DEPLOYMENTS = {
     "submit",
@@ -236,6 +237,13 @@ def test_reap_spares_a_live_run_and_cancelling_it_cleans_up(up, first, hub, othe
     assert up.final_state(run_id)["type"] == "CANCELLED"
     assert "cancelled" in up.settled(submission_id).error
     assert up.leftovers(submission_id) == []
+
+
+def test_the_web_app_submits_chats_votes_and_resubmits(up, first, hub, model_files, tiny_reward_model):
+    [challenger] = up.registry().records("deployed")
+    hub.push("team/web", model_files)
+    champion = journey.submit_chat_vote_and_resubmit(up, "team/web", str(tiny_reward_model))
+    journey.lose_the_champion(up, champion, challenger.submission_id)
 
 
 def test_a_killed_worker_leaves_nothing_once_reap_has_run(up, hub, other_weights, quick_flags):
