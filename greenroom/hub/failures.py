@@ -1,5 +1,7 @@
 """The Hub client's errors, sorted into bad input and outages, and put in words."""
 
+import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -23,6 +25,9 @@ def explaining_hub_errors(repo: str, revision: str | None = None, file: str | No
         hub.OfflineModeIsEnabled,
         hub.XetDownloadError,
     ) as error:
+        # The Xet client tells a full disk only in words.
+        if os.strerror(errno.ENOSPC) in str(error):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
         raise _explained(error, repo, revision, file) from error
     except hub.HFValidationError as error:
         raise BadInputError(f"{repo!r} is not a Hub id: {error}") from error
@@ -56,6 +61,8 @@ def _explained(error: BaseException, repo: str, revision: str | None, file: str 
                 f"The Hub answered {response.status_code} for {what}. "
                 f"Check the spelling; if it is private or gated, {_ACCESS}."
             )
+        case httpx2.RemoteProtocolError() if file:
+            return TransientError(f"{what} arrived cut off ({error}). Try again later.")
     return TransientError(
         f"Could not get {what} from the Hub ({type(error).__name__}: {error}). Check the network and HF_ENDPOINT."
     )

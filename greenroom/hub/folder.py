@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.hub.source import MAX_FILES, Source, SourceFile
+from greenroom.hub.source import ADAPTER_CONFIG, CONFIG, MAX_FILES, Source, SourceFile
 
 # Only the top level is used. Deeper files are listed to suggest a subfolder.
 _LISTED_DEPTH = 2
@@ -24,18 +24,18 @@ class FolderSource(Source):
             raise BadInputError(
                 f"There is no folder {root}. Give a folder that holds config.json and the weights."
             )
-        files = {}
+        files: dict[str, SourceFile] = {}
         for parent, folders, names in os.walk(root, followlinks=True):
             inside = Path(parent).relative_to(root)
-            is_deepest = len(inside.parts) == _LISTED_DEPTH or "config.json" in names
+            if len(files) + len(names) > MAX_FILES:
+                raise BadInputError(
+                    f"{root} has more than the limit of {MAX_FILES:,} files. Is it a model's folder?"
+                )
+            is_deepest = len(inside.parts) == _LISTED_DEPTH or CONFIG in names or ADAPTER_CONFIG in names
             folders[:] = [] if is_deepest else [name for name in folders if not name.startswith(".")]
             for name in names:
                 if (path := Path(parent, name)).is_file():
                     files[(inside / name).as_posix()] = SourceFile(bytes=path.stat().st_size)
-            if len(files) > MAX_FILES:
-                raise BadInputError(
-                    f"{root} has more than the limit of {MAX_FILES:,} files. Is it a model's folder?"
-                )
         return cls(location=folder, subfolder=subfolder, files=files)
 
     def local_path(self, name: str) -> Path:

@@ -11,6 +11,8 @@ from greenroom.errors import GreenroomError
 from greenroom.schema import Value
 
 MAX_FILES = 50_000
+# The files that mark a folder as a model's.
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 
 class SourceFile(Value):
@@ -64,5 +66,6 @@ class Source(Value):
         return self.model_copy(update={"files": {name: self.files[name] for name in names}})
 
     def with_digests(self, sha256: dict[str, str]) -> Self:
-        known = {name: self.files[name].model_copy(update={"sha256": sha256[name]}) for name in sha256}
+        names = sha256.keys() & self.files.keys()
+        known = {name: self.files[name].model_copy(update={"sha256": sha256[name]}) for name in names}
         return self.model_copy(update={"files": self.files | known})

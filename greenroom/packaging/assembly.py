@@ -6,6 +6,7 @@ from pathlib import Path
 from greenroom.errors import TransientError
 from greenroom.packaging.cache import stored_weights
 from greenroom.packaging.recipe import Recipe
+from greenroom.packaging.scratch import explaining_full_disk
 from greenroom.store.artifact import artifact_prefix, weights_prefix
 from greenroom.store.base import Store
 from greenroom.store.manifest import upload_checked, write_manifest
@@ -13,16 +14,17 @@ from greenroom.store.upkeep import ASSEMBLY_LOCK
 
 
 def assemble(recipe: Recipe, store: Store) -> None:
-    with tempfile.TemporaryDirectory(prefix="greenroom-") as folder:
-        for name in recipe.files.companions:
-            recipe.source.download(name, Path(folder))
+    with (
+        explaining_full_disk(tempfile.gettempdir()),
+        tempfile.TemporaryDirectory(prefix="greenroom-") as folder,
+    ):
+        for name in recipe.companions:
+            recipe.download(name, Path(folder))
         with store.lock(recipe.weights_key), store.lock(ASSEMBLY_LOCK):
             weights, prefix = stored_weights(recipe, store), artifact_prefix(recipe.artifact_key)
             if weights is None:
                 raise TransientError("The weights were deleted while this run needed them. Submit again.")
             for name in weights.files:
                 store.link(f"{weights_prefix(recipe.weights_key)}/{name}", f"{prefix}/{name}")
-            own = {
-                name: upload_checked(store, Path(folder, name), prefix) for name in recipe.files.companions
-            }
+            own = {name: upload_checked(store, Path(folder, name), prefix) for name in recipe.companions}
             write_manifest(store, prefix, weights.model_copy(update={"files": weights.files | own}))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from greenroom.digests import key_of
 from greenroom.packaging.recipe import Recipe
-from greenroom.quantization.profiles import QUANTIZER_VERSION, Damage
+from greenroom.quantization.profiles import Damage
 from greenroom.schema import Value
 from greenroom.store.artifact import weights_prefix
 from greenroom.store.base import Store
@@ -21,7 +21,7 @@ from greenroom.store.upkeep import discard
 
 class Receipt(Value):
     file: StoredFile
-    # Of the source files downloaded so far: a rerun does not see all of them again.
+    # Of the downloads so far that the listing had no hash for: a rerun does not see all of them again.
     source_digests: dict[str, str]
     state_sha256: str
     # The state is that of one tokenizer's and one chat template's tokens, which the weights' key leaves out.
@@ -31,22 +31,17 @@ class Receipt(Value):
 
 class Draft:
     def __init__(self, recipe: Recipe, store: Store) -> None:
-        source = recipe.source
         # A listing without hashes gives the weights' key only after the last download.
-        content = (
-            (source.location.lower(), source.commit, source.subfolder)
-            if recipe.unhashed
-            else recipe.weights_key
-        )
-        self.key = key_of("draft", content, recipe.profile, QUANTIZER_VERSION)
-        self._companions_key = key_of([source.files[name].sha256 for name in recipe.files.companions])
+        unhashed = recipe.unhashed
+        self.key = key_of("draft", (recipe.work_key, unhashed) if unhashed else recipe.weights_key)
+        self._companions_key = key_of([recipe.inputs[name].sha256 for name in recipe.companions])
         self.files: dict[str, StoredFile] = {}
         self._store, self._prefix = store, weights_prefix(self.key)
 
     def take_up(self, shards: Iterable[str]) -> tuple[Receipt | None, bytes]:
         """Check shards until one is missing or damaged. Returns the last good one's receipt and state."""
         last: tuple[Receipt | None, bytes] = (None, b"")
-        stored = self._store.list(self._prefix)
+        stored, self.files = self._store.list(self._prefix), {}
         for name in shards:
             key = f"{self._prefix}/{name}"
             try:

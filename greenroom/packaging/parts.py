@@ -1,7 +1,10 @@
 """A build's parts: for each output shard, what is downloaded before it and what can be deleted after it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+
+from greenroom.intake.weights import Weights
+from greenroom.quantization.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,15 @@ class Part:
     bytes_taken: int
     bytes_spent: int
     bytes_uploaded: int
+
+
+def parts_of(weights: Weights, layout: Layout | None, done: Container[str] = ()) -> list[Part]:
+    """With no layout, nothing is quantized."""
+    sizes = weights.file_bytes
+    if layout is None:
+        return [unchanged_part(name, size) for name, size in sizes.items() if name not in done]
+    missing = [shard for shard in layout.shards if shard.name not in done]
+    return plan_parts([Output(s.name, layout.file_bytes(s), s.sources) for s in missing], sizes)
 
 
 def plan_parts(outputs: Sequence[Output], source_bytes: Mapping[str, int]) -> list[Part]:

@@ -3,39 +3,34 @@
 from collections.abc import Iterable
 
 from greenroom.digests import key_of
-from greenroom.hub.pin import AnySource
-from greenroom.preflight.files import ModelFiles
+from greenroom.intake.original import Original
 from greenroom.quantization.profiles import QUANTIZER_VERSION, Profile
-from greenroom.schema import Value
 
 
-class Recipe(Value):
-    source: AnySource
-    files: ModelFiles
+class Recipe(Original):
     profile: Profile
     estimated_bytes: int
 
     @property
-    def source_bytes(self) -> int:
-        return sum(self.source.files[name].bytes for name in self.files.all)
+    def unhashed(self) -> list[str]:
+        """Files whose content is not known yet. The weights' and the artifact's keys need there to be none."""
+        return [name for name, file in self.inputs.items() if file.sha256 is None]
 
     @property
-    def unhashed(self) -> list[str]:
-        """Files whose content is not known yet. The keys below need there to be none."""
-        return [name for name in self.files.all if self.source.files[name].sha256 is None]
+    def work_key(self) -> str:
+        """The same for two runs that would build the same, whichever digests each has learnt from the Hub."""
+        return key_of([each.identity for each in self.selections], self.profile, QUANTIZER_VERSION)
 
     @property
     def weights_key(self) -> str:
         """By content alone, so a folder is cached too, and a new chat template quantizes nothing."""
-        return key_of(self._digests(self.files.shards + self.files.layout), self.profile, QUANTIZER_VERSION)
+        return key_of(self._digests(self.inputs.keys() - self.companions), self.profile, QUANTIZER_VERSION)
 
     @property
     def artifact_key(self) -> str:
-        return key_of(self.weights_key, self._digests(self.files.companions))
-
-    def with_digests(self, sha256: dict[str, str]) -> "Recipe":
-        return self.model_copy(update={"source": self.source.with_digests(sha256)})
+        return key_of(self.weights_key, self._digests(self.companions))
 
     def _digests(self, names: Iterable[str]) -> dict[str, str | None]:
         assert not self.unhashed, self.unhashed
-        return {name: self.source.files[name].sha256 for name in names}
+        inputs = self.inputs
+        return {name: inputs[name].sha256 for name in names}

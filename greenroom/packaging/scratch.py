@@ -1,5 +1,6 @@
 """A job's working folder: in shared memory where there is room, else on disk."""
 
+import errno
 import logging
 import os
 import shutil
@@ -30,20 +31,41 @@ class Scratch:
     room: int
 
 
+class NoRoomError(GreenroomError):
+    """A place filled up while it was being written to."""
+
+
+class SharedMemoryFullError(NoRoomError):
+    """Others use it too, so the room that was there at the start may go. The disk is still to be tried."""
+
+
+@contextmanager
+def explaining_full_disk(place: Path | str, kind: type[NoRoomError] = NoRoomError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise kind(
+            f"{place} is full ({error.strerror}). Make room there and submit again: finished shards are kept."
+        ) from error
+
+
 @contextmanager
 def scratch_folder(
-    owner: str, least_bytes: int, most_bytes: int, target: TargetSettings
+    owner: str, least_bytes: int, most_bytes: int, target: TargetSettings, *, avoid_memory: bool = False
 ) -> Iterator[Scratch]:
     """Room for `least_bytes`, and for as much of `most_bytes` as the budget and the place allow."""
     in_memory, on_disk = _places(owner, target.shared_memory)
     remove_scratch(owner, target.shared_memory)
     budget = round(target.shared_memory_gb * 1e9)
-    free = _room_in(Path(target.shared_memory))
+    free = 0 if avoid_memory else _room_in(Path(target.shared_memory))
     if (room := min(free, budget)) >= least_bytes:
         folder = in_memory
     else:
         limit = "target.shared_memory_gb allows" if budget < free else f"{target.shared_memory} has room for"
         shortage = f"{format_bytes(least_bytes)} is needed, but {limit} {format_bytes(room)}"
+        shortage = f"{target.shared_memory} has filled up" if avoid_memory else shortage
         if (free := shutil.disk_usage(make_folder(on_disk.parent)).free) < least_bytes:
             raise GreenroomError(
                 f"No room for packaging: {shortage}, and {on_disk.parent} has {format_bytes(free)}. "
@@ -53,11 +75,14 @@ def scratch_folder(
         # The store may be on the same disk, so what is not needed is shared with it.
         folder, room = on_disk, min(least_bytes + budget, (least_bytes + free) // 2)
     scratch = Scratch(folder / "source", folder / "built", min(room, most_bytes))
-    folder.mkdir(mode=0o700)
     try:
-        scratch.source.mkdir()
-        scratch.built.mkdir()
-        yield scratch
+        with explaining_full_disk(
+            folder.parent, SharedMemoryFullError if folder == in_memory else NoRoomError
+        ):
+            folder.mkdir(mode=0o700)
+            scratch.source.mkdir()
+            scratch.built.mkdir()
+            yield scratch
     finally:
         remove_scratch(owner, target.shared_memory)
 

@@ -1,4 +1,4 @@
-"""What kind of model a config describes, and whether the stored tensors agree with it."""
+"""What kind of model a config describes."""
 
 import warnings
 from typing import Any
@@ -8,7 +8,6 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from greenroom.errors import BadInputError
-from greenroom.preflight.headers import Shapes
 
 MAX_LAYERS = 2000
 
@@ -16,12 +15,11 @@ MAX_LAYERS = 2000
 def build_skeleton(config: dict[str, Any]) -> transformers.PreTrainedModel:
     """The model on the meta device: every shape, and no weight."""
     _refuse_other_kinds(config)
+    _refuse_endless(config)
     settings = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             described = transformers.AutoConfig.for_model(**settings)
-            if (layers := getattr(described.get_text_config(), "num_hidden_layers", 0)) > MAX_LAYERS:
-                raise ValueError(f"{layers:,} layers are over the limit of {MAX_LAYERS:,}")
             # The config does not get to pick attention code, which could come from another repo.
             skeleton: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
                 described, trust_remote_code=False, attn_implementation="eager"
@@ -41,24 +39,23 @@ def embedding_rows(skeleton: transformers.PreTrainedModel) -> int:
     return int(skeleton.get_input_embeddings().get_parameter("weight").shape[0])
 
 
-def shape_problems(skeleton: transformers.PreTrainedModel, shapes: Shapes) -> list[str]:
-    """Stored tensors of another shape than the config's. Ones that transformers renames are passed over."""
-    embedding = skeleton.get_input_embeddings().get_parameter("weight")
-    for name, parameter in skeleton.named_parameters():
-        stored = shapes.get(name) or shapes.get(name.removeprefix(f"{skeleton.base_model_prefix}."))
-        if stored is None or stored == tuple(parameter.shape):
-            continue
-        if parameter is embedding and stored[1:] == tuple(parameter.shape[1:]):
-            return [
-                f"config.json has a vocab_size of {len(parameter):,}, but {name} has {stored[0]:,} rows. "
-                "If tokens were added in training, correct vocab_size."
-            ]
-        return [f"{name} has the shape {list(stored)}, but config.json describes {list(parameter.shape)}."]
-    return []
+def _refuse_endless(config: dict[str, Any]) -> None:
+    """Before transformers sees it: some families make a list with an entry for each layer."""
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        for key in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
+            if isinstance(layers := section.get(key), int) and layers > MAX_LAYERS:
+                raise BadInputError(
+                    f"config.json describes {layers:,} layers, over the limit of {MAX_LAYERS:,}. Correct {key}."
+                )
 
 
 def _refuse_other_kinds(config: dict[str, Any]) -> None:
     model_type = str(config.get("model_type"))
+    if "transformers_weights" in config:
+        raise BadInputError(
+            "config.json names a file of its own for the weights (transformers_weights). Delete the key, "
+            "and give the model as save_pretrained() writes it."
+        )
     if model_type not in transformers.CONFIG_MAPPING:
         if "auto_map" in config:
             raise BadInputError(

@@ -1,22 +1,24 @@
 """Preflight for a whole submission: the model, and the settings that it will be served with."""
 
 from greenroom.conversations.conversation import Conversation, Message
-from greenroom.errors import BadInputError
 from greenroom.hub.pin import pin
 from greenroom.packaging.recipe import Recipe
+from greenroom.preflight.architecture import context_length
 from greenroom.preflight.classifiers import reward_problems
 from greenroom.preflight.evaluation import evaluation_problems
-from greenroom.preflight.findings import Findings
+from greenroom.preflight.findings import Estimate, Findings
 from greenroom.preflight.model import inspect_model
 from greenroom.preflight.rehearsal import rehearse
-from greenroom.schema import Value, refusal
+from greenroom.schema import Value
 from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
 from greenroom.settings import Settings
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.submission import Submission
+from greenroom.targets.footprint import Footprint
 from greenroom.waiting import within
 
+_REHEARSAL_TOKENS = 256
 _REHEARSAL = Conversation(
     memory="A guide.",
     prompt="At the gate.",
@@ -41,29 +43,36 @@ def check_submission(submission: Submission, settings: Settings) -> Plan:
 def _check(submission: Submission, settings: Settings) -> Plan:
     source = pin(submission.model_repo, submission.revision, submission.subfolder)
     model = inspect_model(source, submission.profile)
+    problems, tokenizer = model.problems, model.tokenizer
     reward_model = submission.reward_model or DEFAULT_REWARD_MODEL
-    problems = [
-        *model.problems,
-        *reward_problems(reward_model),
-        *evaluation_problems(settings.evaluation),
-    ]
-    formatter = submission.formatter or (None if model.tokenizer.chat_template else Formatter())
-    try:
-        generation = submission.generation_params.fitted_to(model.context)
-        PromptBuilder(model.tokenizer, formatter, generation.max_input_tokens).build(_REHEARSAL)
-    except BadInputError as error:
-        problems.append(str(error))
-    if problems:
-        raise refusal(submission.repo_id, problems)
+    problems.add(*reward_problems(reward_model), *evaluation_problems(settings.evaluation))
+    context = context_length(model.skeleton) if model.skeleton else None
+    generation = problems.attempt(submission.generation_params.fitted_to, context)
+    formatter = submission.formatter or (None if getattr(tokenizer, "chat_template", None) else Formatter())
+    if tokenizer is not None:
+        most_tokens = generation.max_input_tokens if generation else _REHEARSAL_TOKENS
+        problems.attempt(lambda: PromptBuilder(tokenizer, formatter, most_tokens).build(_REHEARSAL))
+    problems.raise_any(submission.repo_id)
+
+    recipe, config, skeleton = model.recipe, model.config, model.skeleton
+    assert recipe and config and skeleton and generation and model.packaging_bytes
+    footprint = Footprint.of(config, recipe.estimated_bytes, generation, recipe.profile)
     findings = Findings(
         commit=source.commit,
-        architecture=model.architecture,
-        parameters=model.parameters,
-        source_bytes=model.recipe.source_bytes,
+        base_model=recipe.base.source.location if recipe.base else None,
+        base_commit=recipe.base.source.commit if recipe.base else None,
+        architecture=type(skeleton).__name__,
+        parameters=skeleton.num_parameters(),
+        source_bytes=recipe.source_bytes,
+        estimate=Estimate(
+            artifact_bytes=recipe.estimated_bytes + sum(recipe.inputs[name].bytes for name in recipe.small),
+            packaging_bytes=model.packaging_bytes,
+            serving_bytes=footprint.weight_bytes + footprint.cache_bytes,
+        ),
         generation=generation,
         formatter=formatter,
         reward_model=reward_model,
-        warnings=(*generation.warnings(), *(formatter.warnings() if formatter else ())),
+        warnings=(*problems.warnings, *generation.warnings(), *(formatter.warnings() if formatter else ())),
     )
-    rehearse(submission.repo_id, model.config, model.recipe, findings, settings)
-    return Plan(recipe=model.recipe, findings=findings)
+    rehearse(submission.repo_id, config, recipe, findings, settings)
+    return Plan(recipe=recipe, findings=findings)

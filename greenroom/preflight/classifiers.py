@@ -6,7 +6,9 @@ from huggingface_hub import try_to_load_from_cache
 
 from greenroom.errors import BadInputError
 from greenroom.hub.pin import pin
-from greenroom.preflight.files import CONFIG, MAX_SMALL_FILE_BYTES, json_object
+from greenroom.hub.source import CONFIG
+from greenroom.intake.documents import json_object
+from greenroom.intake.files import MAX_CONFIG_BYTES
 from greenroom.serving.reward import is_embedding_model
 from greenroom.submission.location import is_folder, is_hub_id, is_reward_url
 
@@ -37,4 +39,4 @@ def _config_of(location: str) -> bytes:
     source = pin(location)
     if CONFIG not in source.files:
         raise BadInputError(f"{location} has no {CONFIG}.")
-    return source.read(CONFIG, 0, MAX_SMALL_FILE_BYTES)
+    return source.read(CONFIG, 0, MAX_CONFIG_BYTES)

@@ -5,6 +5,14 @@ from greenroom.submission.formatter import Formatter
 from greenroom.submission.generation import Generation
 
 
+class Estimate(Value):
+    artifact_bytes: int
+    # The least shared memory, or disk, that the files need on their way through packaging.
+    packaging_bytes: int
+    # The weights, and the key-value cache of ten chats at once.
+    serving_bytes: int
+
+
 class Findings(Value):
     commit: str | None
     architecture: str
@@ -15,3 +23,7 @@ class Findings(Value):
     formatter: Formatter | None
     reward_model: str
     warnings: tuple[str, ...] = ()
+    estimate: Estimate | None = None
+    # Of an adapter: what it is merged into.
+    base_model: str | None = None
+    base_commit: str | None = None

@@ -1,21 +1,27 @@
-"""Inspecting a model: is it whole, and can this profile package it?"""
+"""Inspecting a model: is it whole, and can this profile package it? A fault stops only the checks that it must."""
 
 import hashlib
-import tempfile
+import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import transformers
 
-from greenroom.errors import BadInputError
 from greenroom.hub.pin import AnySource
+from greenroom.hub.source import CONFIG
+from greenroom.intake.documents import json_object
+from greenroom.intake.names import embedding_in
+from greenroom.intake.original import Original, find_original
+from greenroom.intake.problems import Problems
+from greenroom.intake.survey import survey
+from greenroom.intake.weights import Weights
+from greenroom.packaging.parts import least_room, parts_of
 from greenroom.packaging.recipe import Recipe
 from greenroom.preflight import architecture
-from greenroom.preflight.files import CONFIG, json_object, select_files
-from greenroom.preflight.headers import read_shapes
-from greenroom.quantization import plan
+from greenroom.preflight.tensors import check_tensors
+from greenroom.preflight.tokenizer import Tokenizer, check_vocabulary, end_token_warnings, load_tokenizer
+from greenroom.quantization.layout import Layout
 from greenroom.quantization.profiles import Profile
 
 _PARALLEL_READS = 8
@@ -23,65 +29,67 @@ _PARALLEL_READS = 8
 
 @dataclass(frozen=True)
 class Inspection:
-    recipe: Recipe
-    config: dict[str, Any]
-    architecture: str
-    parameters: int
-    context: int | None
-    tokenizer: transformers.PreTrainedTokenizerBase
-    # Faults that did not stop the inspection, so that all of them can be told at once.
-    problems: list[str]
+    """Each part is None where a fault kept it from being known. With no problem, all are known."""
+
+    problems: Problems
+    config: dict[str, Any] | None
+    skeleton: transformers.PreTrainedModel | None
+    tokenizer: Tokenizer | None
+    weights: Weights | None
+    recipe: Recipe | None = None
+    # The least that the files on their way through packaging take at once.
+    packaging_bytes: int | None = None
 
 
 def inspect_model(source: AnySource, profile: Profile) -> Inspection:
-    files = select_files(source)
-    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        contents = pool.map(source.read_whole, files.small)
-        headers = pool.map(lambda shard: read_shapes(source, shard), files.shards)
-        small = dict(zip(files.small, contents, strict=True))
-        shapes = {name: shape for header in headers for name, shape in header.items()}
-    config = json_object(small[CONFIG], f"{CONFIG} of {source.location}")
-    skeleton = architecture.build_skeleton(config)
-    tokenizer = _load_tokenizer(small)
+    problems = Problems()
+    original = find_original(source, problems)
+    small = _read_small_files(original, problems)
+    weights = survey(original, problems)
+    config = weights.config if weights else _config_alone(small, problems)
+    skeleton = None if config is None else problems.attempt(architecture.build_skeleton, config)
+    is_quantized = bool(config and config.get("quantization_config"))
+    if is_quantized and profile != "none" and not original.base:
+        problems.add("The model is already quantized. Submit the original, or use --profile none.")
 
-    problems = architecture.shape_problems(skeleton, shapes)
-    if len(tokenizer) > (rows := architecture.embedding_rows(skeleton)) and not problems:
-        problems.append(
-            f"The tokenizer has {len(tokenizer):,} tokens, but the embedding only {rows:,} rows. "
-            "Call resize_token_embeddings(), or use the tokenizer that the model was trained with."
-        )
-    if profile != "none" and config.get("quantization_config"):
-        problems.append("The model is already quantized. Submit the original, or use --profile none.")
-    elif profile != "none" and not problems:
-        problems += plan.refusals(config, shapes, profile)
+    layout, before = None, len(problems)
+    if weights and skeleton:
+        check_tensors(skeleton, weights.shapes, is_quantized, problems)
+        if profile != "none" and not is_quantized and len(problems) == before:
+            layout = problems.attempt(Layout, weights.config, weights.headers, profile)
 
-    stored_bytes = sum(source.files[shard].bytes for shard in files.shards)
-    digests = {name: hashlib.sha256(data).hexdigest() for name, data in small.items()}
-    recipe = Recipe(
-        source=source.only(files.all).with_digests(digests),
-        files=files,
-        profile=profile,
-        estimated_bytes=stored_bytes
-        if problems or profile == "none"
-        else plan.estimated_bytes(config, shapes, profile),
-    )
+    companions = {name: small[name] for name in original.companions if name in small}
+    tokenizer = load_tokenizer(companions, json.dumps(config).encode() if skeleton else None, problems)
+    if tokenizer is not None and skeleton and config:
+        # An adapter may have added rows, which only its headers tell.
+        if weights or not original.base:
+            check_vocabulary(tokenizer, _embedding_rows(skeleton, weights), problems)
+        problems.warnings += end_token_warnings(tokenizer, config, companions)
+    if problems or not weights:
+        return Inspection(problems, config, skeleton, tokenizer, weights)
+
+    parts = parts_of(weights, layout)
+    hashed = original.with_digests({name: hashlib.sha256(data).hexdigest() for name, data in small.items()})
+    recipe = Recipe(**dict(hashed), profile=profile, estimated_bytes=sum(p.bytes_uploaded for p in parts))
     return Inspection(
-        recipe=recipe,
-        config=config,
-        architecture=type(skeleton).__name__,
-        parameters=skeleton.num_parameters(),
-        context=architecture.context_length(skeleton),
-        tokenizer=tokenizer,
-        problems=problems,
+        problems, config, skeleton, tokenizer, weights, recipe, weights.lasting_bytes + least_room(parts)
     )
 
 
-def _load_tokenizer(small_files: dict[str, bytes]) -> transformers.PreTrainedTokenizerBase:
-    with tempfile.TemporaryDirectory(prefix="greenroom-") as folder:
-        for name, data in small_files.items():
-            Path(folder, name).write_bytes(data)
-        try:
-            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            cause = str(error).replace(f"{folder}/", "").partition("\n")[0]
-            raise BadInputError(f"The tokenizer does not load: {cause}. Save its files again.") from error
+def _read_small_files(original: Original, problems: Problems) -> dict[str, bytes]:
+    def read(name: str) -> bytes | None:
+        return problems.attempt(original.source_of(name).read_whole, name)
+
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        contents = zip(original.small, pool.map(read, original.small), strict=True)
+        return {name: data for name, data in contents if data is not None}
+
+
+def _config_alone(small: dict[str, bytes], problems: Problems) -> dict[str, Any] | None:
+    return problems.attempt(json_object, small[CONFIG], CONFIG) if CONFIG in small else None
+
+
+def _embedding_rows(skeleton: transformers.PreTrainedModel, weights: Weights | None) -> int:
+    shapes = weights.shapes if weights else {}
+    stored = shapes.get(embedding_in(shapes) or "", ())
+    return stored[0] if len(stored) == 2 else architecture.embedding_rows(skeleton)

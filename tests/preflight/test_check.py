@@ -1,21 +1,42 @@
 import json
+import re
 import threading
+from unittest.mock import Mock
 
 import pytest
+import safetensors.torch
+import torch
 import transformers
 
+from greenroom.cli.main import main
 from greenroom.errors import BadInputError, DeadlineError
+from greenroom.hub.folder import FolderSource
 from greenroom.preflight.check import check_submission
 from greenroom.settings import Settings
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.submission import Submission
 from tests.support.hub import files_of
+from tests.support.repos import (
+    INDEX,
+    as_pickles,
+    edited,
+    pickled,
+    publish,
+    shards_of,
+    tensors_of,
+    with_tensors,
+    without_weights,
+)
 from tests.support.tiny_models import make_chat_model
 
 
 @pytest.fixture(scope="module")
 def sharded(tmp_path_factory):
-    return files_of(make_chat_model(tmp_path_factory.mktemp("sharded"), hidden_size=256, shard_size="500KB"))
+    return files_of(
+        make_chat_model(
+            tmp_path_factory.mktemp("sharded"), hidden_size=256, intermediate_size=2048, shard_size="3MB"
+        )
+    )
 
 
 @pytest.fixture
@@ -26,10 +47,6 @@ def check(tiny_reward_model, tiny_judge):
         return check_submission(Submission.from_typed(values), settings)
 
     return run
-
-
-def edited(files, name, **changes):
-    return {name: json.dumps(json.loads(files[name]) | changes).encode()}
 
 
 def first_shard(files):
@@ -76,7 +93,7 @@ BROKEN = {
     "huge-header": (lambda f: {first_shard(f): b"\xff" * 100}, "header is over the limit"),
     "no-tokenizer": (lambda f: {"tokenizer.json": None}, "has no tokenizer"),
     "bad-tokenizer": (lambda f: {"tokenizer.json": b"{}"}, "tokenizer does not load"),
-    "bad-config": (lambda f: {"config.json": b"{"}, "config.json .* is not valid JSON"),
+    "bad-config": (lambda f: {"config.json": b"{"}, "config.json is not valid JSON"),
     "bad-template": (lambda f: {"chat_template.jinja": b"{% if %}"}, "template"),
     "vocabulary": (
         lambda f: edited(f, "config.json", vocab_size=999),
@@ -91,33 +108,225 @@ BROKEN = {
         "not a causal language model",
     ),
     "quantized": (lambda f: edited(f, "config.json", quantization_config={"bits": 4}), "--profile none"),
-    "adapter": (lambda f: {"config.json": None, "adapter_config.json": b"{}"}, "only an adapter"),
-    "pickled": (
-        lambda f: {"model.safetensors.index.json": None, "pytorch_model.bin": b"x"},
-        "as safetensors",
-    ),
     "in-a-subfolder": (
-        lambda f: {"config.json": None, "final/config.json": b"{}"},
-        "subfolder to one of: final",
+        lambda f: dict.fromkeys(f) | {f"{at}/{name}": f[name] for name in f for at in ("final", "runs/best")},
+        "subfolder to one of: final, runs/best",
     ),
-    "escaping-index": (
-        lambda f: edited(f, "model.safetensors.index.json", weight_map={"a": "../x.safetensors"}),
-        "not a safetensors file beside it",
+    "escaping-index": (lambda f: naming(f, "../x.safetensors"), "not a safetensors file beside it"),
+    "absolute-index": (lambda f: naming(f, "/x.safetensors"), "not a safetensors file beside it"),
+    "backslash-index": (lambda f: naming(f, "..\\x.safetensors"), "not a safetensors file beside it"),
+    "escaping-config": (
+        lambda f: edited(f, "config.json", transformers_weights="../x.safetensors"),
+        "names a file of its own",
     ),
+    "escaping-tokenizer": (
+        lambda f: edited(f, "tokenizer_config.json", fast_tokenizer_files=["../tokenizer.4.0.json"]),
+        "not beside it",
+    ),
+    "too-many-shards": (
+        lambda f: edited(f, INDEX, weight_map={str(n): f"{n}.safetensors" for n in range(2001)}),
+        "limit of 2,000 shards",
+    ),
+    "huge-config": (lambda f: {"config.json": b" " * 10_000_001}, "larger than the limit of 10,000,000"),
+    "nested-config": (lambda f: {"config.json": b"[" * 100_000}, "not valid JSON"),
+    "no-config": (lambda f: {"config.json": None}, "has no config.json"),
+    "no-index": (lambda f: {INDEX: None}, "has shards, but no model.safetensors.index.json"),
+    "only-gguf": (lambda f: without_weights(f) | {"chat.Q4.gguf": b"GGUF"}, "only chat.Q4.gguf"),
+    "stale-index": (lambda f: naming(f, first_shard(f)), "lists extra.weight, which no shard holds"),
+    "two-saves": (
+        lambda f: naming(f, "old.safetensors") | {"old.safetensors": f[first_shard(f)]},
+        "is in both model-00001.* and old.safetensors",
+    ),
+    "overlapping": (
+        lambda f: {first_shard(f): f[first_shard(f)].replace(b'"data_offsets":[0,', b'"data_offsets":[2,')},
+        "does not describe tensors",
+    ),
+    "cut-off-pickle": (
+        lambda f: without_weights(f) | {"pytorch_model.bin": pickled(tensors_of(f))[:-9]},
+        "pytorch_model.bin is cut off",
+    ),
+    "lfs-tokenizer": (
+        lambda f: {"tokenizer.json": b"version https://git-lfs"},
+        "tokenizer.json is a Git LFS",
+    ),
+    "marked-template": (lambda f: {"chat_template.jinja": b"\xef\xbb\xbf{{ 1 }}"}, "byte order mark"),
+    "endless-template": (
+        lambda f: {"chat_template.jinja": b"{{ 'a' * 10 ** 10 }}"},
+        "template needs more memory",
+    ),
+    "remote-tokenizer": (
+        lambda f: (
+            edited(f, "config.json", model_type="own", auto_map={})
+            | edited(
+                f, "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["a.Own", None]}
+            )
+        ),
+        "tokenizer needs the repo's own code",
+    ),
+    "wordy-end-token": (
+        lambda f: edited(f, "generation_config.json", eos_token_id="</s>"),
+        "should be a token's number",
+    ),
+    "extra-layers": (lambda f: edited(f, "config.json", num_hidden_layers=1), "more blocks than config.json"),
+    "no-head": (lambda f: changed(f, {"lm_head.weight": None}), "set tie_word_embeddings to true"),
+    "no-norm": (lambda f: changed(f, {"model.norm.weight": None}), "lack model.norm.weight"),
+    "not-gathered": (lambda f: changed(f, {"model.norm.weight": torch.ones(0)}), "ZeRO-3"),
+    "compiled": (lambda f: renamed(f, lambda name: f"_orig_mod.{name}"), "wrapped by torch.compile"),
+    "unmerged": (
+        lambda f: renamed(f, lambda name: name.replace("q_proj", "q_proj.base_layer")),
+        "not merged",
+    ),
+    "float64": (lambda f: with_tensors(f, lambda t: {k: v.double() for k, v in t.items()}), "is F64"),
 }
+
+
+def naming(files, shard):
+    return edited(files, INDEX, weight_map=json.loads(files[INDEX])["weight_map"] | {"extra.weight": shard})
+
+
+def changed(files, tensors):
+    return with_tensors(files, lambda found: found | tensors)
+
+
+def renamed(files, rename):
+    return with_tensors(files, lambda found: {rename(name): tensor for name, tensor in found.items()})
+
+
+@pytest.fixture
+def command(home, capsys, monkeypatch, tiny_reward_model):
+    """`greenroom check`, with the default judge taken as sound: it is on the real Hub."""
+    monkeypatch.setattr("greenroom.cli.main.gc", Mock())
+    monkeypatch.setattr("greenroom.preflight.evaluation.classifier_problems", lambda *_: [])
+
+    def run(model, *options):
+        monkeypatch.setattr(
+            "sys.argv", ["greenroom", "check", model, "--set", f"reward_model={tiny_reward_model}", *options]
+        )
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def weight_bytes_read(monkeypatch):
+    """From a folder. A copy of a whole file fails the test."""
+    lengths, read = [], FolderSource.read
+
+    def counting(source, name, start, length):
+        data = read(source, name, start, length)
+        lengths.append(len(data) * name.endswith((".safetensors", ".bin")))
+        return data
+
+    monkeypatch.setattr(FolderSource, "read", counting)
+    monkeypatch.delattr(FolderSource, "_fetch")
+    return lambda: sum(lengths)
 
 
 @pytest.mark.parametrize("origin", ["hub", "folder"])
 @pytest.mark.parametrize("fault", BROKEN)
-def test_a_broken_repo_is_refused_with_its_cause(hub, check, sharded, tmp_path, fault, origin):
+def test_a_broken_repo_is_refused_with_its_cause_from_under_a_hundredth_of_its_weights(
+    hub, command, weight_bytes_read, sharded, tmp_path, fault, origin
+):
     change, message = BROKEN[fault]
-    files = {name: data for name, data in (sharded | change(sharded)).items() if data is not None}
-    hub.push(f"preflight/{fault}", files)
-    for name, data in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(data)
+    location = publish(sharded | change(sharded), origin, hub, tmp_path)
+
+    status, output = command(location)
+
+    assert status == 2
+    assert re.search(message, " ".join(output.err.split()))
+    read = hub.bytes_served(location, (".safetensors", ".bin")) + weight_bytes_read()
+    assert read < sum(len(sharded[name]) for name in shards_of(sharded)) / 100
+
+
+def test_all_of_a_repos_problems_are_told_at_once(hub, check, sharded, tmp_path):
+    first, second, third, *_ = shards_of(sharded)
+    changes = {first: None, second: sharded[second][:-1], third: b"version https://git-lfs"}
+    changes |= {"chat_template.jinja": b"{% if %}", "generation_config.json": b"{"}
+    changes |= edited(sharded, "config.json", quantization_config={"bits": 4}, vocab_size=300)
+    with pytest.raises(BadInputError, match="has 8 problems") as refusal:
+        check(publish(sharded | changes, "hub", hub, tmp_path), reward_model="org/absent")
+    for cause in (
+        f"not there: {first}",
+        f"{second} is cut off",
+        f"{third} is a Git LFS pointer",
+        "already quantized",
+        "generation_config.json is not valid JSON",
+        "384 tokens, but the embedding only 300 rows",
+        "chat template cannot render",
+        "no model org/absent",
+    ):
+        assert cause in str(refusal.value)
+
+
+@pytest.mark.parametrize("origin", ["hub", "folder"])
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [
+        ("hub.{}.MAX_FILES", "limit of 3 files"),
+        ("intake.headers.MAX_TENSORS", "limit of 3 tensors"),
+    ],
+)
+def test_too_many_files_or_tensors_are_refused(
+    hub, check, sharded, tmp_path, monkeypatch, limit, message, origin
+):
+    monkeypatch.setattr("greenroom." + limit.format("repo" if origin == "hub" else origin), 3)
     with pytest.raises(BadInputError, match=message):
-        check(f"preflight/{fault}" if origin == "hub" else tmp_path)
+        check(publish(sharded, origin, hub, tmp_path))
+
+
+def test_a_gated_repo_is_one_problem_however_many_files_it_has(hub, check, sharded, tmp_path):
+    with pytest.raises(BadInputError, match=r"^pushed/\S+ pushed/\S+ is gated[^\n]*$"):
+        check(publish(sharded, "hub", hub, tmp_path, token="sesame", is_gated=True))
+
+
+DOUBTFUL = {
+    "stale-single-file": (
+        lambda f: {"model.safetensors": safetensors.torch.save(tensors_of(f))},
+        "both model",
+    ),
+    "adapter-beside": (lambda f: {"adapter_config.json": b"{}"}, "both whole weights and an adapter"),
+    "value-head": (
+        lambda f: changed(f, {"v_head.summary.weight": torch.ones(1, 256)}),
+        "no place for v_head",
+    ),
+    "own-head": (lambda f: edited(f, "config.json", tie_word_embeddings=True), "their own lm_head.weight"),
+    "other-end-token": (
+        lambda f: (
+            edited(f, "tokenizer_config.json", eos_token="<|endoftext|>")
+            | edited(f, "config.json", eos_token_id=0)
+            | {"generation_config.json": None}
+        ),
+        "ends a reply with <|im_end|>, which is no end token",
+    ),
+}
+
+
+@pytest.mark.parametrize("doubt", DOUBTFUL)
+def test_what_may_be_a_mistake_gets_a_warning(hub, check, sharded, tmp_path, doubt):
+    change, message = DOUBTFUL[doubt]
+    (warning,) = check(publish(sharded | change(sharded), "hub", hub, tmp_path)).findings.warnings
+    assert message in warning
+
+
+def test_the_command_tells_what_a_submission_will_take(hub, command, sharded, tmp_path):
+    location = publish(sharded | as_pickles(sharded), "hub", hub, tmp_path)
+    status, output = command(location, "--json")
+    record, weights = json.loads(output.out), sum(len(sharded[name]) for name in shards_of(sharded))
+
+    assert not status and not record["warnings"]
+    assert record["source_bytes"] == pytest.approx(weights, rel=0.02)
+    assert 0.5 * weights < record["estimate"]["artifact_bytes"] < 0.55 * weights
+    assert record["estimate"]["serving_bytes"] > record["estimate"]["artifact_bytes"]
+    assert re.search(r"download 7\.\d MB.* store about 4\.0 MB", " ".join(command(location)[1].out.split()))
+
+
+def test_a_family_that_cannot_be_quantized_says_so_and_passes_as_it_is(check, tmp_path):
+    make_chat_model(tmp_path, "gpt2", tie_word_embeddings=True)
+    with pytest.raises(BadInputError, match=r"Conv1D.*--profile none"):
+        check(tmp_path)
+    assert check(tmp_path, profile="none").findings.architecture == "GPT2LMHeadModel"
 
 
 def test_more_tokens_than_rows_is_refused_and_more_rows_than_tokens_is_not(check, tmp_path):

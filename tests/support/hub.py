@@ -35,6 +35,8 @@ class Fault:
     only_downloads: bool = False
     headers: dict = field(default_factory=dict)
     corrupt: bool = False
+    # Half of the file: "dropped" promises all and closes the connection, "short" says that the half is all.
+    half: str | None = None
     # The request waits until this is set.
     hold: threading.Event | None = None
     hit: threading.Event = field(default_factory=threading.Event)
@@ -211,6 +213,9 @@ class _Handler(BaseHTTPRequestHandler):
             headers["Content-Range"] = f"bytes {start}-{end}/{len(data)}"
         if self.fault and self.fault.corrupt:
             body = bytes(body[:-1]) + bytes([body[-1] ^ 1])
+        if self.fault and self.fault.half:
+            headers["Content-Length"] = len(body) if self.fault.half == "dropped" else len(body) // 2
+            body, self.close_connection = body[: len(body) // 2], self.fault.half == "dropped"
         if self.command == "GET":
             self.server.hub.served.append((name, path, len(body)))
         self._send(status, body, headers)
@@ -223,7 +228,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, status, body, headers):
         self.send_response(status)
-        for key, value in {**headers, "Content-Length": len(body)}.items():
+        for key, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(key, str(value))
         self.end_headers()
         rate, began = self.server.hub.bytes_per_second, time.monotonic()
@@ -234,7 +239,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _entry(path, data, repo):
     entry = {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-    if repo.lists_hashes and path.endswith(".safetensors"):
+    if repo.lists_hashes and path.endswith((".safetensors", ".bin")):
         entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
         entry["xetHash"] = hashlib.sha256(b"xet" + data).hexdigest()
     return entry

@@ -9,6 +9,7 @@ from greenroom.cli import options
 from greenroom.cli.console import json_option, print_json, print_text
 from greenroom.cli.hub_token import use_hub_token
 from greenroom.cli.summary import print_summary
+from greenroom.preflight.findings import Findings
 from greenroom.registry.platform import last_seen
 from greenroom.registry.public import public_record
 from greenroom.registry.registry import Registry
@@ -46,6 +47,14 @@ def command(
         print_json(public_record(record))
     else:
         print_summary(record)
-        print_text(
-            f"It can be submitted. Its weights will take about {format_bytes(plan.recipe.estimated_bytes)}."
-        )
+        print_text(f"It can be submitted. {_in_words(plan.findings)}")
+
+
+def _in_words(findings: Findings) -> str:
+    estimate = findings.estimate
+    assert estimate
+    return (
+        f"It will download {format_bytes(findings.source_bytes)}, need {format_bytes(estimate.packaging_bytes)} of "
+        f"shared memory or disk for packaging, store about {format_bytes(estimate.artifact_bytes)}, "
+        f"and be served in about {format_bytes(estimate.serving_bytes)} of memory beside the engine's own."
+    )

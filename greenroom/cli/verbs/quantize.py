@@ -20,12 +20,14 @@ from greenroom.conversations.files import read_conversations
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.hub.folder import FolderSource
 from greenroom.hub.pin import AnySource, pin
-from greenroom.preflight.files import CONFIG, ModelFiles, json_object, select_files
-from greenroom.preflight.headers import read_shapes
+from greenroom.hub.source import CONFIG
+from greenroom.intake.original import find_original
+from greenroom.intake.problems import Problems
+from greenroom.intake.survey import survey
+from greenroom.intake.weights import Weights
 from greenroom.quantization import plan
 from greenroom.quantization.chats import Chat
 from greenroom.quantization.profiles import MAX_DAMAGE_KL, Damage, Profile
-from greenroom.schema import refusal
 from greenroom.submission.submission import Submission
 from greenroom.units import format_bytes, format_seconds
 
@@ -63,12 +65,12 @@ def command(
     with showing_progress(), _becoming(out) as (downloads, built):
         source = pin(submission.model_repo, submission.revision, submission.subfolder)
         chosen = _choose_device(device)
-        files = _check(source, submission, will_run_model=profile == "q4" or not no_damage)
-        original = _fetch(source, files, downloads)
-        for name in files.companions:
-            source.download(name, built)
+        weights = _check(source, submission, will_run_model=profile == "q4" or not no_damage)
+        original = _fetch(weights, downloads)
+        for name in weights.original.companions:
+            weights.original.download(name, built)
         damage = _quantize(original, built, profile, chosen, chats, no_damage)
-    before = sum(source.files[name].bytes for name in files.shards)
+    before = sum(weights.file_bytes.values())
     after = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     seconds = time.monotonic() - started
     if as_json:
@@ -93,26 +95,28 @@ def _choose_device(requested: str) -> "torch.device":
     return device
 
 
-def _check(source: AnySource, submission: Submission, will_run_model: bool) -> ModelFiles:
+def _check(source: AnySource, submission: Submission, will_run_model: bool) -> Weights:
     """Preflight. Its checks with transformers take longer than s0 does, so plain rounding goes without."""
-    files = select_files(source)
     if not will_run_model:
-        config = json_object(source.read_whole(CONFIG), f"{CONFIG} of {source.location}")
-        shapes = {name: shape for shard in files.shards for name, shape in read_shapes(source, shard).items()}
-        if not plan.refusals(config, shapes, submission.profile):
-            return files
+        problems = Problems()
+        weights = survey(find_original(source, problems), problems)
+        is_clean = not (problems or problems.warnings)
+        if weights and is_clean and not plan.refusals(weights.config, weights.shapes, submission.profile):
+            return weights
     from greenroom.preflight.model import inspect_model
 
-    if problems := inspect_model(source, submission.profile).problems:
-        raise refusal(submission.repo_id, problems)
-    return files
+    model = inspect_model(source, submission.profile)
+    model.problems.raise_any(submission.repo_id)
+    for warning in model.problems.warnings:
+        logger.warning("%s", warning)
+    assert model.weights
+    return model.weights
 
 
-def _fetch(source: AnySource, files: ModelFiles, downloads: Path) -> Path:
-    if isinstance(source, FolderSource):
+def _fetch(weights: Weights, downloads: Path) -> Path:
+    if isinstance(source := weights.original.source, FolderSource) and weights.is_as_pushed:
         return source.local_path(CONFIG).parent
-    for name in files.all:
-        source.download(name, downloads)
+    weights.fetch_all(downloads)
     return downloads
 
 

@@ -2,8 +2,6 @@
 
 import math
 
-from greenroom.digests import key_of
-from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.spec import JobSpec
 from greenroom.targets.kubernetes import pod_parts
 from greenroom.targets.kubernetes.kinds import JOB, Object
@@ -22,20 +20,15 @@ _SLACK_BYTES = GIB // 4
 _KEPT_SECONDS = 24 * 3600
 
 
-def work_of(recipe: Recipe) -> str:
-    """The same for two runs that would build the same, whichever digests each has learnt."""
-    source = recipe.source
-    # A folder has been hashed by the time its Job is made, though not for the rehearsal.
-    content = source.commit or (None if recipe.unhashed else recipe.artifact_key)
-    return key_of(source.location, content, source.subfolder, recipe.profile)
-
-
 def job_manifests(identity: Identity, spec: JobSpec, prefect_api_url: str, launch: str) -> list[Object]:
     settings, recipe = identity.settings, spec.recipe
     # Shards pass through, so a model larger than the budget needs no more than the budget.
-    shared = min(recipe.source_bytes + recipe.estimated_bytes, round(settings.shared_memory_gb * 1e9))
+    shared = min(
+        recipe.source_bytes + recipe.staging_bytes + recipe.estimated_bytes,
+        round(settings.shared_memory_gb * 1e9),
+    )
     shared += _SLACK_BYTES
-    largest = max(recipe.source.files[name].bytes for name in recipe.files.shards)
+    largest = max(file.bytes for file in recipe.inputs.values())
     # Shared memory counts against the limit. A tensor is held as read, and in float32.
     memory = shared + _BASE_BYTES + 3 * min(largest, _LARGEST_TENSOR_BYTES)
     gpus = 0 if settings.device == "cpu" or recipe.profile == "none" else 1
@@ -58,7 +51,7 @@ def job_manifests(identity: Identity, spec: JobSpec, prefect_api_url: str, launc
             settings.tokens_secret, "HF_TOKEN", "PREFECT_API_KEY", "PREFECT_API_AUTH_STRING"
         ),
     ]
-    metadata = identity.metadata(launch, {FLOW_RUN: str(spec.flow_run_id), WORK: work_of(recipe)})
+    metadata = identity.metadata(launch, {FLOW_RUN: str(spec.flow_run_id), WORK: recipe.work_key})
     job = {
         "activeDeadlineSeconds": math.ceil(settings.package_deadline),
         "ttlSecondsAfterFinished": _KEPT_SECONDS,

@@ -29,7 +29,8 @@ def check_reach(settings: TargetSettings, job: JobSpec, spec: ServiceSpec) -> No
     problems = []
     if not spec.model_path.startswith("s3://"):
         problems.append("its pods cannot read a store that is a folder. Set store.type to s3.")
-    for location in filter(is_folder, (job.recipe.source.location, spec.reward_model)):
+    sources = [selection.source.location for selection in job.recipe.selections]
+    for location in filter(is_folder, (*sources, spec.reward_model)):
         if not any(map(PurePosixPath(location).is_relative_to, settings.volume_claims)):
             problems.append(
                 f"its pods cannot read the folder {location}. Push it to the Hub, or set target.volume_claims."

@@ -13,7 +13,7 @@ from greenroom.targets.base import Presence, Service
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.kubernetes import gpus, jobs, objects, pods, reach, services
 from greenroom.targets.kubernetes.api import connect
-from greenroom.targets.kubernetes.job_manifest import FLOW_RUN, WORK, job_manifests, work_of
+from greenroom.targets.kubernetes.job_manifest import FLOW_RUN, WORK, job_manifests
 from greenroom.targets.kubernetes.kinds import POD, Object, is_leaving
 from greenroom.targets.kubernetes.ownership import OWNER, ROLE, Identity, our_labels, selector
 from greenroom.targets.kubernetes.service_manifest import service_manifests
@@ -39,7 +39,7 @@ class KubernetesTarget:
         with connect(self._settings) as api:
             job = jobs.find_attachable(api, Identity(self._settings, owner, "package"))
         annotations = job["metadata"]["annotations"] if job else {}
-        return UUID(annotations[FLOW_RUN]) if annotations.get(WORK) == work_of(recipe) else None
+        return UUID(annotations[FLOW_RUN]) if annotations.get(WORK) == recipe.work_key else None
 
     def run_job(self, spec: JobSpec) -> None:
         if not (url := reach.prefect_api_url(self._settings)):
