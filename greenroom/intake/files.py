@@ -18,15 +18,16 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATES = ("chat_template.jinja", "chat_template.json")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
-_COMPANIONS = (
+TOKENIZER_FILES = (
     *VOCABULARIES,
     "merges.txt",
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     *TEMPLATES,
-    GENERATION_CONFIG,
 )
+# vLLM does not start a model that also reads images without its processor's files.
+_COMPANIONS = (*TOKENIZER_FILES, GENERATION_CONFIG, "preprocessor_config.json", "processor_config.json")
 # One file, or else an index of several, in the order in which transformers looks for them.
 _FORMATS = ((SINGLE_FILE, INDEX_FILE), ("pytorch_model.bin", "pytorch_model.bin.index.json"))
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -8,9 +8,9 @@ from greenroom.hub.pin import AnySource, pin
 from greenroom.hub.source import ADAPTER_CONFIG, SourceFile
 from greenroom.intake.documents import json_object
 from greenroom.intake.files import (
-    GENERATION_CONFIG,
     TEMPLATES,
     TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
     VOCABULARIES,
     ModelFiles,
     is_pickle,
@@ -137,7 +137,7 @@ def _inherited(adapter: AnySource, own: ModelFiles, companions: tuple[str, ...])
     """The base fills in what the adapter lacks, but two tokenizers are never mixed."""
     left_out = set(own.companions)
     if not left_out.isdisjoint(VOCABULARIES):
-        left_out |= set(companions) - {GENERATION_CONFIG}
+        left_out |= set(TOKENIZER_FILES)
     elif not left_out.isdisjoint(TEMPLATES) or (
         TOKENIZER_CONFIG in left_out
         and json_object(adapter.read_whole(TOKENIZER_CONFIG), TOKENIZER_CONFIG).get("chat_template")

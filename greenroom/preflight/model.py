@@ -49,7 +49,12 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
     config = weights.config if weights else _config_alone(small, problems)
     skeleton = None if config is None else problems.attempt(architecture.build_skeleton, config)
     is_quantized = bool(config and config.get("quantization_config"))
-    if is_quantized and profile != "none" and not original.base:
+    if is_quantized and weights and _is_plain(weights):
+        problems.add(
+            "config.json has a quantization_config, but no tensor is quantized, as after merging a QLoRA adapter. "
+            "Delete that key."
+        )
+    elif is_quantized and profile != "none" and not original.base:
         problems.add("The model is already quantized. Submit the original, or use --profile none.")
 
     layout, before = None, len(problems)
@@ -87,6 +92,11 @@ def _read_small_files(original: Original, problems: Problems) -> dict[str, bytes
 
 def _config_alone(small: dict[str, bytes], problems: Problems) -> dict[str, Any] | None:
     return problems.attempt(json_object, small[CONFIG], CONFIG) if CONFIG in small else None
+
+
+def _is_plain(weights: Weights) -> bool:
+    specs = [spec for specs in weights.headers.values() for spec in specs]
+    return all(spec.dtype in ("BF16", "F16", "F32") and "scale" not in spec.name for spec in specs)
 
 
 def _embedding_rows(skeleton: transformers.PreTrainedModel, weights: Weights | None) -> int:

@@ -29,16 +29,6 @@ def refusals(config: dict[str, Any], shapes: Shapes, profile: Profile) -> list[s
     return [f"The profile {profile} cannot quantize this model: {reason}. {_AS_IT_IS}"] if reason else []
 
 
-def estimated_bytes(config: dict[str, Any], shapes: Shapes, profile: Profile) -> int:
-    """The size of the weights that the profile writes, taking every tensor to have the config's dtype."""
-    dtype = "F32" if (config.get("dtype") or config.get("torch_dtype")) == "float32" else "BF16"
-    specs = [TensorSpec(name, dtype, tuple(shape)) for name, shape in shapes.items()]
-    if profile != "none" and not refusals(config, shapes, profile):
-        scheme = choose_scheme(shapes, profile)
-        specs = [output for spec in specs for output in outputs_of(spec, scheme)]
-    return sum(spec.nbytes for spec in specs)
-
-
 def choose_scheme(shapes: Shapes, profile: Profile) -> Scheme:
     if profile == "none":
         raise BadInputError("The profile none quantizes nothing. Choose s0, q4 or fp8.")

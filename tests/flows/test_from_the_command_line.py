@@ -13,7 +13,9 @@ import pytest
 from safetensors.torch import load, save
 
 from greenroom.stages import STAGES
+from tests.support.hub import files_of
 from tests.support.platform import SMALL_BUDGETS, Platform, eventually
+from tests.support.repos import as_pickles, make_adapter
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +150,22 @@ def test_a_fault_in_the_job_is_the_records_error(platform, tiny_model, model_fil
     assert result.stderr.endswith(f"error: {record['error']}\n")
     assert "Beginning flow run" in result.stderr
     assert platform.leftovers("local-diverged_v1") == []
+
+
+def test_an_adapter_on_pickles_is_packaged_by_a_job_and_ships(
+    platform, hub_server, model_files, tiny_model, quick_flags, tmp_path
+):
+    commit = hub_server.push(
+        "cli/base", {k: v for k, v in (model_files | as_pickles(model_files)).items() if v}
+    )
+    make_adapter(tmp_path, tiny_model, named="cli/base")
+    hub_server.push("cli/adapter", files_of(tmp_path))
+
+    record = platform.json("submit", "cli/adapter", *quick_flags)
+
+    assert (record["verdict"], record["base_model"], record["base_revision"]) == ("ship", "cli/base", commit)
+    assert record["artifact"]["bytes"] == pytest.approx(record["estimate"]["artifact_bytes"], rel=0.05)
+    platform.run("teardown", record["submission_id"])
 
 
 def test_deactivate_activate_promote_and_teardown(platform, first):

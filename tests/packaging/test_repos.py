@@ -123,7 +123,7 @@ def test_an_adapters_weights_are_cached_by_its_content_and_its_bases(
 
 
 def test_an_adapter_on_pickles_streams_within_the_estimate_and_resumes(workshop, hub, tmp_path, caplog):
-    deep = files_of(make_family(tmp_path / "deep", num_hidden_layers=10))
+    deep = files_of(make_family(tmp_path / "deep", num_hidden_layers=8))
     base = publish(deep | as_pickles(deep), "hub", hub, tmp_path, lists_hashes=False)
     make_adapter(tmp_path / "adapter", tmp_path / "deep", named=base)
     workshop.repo = publish(files_of(tmp_path / "adapter"), "folder", hub, tmp_path)
@@ -187,6 +187,7 @@ def test_older_files_are_carried_over_as_found(package, files, encoding):
     older = {
         "config.json": json.dumps(config).encode(encoding),
         "tokenizer_config.json": b'{"eos_token":"<|im_end|>",\r\n "tokenizer_class": "PreTrainedTokenizerFast"}',
+        "preprocessor_config.json": b"{ }",
         "special_tokens_map.json": b'{ "eos_token": "<|im_end|>" }',
     }
 
@@ -194,7 +195,12 @@ def test_older_files_are_carried_over_as_found(package, files, encoding):
 
     found = json.loads(stored["config.json"].decode())
     assert found.pop("quantization_config") and found == config
-    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+    for name in (
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "preprocessor_config.json",
+    ):
         assert stored[name] == (files | older)[name]
 
 

@@ -107,7 +107,17 @@ BROKEN = {
         lambda f: edited(f, "config.json", architectures=["BertModel"]),
         "not a causal language model",
     ),
-    "quantized": (lambda f: edited(f, "config.json", quantization_config={"bits": 4}), "--profile none"),
+    "quantized": (
+        lambda f: (
+            edited(f, "config.json", quantization_config={"bits": 4})
+            | changed(f, {"lm_head.weight": torch.zeros(384 * 128, 1, dtype=torch.uint8)})
+        ),
+        "already quantized.* --profile none",
+    ),
+    "said-to-be-quantized": (
+        lambda f: edited(f, "config.json", quantization_config={"bits": 4}),
+        "no tensor is quantized",
+    ),
     "in-a-subfolder": (
         lambda f: dict.fromkeys(f) | {f"{at}/{name}": f[name] for name in f for at in ("final", "runs/best")},
         "subfolder to one of: final, runs/best",

@@ -1,12 +1,9 @@
-import json
 import subprocess
 import sys
 
 import pytest
 
 from greenroom.quantization import plan
-from greenroom.quantization.quantize import quantize_folder
-from tests.quantization.models import CPU, QUANTIZING_PROFILES, read_tensors
 
 pytestmark = pytest.mark.usefixtures("short_texts")
 
@@ -47,18 +44,6 @@ def test_one_group_size_suits_every_layer(columns, group_size):
 
     assert plan.refusals(LLAMA, shapes, "q4") == []
     assert plan.choose_scheme(shapes, "q4").group_size == group_size
-
-
-@pytest.mark.parametrize("profile", QUANTIZING_PROFILES)
-def test_the_estimate_is_the_size_of_the_tensors_written(tiny_model, tmp_path, profile):
-    config = json.loads((tiny_model / "config.json").read_text())
-    shapes = {name: tuple(tensor.shape) for name, tensor in read_tensors(tiny_model).items()}
-
-    quantize_folder(tiny_model, tmp_path, profile, CPU)
-
-    assert plan.estimated_bytes(config, shapes, profile) == sum(
-        t.nbytes for t in read_tensors(tmp_path).values()
-    )
 
 
 def test_planning_needs_no_torch():
