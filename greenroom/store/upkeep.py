@@ -32,9 +32,10 @@ def whole_manifest(store: Store, prefix: str) -> Manifest:
 
 
 def discard_damaged(store: Store, prefix: str, manifest: Manifest, name: str) -> GreenroomError:
-    """The weights go too, since the artifact was made from them. Returns the error to raise."""
+    """The weights go too, if the file is one of theirs. Returns the error to raise."""
     discard(store, prefix)
-    discard(store, weights_prefix(manifest.weights_key))
+    if name in store.list(weights := weights_prefix(manifest.weights_key)):
+        discard(store, weights)
     return GreenroomError(
         f"{name} in {store.uri(prefix)} did not match its checksum, so the artifact was deleted. "
         "Resubmit to build it again."

@@ -138,7 +138,7 @@ def flip_a_bit(path):
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
 
 
-@pytest.mark.parametrize(("name", "is_weights"), [(f"{FOURTH}*", True)])
+@pytest.mark.parametrize(("name", "is_weights"), [(f"{FOURTH}*", True), ("tokenizer.json", False)])
 def test_a_corrupted_artifact_is_named_on_its_way_out_and_only_its_bad_part_is_made_again(
     workshop, name, is_weights
 ):
