@@ -123,7 +123,7 @@ def test_an_adapters_weights_are_cached_by_its_content_and_its_bases(
 
 
 def test_an_adapter_on_pickles_streams_within_the_estimate_and_resumes(workshop, hub, tmp_path, caplog):
-    deep = files_of(make_family(tmp_path / "deep", num_hidden_layers=8))
+    deep = files_of(make_family(tmp_path / "deep", num_hidden_layers=10))
     base = publish(deep | as_pickles(deep), "hub", hub, tmp_path, lists_hashes=False)
     make_adapter(tmp_path / "adapter", tmp_path / "deep", named=base)
     workshop.repo = publish(files_of(tmp_path / "adapter"), "folder", hub, tmp_path)
