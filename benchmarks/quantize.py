@@ -18,11 +18,11 @@ from functools import partial
 from pathlib import Path
 
 import transformers
-from huggingface_hub import snapshot_download
 
 from benchmarks.checkpoints import Size, make_checkpoint, weight_bytes
 from benchmarks.fidelity import persona_kl, weight_error
 from benchmarks.processes import cost_of
+from benchmarks.real_models import SMOL_135M, download
 from greenroom.quantization.chats import calibration_tokens
 from greenroom.quantization.checkpoint import Checkpoint
 from greenroom.quantization.plan import choose_scheme
@@ -50,6 +50,8 @@ def s0(bench: Bench) -> None:
         "greenroom": [*OURS, "--no-damage"],
         "llm-compressor": [*bench.peer, "s0"],
     }
+    # A virtual machine is slow to touch memory for the first time, which the first command would pay for.
+    cost_of("cp", "-r", source, bench.fresh("out"))
     seconds = []
     for name, command in commands.items():
         cost = cost_of(*command, source, out := bench.fresh("out"))
@@ -123,12 +125,12 @@ if __name__ == "__main__":
     )
     parser.add_argument("rows", nargs="+", choices=ROWS)
     parser.add_argument("--peer", help="the python of an environment that has llmcompressor")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL_135M)
     parser.add_argument("--keep", type=Path, help="work in this folder and leave it, so q4-kl can run later")
     arguments = parser.parse_args()
     if not arguments.peer and any(row.startswith(("s0", "q4-peer")) for row in arguments.rows):
         parser.error("these rows need --peer")
-    folder = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    folder = download(arguments.model)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
         (work := arguments.keep or Path(scratch)).mkdir(exist_ok=True)
         for row in arguments.rows:

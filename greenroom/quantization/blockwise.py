@@ -17,6 +17,7 @@ from greenroom.quantization import codes, families
 from greenroom.quantization.checkpoint import Checkpoint, row_runs
 from greenroom.quantization.experts import Experts
 from greenroom.quantization.headers import TensorSpec
+from greenroom.quantization.rounding import require_finite
 from greenroom.quantization.schemes import scheme_in
 from greenroom.quantization.shards import embedding_among, head_among
 
@@ -41,9 +42,13 @@ class BlockwiseModel:
     """Runs a checkpoint, quantized or not, on token sequences. `hidden` is their state between blocks."""
 
     def __init__(
-        self, checkpoint: Checkpoint, sequences: Sequence[Sequence[int]], device: torch.device
+        self,
+        checkpoint: Checkpoint,
+        sequences: Sequence[Sequence[int]],
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._checkpoint, self._device = checkpoint, device
+        self._checkpoint, self._device, self.dtype = checkpoint, device, dtype
         self._scheme = scheme_in(checkpoint.config)
         self._sequences = [torch.tensor([sequence], device="cpu") for sequence in sequences]
         self._model = _without_weights(checkpoint.config, device)
@@ -54,7 +59,7 @@ class BlockwiseModel:
         self._norm, self._decoder.norm = self._decoder.norm, nn.Identity()
         self.hidden: list[Tensor] = []
         for sequence in self._sequences:
-            blank = torch.zeros(*sequence.shape, self._model.config.hidden_size, device=device)
+            blank = torch.zeros(*sequence.shape, self._model.config.hidden_size, device=device, dtype=dtype)
             self._decoder(inputs_embeds=blank, use_cache=False)
 
     def has_block(self, number: int) -> bool:
@@ -65,15 +70,14 @@ class BlockwiseModel:
         name = embedding_among(self._checkpoint.tensors)
         assert name
         used, positions = torch.cat(self._sequences, dim=1).unique(return_inverse=True)
-        rows = [
-            self._checkpoint.read(name, used.device, run)[
-                used[(used >= run.start) & (used < run.stop)] - run.start
-            ]
-            for run in row_runs(self._checkpoint.tensors[name], _EMBEDDING_ELEMENTS)
-        ]
+        rows = []
+        for run in row_runs(self._checkpoint.tensors[name], _EMBEDDING_ELEMENTS):
+            values = self._checkpoint.read(name, used.device, run)
+            require_finite(name, values)  # A tied embedding is not checked otherwise until the very end.
+            rows.append(values[used[(used >= run.start) & (used < run.stop)] - run.start])
         embedding = self._model.get_input_embeddings()
         embedding.padding_idx = None
-        with _holding(embedding, {"weight": torch.cat(rows).to(self._device, torch.float32)}):
+        with _holding(embedding, {"weight": torch.cat(rows).to(self._device, self.dtype)}):
             parts = positions.to(self._device).split([s.shape[1] for s in self._sequences], dim=1)
             self.hidden = [self._decoder(input_ids=part, use_cache=False).last_hidden_state for part in parts]
         for stand_in in self._stand_ins:
@@ -103,18 +107,18 @@ class BlockwiseModel:
         with _holding(self._norm, {"weight": self._weight(norm, self._norm.weight.shape)}):
             self._stand_ins[-1].answer = self._norm(torch.cat(self.hidden, dim=1))
         head = self._checkpoint.tensors[head_among(names) or "lm_head.weight"]
-        blank = torch.zeros(1, 1, head.shape[1], device=self._device)
+        blank = torch.zeros(1, 1, head.shape[1], device=self._device, dtype=self.dtype)
         for rows in row_runs(head, _HEAD_ROWS * head.shape[1]):
-            weight = self._checkpoint.read(head.name, self._device, rows).float()
+            weight = self._checkpoint.read(head.name, self._device, rows).to(self.dtype)
             with _holding(self._model.get_output_embeddings(), {"weight": weight}):
                 yield self._model(inputs_embeds=blank, use_cache=False).logits[0]
 
     def _weight(self, name: str, shape: Sequence[int]) -> Tensor:
         weight = TensorSpec(name, "F32", tuple(shape))
         if self._scheme is None or not families.is_projection(name):
-            return self._read(weight).float()
+            return self._read(weight).to(self.dtype)
         stored, scale, *_ = map(self._read, self._scheme.stored_as(weight))
-        return codes.decode(stored, scale, self._scheme).float()
+        return codes.decode(stored, scale, self._scheme).to(self.dtype)
 
     def _read(self, wanted: TensorSpec) -> Tensor:
         found = self._checkpoint.tensors.get(wanted.name)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from greenroom.devices import fastest_dtype
 from greenroom.quantization import codes, families, gptq
 from greenroom.quantization.blockwise import BlockwiseModel
 from greenroom.quantization.checkpoint import DTYPES, Checkpoint, ShardWriter
@@ -19,14 +20,14 @@ from greenroom.quantization.workers import across_cores, piece_elements
 
 logger = logging.getLogger(__name__)
 
-_PIECES_IN_A_BATCH = 16
+_PIECES_IN_A_BATCH = 8
 
 
 class Calibrator:
     def __init__(
         self, source: Checkpoint, sequences: Sequence[Sequence[int]], scheme: Scheme, device: torch.device
     ) -> None:
-        self.model = BlockwiseModel(source, sequences, device)
+        self.model = BlockwiseModel(source, sequences, device, fastest_dtype(device))
         self._source, self._scheme, self._device = source, scheme, device
 
     def take(self, step: Step, writer: ShardWriter) -> None:
@@ -35,6 +36,8 @@ class Calibrator:
             self.model.embed()
         projections = [self._source.tensors[name] for name in step.writes if families.is_projection(name)]
         inputs = inputs_of(projections, self._device)
+        for spec in projections:
+            require_finite(spec.name, self._source.read(spec.name, self._device))
         if step.block is not None and self.model.has_block(step.block):
             with self.model.block(step.block, step.reads) as block:
                 watch(self.model, step.block, block, inputs)
@@ -71,9 +74,7 @@ class Calibrator:
                 )
 
     def _weight(self, name: str) -> Tensor:
-        weight = self._source.read(name, self._device)
-        require_finite(name, weight)
-        return weight.float()
+        return self._source.read(name, self._device).float()
 
     def _scales(self, input_: Input, weight: Tensor, feedback: gptq.Feedback) -> Tensor:
         assert self._scheme.group_size

@@ -35,10 +35,12 @@ def directions(inputs: Tensor) -> Tensor:
     return inputs / lengths.clamp_(min=1e-20)
 
 
-def accumulate(hessian: Tensor, inputs: list[Tensor], band: slice) -> None:
-    """Add inputs of (tokens, columns) to a band of the Hessian's rows, as far as the diagonal."""
-    for part in inputs:
-        hessian[band, : band.stop].addmm_(part[:, band].T, part[:, : band.stop])
+def accumulate(hessian: Tensor, inputs: Tensor, band: slice) -> None:
+    """Add inputs of (tokens, columns) to a band of the Hessian's rows, as far as the diagonal.
+
+    The inputs may be bfloat16: a product is rounded once, far below the damping, and summed in float32.
+    """
+    hessian[band, : band.stop].add_(inputs[:, band].T @ inputs[:, : band.stop])
 
 
 def factor(hessian: Tensor, damping: float) -> tuple[Feedback, Tensor]:

@@ -19,7 +19,6 @@ from greenroom.quantization.workers import across_cores
 logger = logging.getLogger(__name__)
 
 _TOKENS_AT_ONCE = 4096
-_TOKENS_WORTH_A_PRODUCT = 128
 _BANDS = 8
 _NARROWEST_BAND = 144
 _DAMPING = 0.3
@@ -89,14 +88,10 @@ def _add(seen: list[dict[Input, Tensor]], inputs: list[Input], device: torch.dev
     bands = []
     for input_ in inputs:
         if parts := [each.pop(input_) for each in seen if input_ in each]:
-            tokens, columns = sum(map(len, parts)), len(input_.hessian)
-            input_.tokens += tokens
-            if tokens < _TOKENS_WORTH_A_PRODUCT * len(
-                parts
-            ):  # As for an expert, which sees few of each chat.
-                parts = [torch.cat(parts)]
+            joined, columns = torch.cat(parts), len(input_.hessian)
+            input_.tokens += len(joined)
             height = max(_NARROWEST_BAND, columns // _BANDS)
-            bands += [(input_.hessian, parts, slice(top, top + height)) for top in range(0, columns, height)]
+            bands += [(input_.hessian, joined, slice(top, top + height)) for top in range(0, columns, height)]
     bands.sort(key=lambda band: -band[2].stop)  # The largest first, so that the cores finish together.
     across_cores(lambda band: gptq.accumulate(*band), bands, device)
 

@@ -7,10 +7,10 @@ Profile = Literal["s0", "q4", "fp8", "none"]
 PROFILES: tuple[Profile, ...] = get_args(Profile)
 
 # Part of the weights' cache key: raise it whenever the same input would give other bytes.
-QUANTIZER_VERSION = 2
+QUANTIZER_VERSION = 3
 
-# The default damage gate, as mean KL per token.
-MAX_DAMAGE_KL: dict[Profile, float] = {"s0": 0.02, "q4": 0.5, "fp8": 0.1}
+# The default damage gate, as mean KL per token. benchmarks/damage_gates.py measures what it must separate.
+MAX_DAMAGE_KL: dict[Profile, float] = {"s0": 0.02, "q4": 0.3, "fp8": 0.1}
 
 
 @dataclass(frozen=True)

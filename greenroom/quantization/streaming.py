@@ -51,4 +51,4 @@ class ShardStream:
         states = safetensors.torch.load(state)
         for p, model in enumerate(self._passes):
             count = sum(name.startswith(f"{p}.") for name in states)
-            model.hidden = [states[f"{p}.{s}"].to(self._device, copy=True) for s in range(count)]
+            model.hidden = [states[f"{p}.{s}"].to(self._device, model.dtype, copy=True) for s in range(count)]

@@ -22,7 +22,7 @@ _OUT_OF_GPU_MEMORY = re.compile(r"CUDA (error: )?out of memory|_STATUS_ALLOC_FAI
 
 def piece_elements(device: torch.device) -> int:
     """Small enough for a CPU core's cache, or large enough to be worth a GPU's kernel launches."""
-    return 1 << 24 if device.type == "cuda" else 1 << 18
+    return 1 << 24 if device.type == "cuda" else 1 << 19
 
 
 def across_cores(work: Callable[[T], R], pieces: Sequence[T], device: torch.device) -> list[R]:

@@ -44,7 +44,7 @@ def test_rounding_stays_on_its_inputs_device_and_reads_no_value(scheme):
 def test_gptq_stays_on_its_inputs_device_and_reads_no_value():
     with OnlyMeta():
         weight, hessian = torch.empty(8, 96, device=META), torch.empty(96, 96, device=META)
-        gptq.accumulate(hessian, [gptq.directions(weight)], slice(0, 48))
+        gptq.accumulate(hessian, gptq.directions(weight.bfloat16()), slice(0, 48))
         feedbacks = [gptq.factor(hessian, 0.1)[0], gptq.no_feedback(96, META)]
         scales = [gptq.search_scales(weight, feedback.costs, 32, torch.bfloat16) for feedback in feedbacks]
         packed = codes.pack_nibbles(gptq.round_columns([weight, weight], scales, feedbacks)[0])

@@ -19,7 +19,8 @@ def problem(seed, tokens=2000):
 def input_for(inputs):
     hessian = torch.zeros(COLUMNS, COLUMNS)
     for top in range(0, COLUMNS, 48):
-        gptq.accumulate(hessian, inputs.split(700), slice(top, top + 48))
+        for part in inputs.split(700):
+            gptq.accumulate(hessian, part, slice(top, top + 48))
     return Input([TensorSpec("up_proj.weight", "F32", (24, COLUMNS))], hessian, len(inputs))
 
 
@@ -58,6 +59,16 @@ def test_feedback_beats_plain_rounding_on_unseen_inputs(seed):
     plain = output_error(weight, inputs[1000:], gptq.no_feedback(COLUMNS, CPU))
 
     assert output_error(weight, inputs[1000:], input_for(inputs[:1000]).feedback()) < plain / 3
+
+
+def test_a_hessian_from_bfloat16_inputs_does_as_well():
+    _, inputs = problem(0)
+    weight = torch.randn(4000, COLUMNS)  # With few rows, the luck of rounding is worth 5%.
+    exact, rough = (input_for(inputs[:1000].to(dtype)) for dtype in (torch.float32, torch.bfloat16))
+
+    errors = [output_error(weight, inputs[1000:], input_.feedback()) for input_ in (exact, rough)]
+
+    assert errors[1] < 1.02 * errors[0]
 
 
 def test_searched_scales_beat_those_that_cover_each_group():

@@ -105,12 +105,25 @@ def test_working_in_small_pieces_changes_nothing(tiny_model, tmp_path, monkeypat
 
 @pytest.mark.parametrize("profile", QUANTIZING_PROFILES)
 @pytest.mark.parametrize("name", [UP, "model.embed_tokens.weight"])
-def test_weights_that_are_not_finite_are_refused_by_name(tmp_path, profile, name):
+def test_weights_that_are_not_finite_are_refused_by_name(tmp_path, profile, name, caplog):
     source = make_family(tmp_path / "source")
     edit_tensors(source, changing(name, lambda weight: weight.index_fill(0, torch.tensor(70), torch.inf)))
 
     with pytest.raises(BadInputError, match=f"{name} holds NaN or infinite"):
         quantize_folder(source, tmp_path / "out", profile, CPU)
+    assert "cannot be factored" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
+def test_calibrating_in_bfloat16_does_as_well_as_in_float32(family, tmp_path, monkeypatch):
+    source, damages = make_family(tmp_path / "source", family), []
+    for dtype in (torch.float32, torch.bfloat16):
+        monkeypatch.setattr("greenroom.quantization.calibration.fastest_dtype", Mock(return_value=dtype))
+        quantize_folder(source, tmp_path / "out", "q4", CPU)
+        damages.append(measure_damage(source, tmp_path / "out", CPU).kl)
+
+    assert damages[0] != damages[1]
+    assert damages[1] == pytest.approx(damages[0], rel=0.25)
 
 
 def test_integer_weights_are_refused(tmp_path):
