@@ -1,5 +1,6 @@
 """One battle, from a request's body or a file's row."""
 
+import re
 from dataclasses import dataclass
 
 from greenroom.conversations.records import RecordError, as_fields, fold
@@ -31,9 +32,14 @@ def to_battle(record: object) -> Battle | None:
         winner, loser = _sides(winner, _name(fields, "model_a").lower(), _name(fields, "model_b").lower())
     else:
         loser = _name(fields, "loser").lower()
-    battle_id = _name(fields, "battle_id") if "battle_id" in fields else None
+    battle_id = _battle_id(fields) if "battle_id" in fields else None
     has_texts = all(key in fields for key in TEXT_KEYS)
     return Battle(winner, loser, battle_id, {key: fields[key] for key in TEXT_KEYS} if has_texts else None)
+
+
+def _battle_id(fields: dict[str, object]) -> str:
+    """A data frame saves the id 12 as 12.0, which must not count again."""
+    return re.sub(r"^(\d+)\.0$", r"\1", _name(fields, "battle_id"))
 
 
 def _sides(winner: str, a: str, b: str) -> tuple[str, str]:

@@ -96,3 +96,8 @@ def test_the_commands_import_rate_and_export_what_imports_as_repeats(two, file, 
 
 def test_a_spreadsheet_never_runs_a_name():
     assert list(csv_lines(("name", "lead"), [{"name": "=1+1", "lead": -3}]))[1] == "'=1+1,-3\r\n"
+
+
+def test_an_id_that_a_data_frame_gave_a_point_is_the_same_id(file):
+    rows = read_battles(file("winner,loser,battle_id\na,b,12\na,b,12.0\na,b,12.05\n"))
+    assert [battle.battle_id for _, battle in rows] == ["12", "12", "12.05"]
