@@ -1,7 +1,8 @@
 """What the routes work with. All of it can be built again from the registry."""
 
+import asyncio
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
@@ -15,6 +16,8 @@ class Context:
     registry: Registry
     router: Router
     refresher: Refresher
+    # The registry takes one writer at a time. A burst of votes waits here, and leaves the threads to chats.
+    counting: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
 
 
 def context_of(request: Request) -> Context:

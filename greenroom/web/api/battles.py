@@ -40,7 +40,9 @@ async def report(request: Request) -> Response:
     if not isinstance(body, list):
         raise BadInputError('The body should be a list, as [{"winner": "ID", "loser": "ID"}].')
     forced_by = "a caller of POST /battles" if request.query_params.get("force") == "true" else None
-    return JSONResponse(await asyncio.to_thread(_count, context_of(request).registry, body, forced_by))
+    context = context_of(request)
+    async with context.counting:
+        return JSONResponse(await asyncio.to_thread(_count, context.registry, body, forced_by))
 
 
 @router.get("", dependencies=[Depends(managers_only)])
@@ -62,9 +64,10 @@ async def deal(request: Request) -> Response:
 @router.post("/{battle_id}/vote")
 async def vote(request: Request, battle_id: str) -> Response:
     side = parse(_VoteBody, await read_object(request), "The vote").winner
-    registry = context_of(request).registry
-    dealt = await asyncio.to_thread(deals.find_deal, registry, battle_id)
-    counted = await asyncio.to_thread(deals.vote, registry, dealt, side)
+    context = context_of(request)
+    async with context.counting:
+        dealt = await asyncio.to_thread(deals.find_deal, context.registry, battle_id)
+        counted = await asyncio.to_thread(deals.vote, context.registry, dealt, side)
     return JSONResponse({"counted": counted, "a": dealt.a.submission_id, "b": dealt.b.submission_id})
 
 

@@ -11,6 +11,7 @@ from greenroom.arena.blends import make_blend
 from greenroom.arena.scoreboard import count_battles
 from greenroom.evaluation.results import JudgedReply, Score
 from greenroom.lifecycle.champion import promote
+from greenroom.lifecycle.transitions import note_lost_service
 from greenroom.registry.record import Run
 from greenroom.stages import Stage
 from greenroom.submission.submission import Submission
@@ -42,6 +43,13 @@ def test_empty_pages_say_what_to_do(gateway):
     missing = gateway.get("/submissions/x", headers={"Accept": "text/html"})
     assert (missing.status_code, "There is no submission" in missing.text) == (404, True)
     assert gateway.get("/?sort=x").status_code == 400
+
+
+def test_the_leaderboard_warns_of_a_champion_without_a_service(gateway, registry):
+    name = promote(registry, deployed(registry).submission_id, by="a test", why="to see").submission_id
+    assert "greenroom activate" not in gateway.get("/").text
+    note_lost_service(registry, name)
+    assert f"greenroom activate {name}" in gateway.get("/").text
 
 
 def test_on_a_phone_and_by_keyboard_names_and_replies_stay_text(page, service, registry):
