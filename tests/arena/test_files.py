@@ -4,9 +4,10 @@ import pytest
 from click.testing import CliRunner
 
 from greenroom.arena.files import Imported, csv_lines, import_battles, read_battles
-from greenroom.arena.scoreboard import count_battles
+from greenroom.arena.scoreboard import count_battles, rated_battles
 from greenroom.cli.main import greenroom
 from greenroom.errors import BadInputError
+from tests.support.gateway import fight
 from tests.support.records import deployed
 
 CLEAN = "winner,loser\norg-a_v1,org-b_v1\norg-b_v1,org-a_v1\n"
@@ -101,3 +102,12 @@ def test_a_spreadsheet_never_runs_a_name():
 def test_an_id_that_a_data_frame_gave_a_point_is_the_same_id(file):
     rows = read_battles(file("winner,loser,battle_id\na,b,12\na,b,12.0\na,b,12.05\n"))
     assert [battle.battle_id for _, battle in rows] == ["12", "12", "12.05"]
+
+
+def test_only_the_commands_that_print_ratings_wait_for_them(registry, two):
+    fight(registry, "org-a_v1", "org-b_v1", 2, 1)
+    run("list")
+    assert rated_battles(registry) == 0
+    assert json.loads(run("show", "org-a_v1", "--json"))["num_wins"] == 2
+    fight(registry, "org-a_v1", "org-b_v1", 1, 0)
+    assert json.loads(run("list", "--json"))[0]["num_wins"] == 3

@@ -16,7 +16,8 @@ from greenroom.registry.succession import champion_id
 def command(as_json: bool) -> None:
     """List the submissions, the newest last."""
     registry = Registry.open(create=False)
-    update_ratings(registry)
+    if as_json:  # The table has no ratings.
+        update_ratings(registry)
     records, champion = registry.records(), champion_id(registry)
     if as_json:
         print_json([public_record(record) for record in records])

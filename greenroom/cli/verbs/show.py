@@ -2,6 +2,7 @@
 
 import click
 
+from greenroom.arena.scoreboard import update_ratings
 from greenroom.cli.console import json_option, print_json, print_text
 from greenroom.cli.measures import flagged_text
 from greenroom.cli.summary import print_summary
@@ -20,6 +21,7 @@ from greenroom.registry.samples import samples_behind
 def command(submission_id: str, only_flagged: bool, as_json: bool) -> None:
     """Show a submission's summary and its worst flagged replies, or with --json its whole record."""
     registry = Registry.open(create=False)
+    update_ratings(registry)
     record = registry.get(submission_id)
     if only_flagged:
         _print_flagged(registry, record, as_json)
