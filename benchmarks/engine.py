@@ -4,13 +4,13 @@
 
 MODEL is a Hub id, which is served as `s0`. FILE is the same model in Q8_0, and PROGRAM a native build.
 Every prompt has 512 tokens and is used once on each side; every candidate has 64.
+transformers runs in two dtypes and llama-server with two cache layouts; the faster of each counts.
 """
 
 import argparse
 import asyncio
 import itertools
 import json
-import os
 import socket
 import subprocess
 import tempfile
@@ -24,11 +24,11 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.processes import THREADS
 from tests.serving.running import make_artifact, running_service, wait_for
 from tests.support.requirements import shared_data
 
 PROMPT_TOKENS, NEW_TOKENS, CANDIDATES = 512, 64, 8
-THREADS = os.cpu_count()
 
 
 def download(model):
@@ -62,7 +62,7 @@ def our_service(source):
 
 
 @contextmanager
-def llama_server(program, gguf, slots):
+def llama_server(program, gguf, slots, cache_layout):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -78,6 +78,7 @@ def llama_server(program, gguf, slots):
         slots,
         "--ctx-size",
         context,
+        cache_layout,
     ]
     process = subprocess.Popen(
         [program, *map(str, options)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -114,7 +115,8 @@ async def requests_per_second(url, prompts, clients, rounds, candidates):
 
 
 def by_transformers(source, prompts):
-    """In the dtype that a short trial finds fastest."""
+    """The rate in its fastest dtype, and that dtype."""
+    torch.set_num_threads(THREADS)
 
     def seconds(model, prompt, tokens):
         ids, began = torch.tensor([prompt]), time.monotonic()
@@ -125,12 +127,12 @@ def by_transformers(source, prompts):
         )
         return time.monotonic() - began
 
-    models = [
-        AutoModelForCausalLM.from_pretrained(source, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)
-    ]
-    trial = next(prompts)[:8]
-    model = min(models, key=lambda model: min(seconds(model, trial, 2) for _ in range(2)))
-    return 1 / seconds(model, next(prompts), NEW_TOKENS), model.dtype
+    rates = {}
+    for dtype in (torch.float32, torch.bfloat16):
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        seconds(model, next(prompts)[:32], 2)
+        rates[dtype] = 1 / seconds(model, next(prompts), NEW_TOKENS)
+    return max(rates.values()), max(rates, key=rates.get)
 
 
 def main():
@@ -148,7 +150,7 @@ def main():
         )
         memory = psutil.Process(process.pid).memory_info().rss / 1e9
         print(
-            f"{name:24}{clients} clients, {candidates} candidates  {1 / rate:6.2f} s a request  {memory:.2f} GB"
+            f"{name:30}{clients} clients, {candidates} candidates  {1 / rate:6.2f} s a request  {memory:.2f} GB"
         )
         return rate
 
@@ -156,10 +158,11 @@ def main():
         prompts = distinct_prompts(source)
         ours = {clients: measure("greenroom", *service, prompts, clients) for clients in (1, 8)}
         single = measure("greenroom", *service, prompts, 1, candidates=1)
-    llama = {}
-    for clients in ours:
-        with llama_server(options.llama_server, options.gguf, clients * CANDIDATES) as server:
-            llama[clients] = measure("llama-server", *server, distinct_prompts(source), clients)
+    llama = dict.fromkeys(ours, 0)
+    for clients, layout in itertools.product(ours, ("--no-kv-unified", "--kv-unified")):
+        with llama_server(options.llama_server, options.gguf, clients * CANDIDATES, layout) as server:
+            rate = measure(f"llama-server {layout}", *server, distinct_prompts(source), clients)
+        llama[clients] = max(llama[clients], rate)
     plain, dtype = by_transformers(source, distinct_prompts(source))
     print(f"transformers, {dtype}: {1 / plain:.2f} s a request")
 

@@ -48,6 +48,8 @@ async def overload(url, service, prompts):
                 flush=True,
             )
         await clients
+    if others := set(outcomes) - {200, 429}:
+        sys.exit(f"Some requests were neither answered nor refused with 429: {others}")
 
 
 def main():
