@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Executor
 from contextlib import aclosing, asynccontextmanager
 from typing import Generic, TypeVar
 
@@ -19,12 +20,13 @@ T = TypeVar("T")
 
 
 class Dozing(Generic[T]):
-    def __init__(self, what: str, load: Callable[[], T], idle_seconds: float) -> None:
+    def __init__(self, what: str, load: Callable[[], T], idle_seconds: float, compute: Executor) -> None:
         self._what, self._load, self._idle_seconds = what, load, idle_seconds
         self._loaded: T | None = load()
         self._users, self._idle_since = 0, time.monotonic()
-        # One guards the fields above, and is never held for long. The other makes those who wake it take turns.
-        self._state, self._waking = threading.Lock(), threading.Lock()
+        self._state = threading.Lock()
+        # Its one thread also does the waking: loading changes torch's default dtype for the whole process.
+        self._compute = compute
         threading.Thread(target=self._watch, daemon=True).start()
 
     @asynccontextmanager
@@ -32,18 +34,17 @@ class Dozing(Generic[T]):
         with self._state:
             self._users += 1
         try:
-            yield self._loaded or await asyncio.to_thread(self._wake)
+            yield self._loaded or await asyncio.get_running_loop().run_in_executor(self._compute, self._wake)
         finally:
             with self._state:
                 self._users, self._idle_since = self._users - 1, time.monotonic()
 
     def _wake(self) -> T:
-        with self._waking:
-            try:
-                self._loaded = loaded = self._loaded or self._load()
-            except Exception as error:  # Whatever the cause, it is not the fault of this request.
-                raise GreenroomError(f"Cannot load {self._what} again: {describe(error)}") from error
-            return loaded
+        try:
+            self._loaded = loaded = self._loaded or self._load()
+        except Exception as error:  # Whatever the cause, it is not the fault of this request.
+            raise GreenroomError(f"Cannot load {self._what} again: {describe(error)}") from error
+        return loaded
 
     def _watch(self) -> None:
         while True:

@@ -15,7 +15,7 @@ from greenroom.devices import choose_device
 from greenroom.errors import GreenroomError, describe
 from greenroom.serving.dozing import DozingEngine, DozingReward
 from greenroom.serving.engine import Engine, Sampling, collect
-from greenroom.serving.folder import find_folder, read_context
+from greenroom.serving.folder import find_folder, read_context, weight_bytes
 from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.remote.engine import RemoteEngine
 from greenroom.serving.remote.reward import RemoteReward
@@ -43,7 +43,8 @@ def load_service(spec: ServiceSpec) -> Service:
             engine = _await_engine(spec.engine_url, spec.model_name, tokenizer)
         else:
             load = partial(_load_engine, spec, folder, tokenizer, device, compute)
-            engine = DozingEngine("the model", load, spec.idle_seconds) if spec.idle_seconds else load()
+            idle = spec.idle_seconds
+            engine = DozingEngine("the model", load, idle, compute) if idle else load()
         asyncio.run(_try_out(prompts, engine, reward))
     except GreenroomError:
         raise
@@ -62,7 +63,7 @@ def _load_reward(spec: ServiceSpec, device: torch.device, compute: Executor) -> 
     load = partial(load_reward_model, spec.reward_model, device, compute)
     # Beside another engine, which stays loaded, there is little to give back.
     if spec.idle_seconds and not spec.engine_url:
-        return DozingReward("the reward model", load, spec.idle_seconds)
+        return DozingReward("the reward model", load, spec.idle_seconds, compute)
     return load()
 
 
@@ -94,11 +95,10 @@ def _load_engine(
     logger.info("Loaded %s on %s, in %s.", folder, device, str(model.dtype).removeprefix("torch."))
     limits = Limits(read_context(folder))
     one_chat = generation.max_input_tokens + generation.best_of * generation.max_output_tokens
-    weight_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     limits = replace(
         limits,
         cache_tokens=max(limits.cache_tokens, one_chat),
-        prefix_bytes=max(limits.prefix_bytes, weight_bytes // 4),
+        prefix_bytes=max(limits.prefix_bytes, weight_bytes(folder) // 4),
     )
     return EmbeddedEngine(choose_runner(model), read_vocabulary(folder, model, tokenizer), limits, compute)
 

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.serving.running import make_artifact, running_service
 
@@ -15,3 +16,11 @@ def service(artifact, tiny_reward_model, tmp_path_factory):
     spec = {"model_path": str(artifact), "reward_model": str(tiny_reward_model), "max_requests": 4}
     with running_service(tmp_path_factory.mktemp("service"), **spec) as running:
         yield running.wait_until_ready()
+
+
+@pytest.fixture
+def in_bfloat16(monkeypatch):
+    """Every model counts as large, and the CPU as having native bfloat16."""
+    features = {**torch.cpu.get_capabilities(), "avx512_bf16": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr("greenroom.serving.embedded.model._SMALL_MODEL_BYTES", 0)

@@ -1,11 +1,12 @@
 import asyncio
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.serving.dozing import DozingEngine
+from greenroom.serving.dozing import Dozing, DozingEngine
 from greenroom.serving.engine import Sampling, collect
 from tests.serving.running import generate, load_engine, wait_for
 
@@ -29,7 +30,7 @@ class Loader:
 
 def test_an_idle_engine_frees_its_model_and_loads_it_once_for_all_who_come(artifact):
     load = Loader(artifact)
-    engine = DozingEngine("the model", load, idle_seconds=0.2)
+    engine = DozingEngine("the model", load, idle_seconds=0.2, compute=ThreadPoolExecutor(1))
     before = generate(engine, REQUEST)
     wait_for(load.has_let_go)
     loads = len(load.models)
@@ -46,7 +47,7 @@ def test_an_idle_engine_frees_its_model_and_loads_it_once_for_all_who_come(artif
 
 def test_it_stays_loaded_under_a_slow_request(artifact):
     load = Loader(artifact)
-    engine = DozingEngine("the model", load, idle_seconds=0.05)
+    engine = DozingEngine("the model", load, idle_seconds=0.05, compute=ThreadPoolExecutor(1))
 
     async def scene():
         async with engine.awake():
@@ -56,3 +57,25 @@ def test_it_stays_loaded_under_a_slow_request(artifact):
             return len(load.models) - loads
 
     assert asyncio.run(scene()) == 0
+
+
+def test_two_models_never_load_at_once():
+    events, compute = [], ThreadPoolExecutor(1)
+
+    def load():
+        events.append("begins")
+        time.sleep(0.05)
+        events.append("ends")
+        return object()
+
+    async def use(model):
+        async with model.awake():
+            pass
+
+    async def together():
+        await asyncio.gather(*map(use, models))
+
+    models = [Dozing("a model", load, 0.05, compute) for _ in range(2)]
+    wait_for(lambda: not any(model._loaded for model in models))
+    asyncio.run(together())
+    assert events == ["begins", "ends"] * 4

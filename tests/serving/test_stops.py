@@ -18,3 +18,13 @@ def test_however_text_is_cut_up_it_ends_before_the_stop_string():
 def test_only_a_possible_start_is_held_back():
     scanner = StopScanner(["'</s>',", "User:"])
     assert [scanner.feed(piece) for piece in ("Hi Us", "ed to '", "</s>', User:")] == ["Hi ", "Used to ", ""]
+
+
+def test_a_stop_string_that_came_too_early_does_not_count_later():
+    scanner = StopScanner(["\n", "\nUser:"])
+    assert (scanner.feed("Hi\n", may_stop=False), scanner.feed("Us"), scanner.feed("ed")) == (
+        "Hi",
+        "",
+        "\nUsed",
+    )
+    assert not scanner.stopped

@@ -28,7 +28,8 @@ class Detokenizer:
         if not last and (not text or text.endswith(_BROKEN_CHARACTER)):
             return ""
         self._context, self._pending = self._pending, []
-        return text
+        # A reply that ends inside a character ends before it.
+        return text.rstrip(_BROKEN_CHARACTER)
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

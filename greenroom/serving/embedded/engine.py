@@ -85,12 +85,18 @@ class EmbeddedEngine:
 
     async def _run_until_idle(self) -> None:
         while batch := self._next_batch():
-            outcomes = await asyncio.get_running_loop().run_in_executor(self._compute, self._step, batch)
+            try:
+                outcomes = await asyncio.get_running_loop().run_in_executor(self._compute, self._step, batch)
+            except Exception as error:  # If this loop ended, every request would wait for good.
+                logger.exception("A pass over %d requests failed.", len(batch))
+                outcomes = dict.fromkeys(batch, error)
             for request, outcome in outcomes.items():
                 if request in self._outcomes:
                     self._outcomes[request].put_nowait(outcome)
                     if isinstance(outcome, Exception) or not request.live:
                         del self._outcomes[request]
+                        # It no longer counts toward the limits, however slowly its client reads.
+                        request.cache = None
 
     def _next_batch(self) -> list[Request]:
         """The oldest requests that fit. Their needs only shrink, so one that has started stays in."""
@@ -115,11 +121,7 @@ class EmbeddedEngine:
             if budget or not unread:
                 feeds[request] = request.next_feed(budget)
                 budget -= unread - request.unread
-        try:
-            logits = self._runner.run([(feed, request.cache) for request, feed in feeds.items()])
-        except Exception as error:
-            logger.exception("A pass over %d requests failed.", len(feeds))
-            return dict.fromkeys(feeds, error)
+        logits = self._runner.run([(feed, request.cache) for request, feed in feeds.items()])
         for request, feed in feeds.items():
             if feed.candidates is None and not request.unread:
                 self._prefixes.keep(request)

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 
 from greenroom.errors import BadInputError
 from greenroom.serving.embedded.kernels.layers import put_on_kernels
+from greenroom.serving.folder import weight_bytes
 from greenroom.serving.layout import lay_out_for_inference
 
 # Up to this size float32 is affordable, and with it batching does not change a greedy reply.
@@ -64,7 +65,7 @@ def read_vocabulary(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedT
 def _dtype(folder: Path, device: torch.device, stored: object) -> torch.dtype | str:
     if device.type == "cuda":
         return "auto"
-    small = sum(path.stat().st_size for path in folder.glob("*.safetensors")) <= _SMALL_MODEL_BYTES
+    small = weight_bytes(folder) <= _SMALL_MODEL_BYTES
     features = torch.cpu.get_capabilities()
     # Without these instructions bfloat16 is emulated, and slower than float32.
     native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

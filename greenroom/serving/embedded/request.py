@@ -33,6 +33,7 @@ class Request:
         self._sampling = sampling
         self._fed = 0
         self._end_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else vocabulary.end_tokens)}
+        self._barred_until_min_tokens = self._end_tokens | vocabulary.end_tokens
         # Special tokens have no text, unless a stop string is waiting for it.
         self._silent = self._end_tokens | {
             token
@@ -82,7 +83,7 @@ class Request:
             raise GreenroomError("The model's output is not a number. Check its weights.")
         outputs = [candidate.tokens for candidate in self.live]
         logits = logits.expand(len(self.live), -1)
-        logits = sampler.adjust(logits, self._sampling, self.prompt, outputs, self._end_tokens)
+        logits = sampler.adjust(logits, self._sampling, self.prompt, outputs, self._barred_until_min_tokens)
         tokens = sampler.draw(logits, self._sampling, [c.chance.random() for c in self.live]).tolist()
         deltas = [self._extend(candidate, token) for candidate, token in zip(self.live, tokens, strict=True)]
         self.live = [c for c, delta in zip(self.live, deltas, strict=True) if not delta.finish_reason]
@@ -98,6 +99,6 @@ class Request:
         if token not in self._silent:
             candidate.detokenizer.add(token)
         text = candidate.detokenizer.take(last=bool(reason))
-        if len(candidate.tokens) > self._sampling.min_tokens:
-            text = candidate.scanner.feed(text, last=bool(reason))
+        may_stop = len(candidate.tokens) > self._sampling.min_tokens
+        text = candidate.scanner.feed(text, last=bool(reason), may_stop=may_stop)
         return Delta(candidate.index, text, 1, "stop" if candidate.scanner.stopped else reason)

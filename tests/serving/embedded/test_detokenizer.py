@@ -30,3 +30,8 @@ def test_byte_tokens_survive_a_context_that_starts_inside_a_character():
     pieces.decoder = decoders.ByteFallback()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces)
     assert "".join(stream(tokenizer, list("日本".encode()), list("é🐉\n".encode()))) == "é🐉\n"
+
+
+def test_a_reply_that_is_cut_off_inside_a_character_ends_before_it():
+    tokenizer = make_tokenizer()
+    assert "".join(stream(tokenizer, [5], tokenizer.encode("Hello 🐉")[:-1])) == "Hello "

@@ -1,12 +1,15 @@
 import asyncio
+import gc
 import json
 import random
 import shutil
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.quantization.profiles import PROFILES
@@ -81,6 +84,28 @@ def test_other_families_answer_as_transformers_does(tmp_path, family, config, ru
     assert isinstance(recording.real, runner)
     assert_greedy_like_transformers(engine, folder)
     assert len(generate(engine, (PROMPT, SAMPLED))[0]) == SAMPLED.n
+
+
+@pytest.mark.parametrize("profile", sorted(PROFILES))
+@pytest.mark.usefixtures("in_bfloat16")
+def test_in_bfloat16_each_greedy_token_is_the_likeliest_or_all_but_ties(tmp_path, profile):
+    folder = make_chat_model(tmp_path / "model", initializer_range=0.2)
+    if profile != "none":
+        folder = make_artifact(folder, tmp_path / "artifact", profile)
+    engine, runner = load_engine(folder, prompt_tokens_per_pass=32)
+    assert isinstance(runner.real, PackedRunner)
+    assert runner.real._model.dtype == torch.bfloat16
+    prompt = PROMPTS[2]
+    # It begins from the prefix cache, and shares its passes.
+    generate(engine, (prompt[:20], SAMPLED))
+    generate(engine, (PROMPTS[3], SAMPLED), (prompt, GREEDY))
+    fed = [feed for feeds in runner.passes for feed in feeds]
+    tokens = [feed.tokens[0] for feed in fed if feed.candidates and 40 <= feed.position < 60]
+    assert len(tokens) == GREEDY.max_tokens - 1
+    exact = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        logits = exact(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    assert (logits.amax(-1) - logits[range(len(tokens)), tokens]).max() < 0.75
 
 
 @pytest.mark.gpu
@@ -166,6 +191,18 @@ def test_a_stop_string_may_straddle_tokens_or_come_first(engine):
     assert one(engine, stop=(text[-2:] + "never",)).text == text
 
 
+def test_min_tokens_holds_off_only_stop_strings_that_end_within_it(engine):
+    letter = {make_tokenizer().convert_tokens_to_ids("a"): 100}
+    reply = one(engine, logit_bias=letter, stop=("aaa",), min_tokens=4)
+    assert (reply.text, reply.tokens, reply.finish_reason) == ("aa", 5, "stop")
+
+
+def test_min_tokens_bars_the_end_token_even_if_it_is_ignored(engine):
+    end = {make_tokenizer().eos_token_id: 100}
+    assert one(engine, logit_bias=end, ignore_eos=True).text == ""
+    assert one(engine, logit_bias=end, ignore_eos=True, min_tokens=4).text == one(engine, max_tokens=4).text
+
+
 def test_a_special_token_has_no_text_but_can_be_a_stop_string(engine):
     silent = one(engine, logit_bias={MARKER: 100})
     stopped = one(engine, logit_bias={MARKER: 100}, stop=("<|im_start|>",))
@@ -194,13 +231,35 @@ def test_a_request_that_cannot_run_is_refused_and_harms_no_other(engine, prompt,
     assert good == [one(engine)]
 
 
-def test_the_engine_outlives_a_failed_pass(artifact, monkeypatch):
+@pytest.mark.parametrize("step", ["run", "copy_prefix"])
+def test_the_engine_outlives_a_failed_pass(artifact, monkeypatch, step):
     engine, runner = load_engine(artifact)
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "run", lambda _: 1 / 0)
+        patch.setattr(runner, step, lambda *_: 1 / 0)
         with pytest.raises(GreenroomError, match="ZeroDivisionError"):
-            one(engine)
+            asyncio.run(asyncio.wait_for(collect(engine.generate(PROMPT, GREEDY)), 30))
     assert one(engine).text
+
+
+def test_a_finished_request_frees_its_cache_before_its_reply_is_read(artifact):
+    engine, runner = load_engine(artifact)
+    caches = weakref.WeakSet()
+
+    def new_cache():
+        caches.add(cache := runner.real.new_cache())
+        return cache
+
+    async def scene():
+        unread = engine.generate(PROMPT, GREEDY)
+        await anext(unread)
+        assert len(caches) == 1
+        await collect(engine.generate(PROMPT, GREEDY))
+        gc.collect()
+        assert not caches
+        await unread.aclose()
+
+    runner.new_cache = new_cache
+    asyncio.run(scene())
 
 
 def test_broken_weights_are_named(tmp_path):

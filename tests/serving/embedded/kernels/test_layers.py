@@ -43,7 +43,7 @@ def test_weights_stay_quantized_on_a_kernel_and_without_one_if_memory_is_short(
 
 @pytest.mark.real_model
 @torch.inference_mode()
-def test_the_kernels_add_little_to_a_real_models_divergence(tmp_path):
+def test_the_kernels_add_little_to_a_real_models_divergence(tmp_path, request):
     """A trained model has outliers in its activations, which a random one lacks."""
     source = Path(
         snapshot_download(
@@ -60,6 +60,10 @@ def test_the_kernels_add_little_to_a_real_models_divergence(tmp_path):
     folder = make_artifact(source, tmp_path / "s0")
     exact = load_model(folder, CPU, exact=True)
     assert divergence(exact(tokens).logits, load_model(folder, CPU)(tokens).logits) < MOST_ADDED_KL / 10
+    request.getfixturevalue("in_bfloat16")
+    narrow = load_model(folder, CPU)(tokens).logits
+    assert narrow.dtype == torch.bfloat16
+    assert divergence(exact(tokens).logits, narrow) < MOST_ADDED_KL
 
     # GPTQ would take a minute, and the kernel cannot tell its codes from plainly rounded ones.
     products = {}
