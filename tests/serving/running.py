@@ -39,6 +39,12 @@ def wait_for(condition, seconds=120):
         time.sleep(0.02)
 
 
+def last_event(stream):
+    *_, last, done = stream.removesuffix("\n\n").split("\n\n")
+    assert done == "data: [DONE]"
+    return json.loads(last.removeprefix("data: "))
+
+
 @dataclass
 class Running:
     process: subprocess.Popen

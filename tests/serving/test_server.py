@@ -1,12 +1,13 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from greenroom.errors import BadInputError
 from greenroom.serving.server import required_key
-from tests.serving.running import running_service
+from tests.serving.running import last_event, running_service, wait_for
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
@@ -29,10 +30,21 @@ def test_a_service_with_a_key_and_nothing_to_choose_from_start_to_sigterm(tiny_m
         assert client.post("/chat", json={"chat_history": []}).json()["model_output"]
 
         body = {"prompt": "Hello", "max_tokens": 100, "ignore_eos": True, "stream": True}
-        with client.stream("POST", "/v1/completions", json=body) as response:
-            running.process.terminate()
-            assert response.read().endswith(b"data: [DONE]\n\n")
+        endless = body | {"prompt": ["Hello"] * 64, "max_tokens": 2000}
+        with ThreadPoolExecutor() as threads:
+            too_long = [
+                threads.submit(client.post, "/v1/completions", json=endless | {"stream": stream})
+                for stream in (False, True)
+            ]
+            wait_for(lambda: "greenroom_running 2" in client.get("/metrics").text)
+            with client.stream("POST", "/v1/completions", json=body) as response:
+                running.process.terminate()
+                assert last_event(response.read().decode())["choices"][0]["finish_reason"] == "length"
+        whole, streamed = (answer.result() for answer in too_long)
+        assert (whole.status_code, whole.headers["Retry-After"]) == (503, "2")
+        assert last_event(streamed.text) == whole.json()
         assert running.process.wait(30) == 0
+        assert "Traceback" not in running.log.read_text()
         assert "sesame" not in running.log.read_text()
 
 

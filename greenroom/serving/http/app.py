@@ -4,10 +4,10 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from greenroom.errors import BadInputError, GreenroomError, TransientError, describe
+from greenroom.errors import GreenroomError, describe
 from greenroom.serving.http.chat import chat_routes
 from greenroom.serving.http.door import Door
-from greenroom.serving.http.errors import error_response
+from greenroom.serving.http.errors import error_response, status_of
 from greenroom.serving.http.openai import openai_routes
 from greenroom.serving.service import Service
 
@@ -34,5 +34,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
         return error_response(path, error.status_code, error.detail, error.headers)
-    status = 400 if isinstance(error, BadInputError) else 503 if isinstance(error, TransientError) else 500
-    return error_response(path, status, describe(error))
+    return error_response(path, status_of(error), describe(error))

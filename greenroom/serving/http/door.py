@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from greenroom.serving.http.errors import error_response
+from greenroom.serving.http.errors import error_response, failed_stream_end
 from greenroom.serving.metrics import Metrics
 
 MAX_BODY_BYTES = 2**20
@@ -28,7 +28,11 @@ class Door:
             await self._app(scope, receive, send)
             return
 
+        has_begun = False
+
         async def send_counted(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
             if message["type"] == "http.response.start" and scope["method"] == "POST":
                 self._metrics.responses.labels(message["status"]).inc()
             await send(message)
@@ -40,6 +44,9 @@ class Door:
             else:
                 await self._app(scope, receive, send)
         except HTTPException as refusal:
+            if has_begun:
+                await send(failed_stream_end(refusal.status_code, refusal.detail))
+                return
             response = error_response(scope["path"], refusal.status_code, refusal.detail, refusal.headers)
             await response(scope, receive, send_counted)
         except ClientDisconnect:
@@ -66,6 +73,9 @@ class Door:
             await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
             if work.done():
                 work.result()
+        except asyncio.CancelledError:  # By the server, when the time to drain is up.
+            message = "The service stopped before it could finish this request. Send it again."
+            raise HTTPException(503, message, {"Retry-After": str(_RETRY_AFTER_SECONDS)}) from None
         finally:
             self._inside -= 1
             work.cancel()

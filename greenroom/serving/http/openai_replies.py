@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from greenroom.errors import GreenroomError
 from greenroom.serving.engine import Delta, Deltas, collect
-from greenroom.serving.http.errors import openai_error
+from greenroom.serving.http.errors import failed_stream_end, status_of
 from greenroom.serving.http.openai_bodies import Body
 
 Json = dict[str, object]
@@ -96,5 +96,6 @@ class _EventStream(Response):
                 async for event in events:
                     await send_event(json.dumps(event))
             except GreenroomError as error:
-                await send_event(json.dumps(openai_error(500, str(error))))
-            await send_event("[DONE]", more=False)
+                await send(failed_stream_end(status_of(error), str(error)))
+            else:
+                await send_event("[DONE]", more=False)

@@ -83,6 +83,12 @@ def test_bad_requests_raise_the_clients_own_error(client, changes, message, stre
     assert message in refusal.value.body["message"]
 
 
+def test_a_bad_prompt_late_in_a_stream_is_the_callers_mistake(client):
+    with pytest.raises(openai.APIError, match="prompt is empty") as refusal:
+        list(client.completions.create(model="tiny_v1", prompt=["Hi", ""], stream=True))
+    assert refusal.value.type == "invalid_request_error"
+
+
 def test_another_model_is_not_found(client):
     with pytest.raises(openai.NotFoundError, match="Ask for"):
         client.chat.completions.create(model="other", messages=MESSAGES)
