@@ -1,7 +1,5 @@
 """Prefect's results in the store, so that workers on different machines share the cache."""
 
-import asyncio
-
 from prefect.filesystems import WritableFileSystem
 
 from greenroom.digests import key_of
@@ -19,13 +17,14 @@ class ResultsBlock(WritableFileSystem):
     # prefect-aws's S3Bucket would need a copy of the keys, to join them with the store's own endpoint.
     store: StoreSettings
 
-    async def read_path(self, path: str) -> bytes:
-        if (data := await asyncio.to_thread(self._open().read, f"results/{path}")) is None:
+    # Prefect declares these as async, but calls them with `_sync=True`, and takes a plain result either way.
+    def read_path(self, path: str, _sync: bool = True) -> bytes:  # type: ignore[override]
+        if (data := self._open().read(f"results/{path}")) is None:
             raise ValueError(f"There is no result {path}.")
         return data
 
-    async def write_path(self, path: str, content: bytes) -> None:
-        await asyncio.to_thread(self._open().write, f"results/{path}", content)
+    def write_path(self, path: str, content: bytes, _sync: bool = True) -> None:  # type: ignore[override]
+        self._open().write(f"results/{path}", content)
 
     def _open(self) -> Store:
         return open_store(Settings(store=self.store))

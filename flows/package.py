@@ -1,5 +1,6 @@
 """The package stage, and the flow that runs it without deploying anything."""
 
+import logging
 from contextlib import suppress
 from typing import Any
 
@@ -8,16 +9,19 @@ from prefect.cache_policies import CachePolicy
 from prefect.exceptions import PrefectException
 
 from greenroom.blocks.platform import load_settings
+from greenroom.blocks.results import result_storage
 from greenroom.digests import key_of
 from greenroom.flows import stages
 from greenroom.flows.package_job import package_job
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.flows.runtime.retries import retried_task
+from greenroom.flows.runtime.retries import error_of, retried_task
 from greenroom.flows.runtime.slots import Slot
 from greenroom.flows.runtime.stage import stage
+from greenroom.hub.mirror import keep_mirror
 from greenroom.lifecycle.artifacts import hold_artifact
+from greenroom.lifecycle.cache import Cache
 from greenroom.packaging import assembly, cache
 from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.spec import JobSpec
@@ -28,6 +32,8 @@ from greenroom.store.artifact import artifact_prefix
 from greenroom.store.factory import open_store
 from greenroom.submission.submission import Submission
 from greenroom.targets.factory import open_target
+
+logger = logging.getLogger(__name__)
 
 
 @flow(flow_run_name="package {model_repo}")
@@ -75,24 +81,27 @@ def package_submission(record: Record, recipe: Recipe, refresh: bool) -> None:
 
 def _package(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> tuple[Recipe, bool]:
     """The recipe with every digest known, and whether weights had to be built."""
+    if settings.hub.mirror_namespace and (copy := mirror(recipe, settings, return_state=True)).is_failed():
+        logger.warning("The commit was not mirrored, and the run goes on. %s", error_of(copy))
     store = open_store(settings)
-    recipe = cache.identified(recipe, store)
+    recipe, bounded_cache = cache.identified(recipe, store), Cache(open_registry(), settings)
+    bounded_cache.note_use(recipe)
     # A result that Prefect remembers is a miss once its artifact has been deleted.
     is_miss = refresh or cache.stored_artifact(recipe, store) is None
-    state = build_artifact.with_options(refresh_cache=is_miss)(
-        owner, recipe, settings, refresh, return_state=True
-    )
+    build = build_artifact.with_options(refresh_cache=is_miss)
+    if shared := result_storage(settings.store):
+        build = build.with_options(result_storage=shared)
+    state = build(owner, recipe, settings, refresh, return_state=True)
     has_built = state.result() and state.name != "Cached"
-    return cache.identified(recipe, store), bool(has_built)
+    recipe = cache.identified(recipe, store)
+    if is_miss:
+        bounded_cache.note_use(recipe)
+    return recipe, bool(has_built)
 
 
 def _cache_key(context: object, parameters: dict[str, Any]) -> str:
     recipe: Recipe = parameters["recipe"]
-    source = recipe.source
-    content = (
-        recipe.artifact_key if source.commit is None else (source.location, source.commit, source.subfolder)
-    )
-    return f"greenroom-package-{key_of(content, recipe.profile, parameters['settings'].store.model_dump())}"
+    return f"greenroom-package-{key_of(recipe.work_key, parameters['settings'].store.location)}"
 
 
 # The job's own tasks are retried, each by itself.
@@ -121,6 +130,11 @@ def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool
     if has_built or cache.stored_artifact(recipe, store) is None:
         assemble(recipe, settings)
     return has_built
+
+
+@retried_task("mirror")
+def mirror(recipe: Recipe, settings: Settings) -> None:
+    keep_mirror(recipe.source, settings.hub)
 
 
 @retried_task("assemble")

@@ -4,9 +4,10 @@ import time
 import pytest
 
 from greenroom.digests import key_of
+from greenroom.errors import GreenroomError
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
-from greenroom.store.manifest import read_manifest
+from greenroom.store.manifest import read_manifest, write_manifest
 from greenroom.store.upkeep import discard_unfinished, verify
 from tests.support.records import stored_artifact
 
@@ -37,3 +38,15 @@ def test_unfinished_work_goes_but_recent_shards_locked_builds_and_others_files_s
     assert set(gone) == {f"artifacts/{half}", f"weights/{old}", f"weights/{recent}/.x.partial"}
     assert [store.read(key) for key in kept] == [b"x"] * len(kept)
     verify(store, whole)
+
+
+def test_a_damaged_tokenizer_costs_the_artifact_but_not_its_weights(store):
+    artifact = stored_artifact()
+    prefix = f"artifacts/{artifact.key}"
+    manifest = read_manifest(store, prefix)
+    files = manifest.files | {"tokenizer.json": manifest.files["shard"]}
+    store.write(f"{prefix}/tokenizer.json", b"weighty")
+    write_manifest(store, prefix, manifest.model_copy(update={"files": files}))
+    with pytest.raises(GreenroomError, match=r"tokenizer\.json in .* did not match"):
+        verify(store, artifact)
+    assert not store.list(prefix) and read_manifest(store, f"weights/{artifact.weights_key}")
