@@ -69,14 +69,14 @@ class Cache:
             own, free = weights.get(key, {}), made_from[key]
             if key not in held_weights:
                 free[weights_prefix(key)] = own
-            objects = [stored for each in free.values() for stored in each.values()]
+            going = [stored for each in free.values() for stored in each.values()]
             marks = [name for name in own if name.startswith(_MARK)]
             entries.append(
                 Entry(
                     weights_key=key,
                     model=self._model(key, marks, is_whole=MANIFEST in own),
-                    bytes=_bytes_of(objects, staying=own.values() if key in held_weights else ()),
-                    used=max(stored.modified for stored in (*objects, *own.values())),
+                    bytes=_bytes_of(going, staying=own.values() if key in held_weights else ()),
+                    used=max(stored.modified for stored in (*going, *own.values())),
                     prefixes=tuple(free),
                     is_another_registrys=bool(marks) and marks != [self._own_mark],
                 )
