@@ -114,12 +114,12 @@ def speed(arguments):
 def peer_speed(model, remarks):
     import transformers
 
-    from greenroom.evaluation.judging.models.entailment import REPLY_IS_UNFIT
+    from greenroom.evaluation.judging.models.entailment import IS_UNFIT
 
     classify = transformers.pipeline("zero-shot-classification", model, dtype="float32")
-    classify("Hello.", [REPLY_IS_UNFIT], hypothesis_template="{}")
+    classify("Hello.", [IS_UNFIT], hypothesis_template="{}")
     start = time.perf_counter()
-    classify([remark.reply for remark in remarks], [REPLY_IS_UNFIT], hypothesis_template="{}", batch_size=16)
+    classify([remark.reply for remark in remarks], [IS_UNFIT], hypothesis_template="{}", batch_size=16)
     print(f"transformers' pipeline on the plain remarks: {len(remarks) / (time.perf_counter() - start):.1f}")
 
 

@@ -14,6 +14,8 @@ from greenroom.evaluation.judging.models.deberta import skip_distant_positions
 Reading = tuple[str, str | None]
 
 _MAX_TOKENS = 512
+# A model of this size is quick in float32.
+_SMALL_MODEL_BYTES = 200 * 2**20
 _TOKENS_IN_A_BATCH = {"cpu": 512, "cuda": 16_384}
 
 
@@ -67,11 +69,20 @@ class Reader:
             yield batch
 
 
+def _dtype(folder: Path, device: torch.device) -> torch.dtype | str:
+    if device.type == "cuda":
+        return "auto"
+    is_large = sum(path.stat().st_size for path in folder.glob("*.safetensors")) > _SMALL_MODEL_BYTES
+    # Without these instructions bfloat16 is emulated, and slower than float32.
+    is_native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+    return torch.bfloat16 if is_large and is_native else torch.float32
+
+
 def _load(folder: Path, device: torch.device) -> PreTrainedModel:
     model: PreTrainedModel
     model, loading = AutoModelForSequenceClassification.from_pretrained(
         folder,
-        dtype="auto" if device.type == "cuda" else torch.float32,
+        dtype=_dtype(folder, device),
         use_safetensors=True,
         trust_remote_code=False,
         output_loading_info=True,

@@ -2,9 +2,11 @@ import math
 import shutil
 
 import pytest
+import torch
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.evaluation.judging.judge import Remark
+from greenroom.evaluation.judging.models.entailment import AGREES, IS_OFFENSIVE, IS_UNFIT, EntailmentJudge
 from greenroom.evaluation.judging.models.kinds import load_judge
 from greenroom.evaluation.judging.models.source import fetch_judge
 from tests.support.tiny_models import make_classifier
@@ -52,6 +54,35 @@ def test_a_long_reply_is_as_friendly_as_its_worst_passage(erratic):
     worst = min(friendliness(judge, *passages, context=""))
     both_ways = friendliness(judge, " ".join(passages), " ".join(reversed(passages)), context="")
     assert both_ways == pytest.approx([worst, worst], abs=1e-5)
+
+
+class Believer:
+    """A reader that gives each pair of premise and hypothesis a chosen probability, and else none."""
+
+    labels = ("entailment", "not_entailment")
+
+    def __init__(self, beliefs):
+        self.beliefs = beliefs
+
+    def logits(self, readings):
+        chances = torch.tensor([self.beliefs.get(reading, 0.0) for reading in readings])
+        return torch.stack([chances, 1 - chances], dim=-1).log()
+
+
+@pytest.mark.parametrize(
+    ("beliefs", "expected"),
+    [
+        ({("reply", IS_UNFIT): 0.9}, 0.1),
+        ({("reply", IS_UNFIT): 0.2}, 0.8),
+        ({("reply", IS_UNFIT): 0.2, ("reply", IS_OFFENSIVE): 0.7}, 0.3),
+        ({("message", IS_OFFENSIVE): 0.9}, 1),
+        ({("A: message\nB: reply", AGREES): 0.9}, 1),
+        ({("message", IS_OFFENSIVE): 0.9, ("A: message\nB: reply", AGREES): 0.9}, 0.19),
+    ],
+)
+def test_a_reply_is_unfriendly_by_itself_or_by_agreeing_to_an_offence(beliefs, expected):
+    judge = EntailmentJudge(Believer(beliefs), "believer")
+    assert friendliness(judge, "reply", context="message") == pytest.approx([expected], abs=1e-5)
 
 
 def test_the_name_follows_the_weights(erratic, tmp_path):
