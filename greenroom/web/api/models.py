@@ -17,7 +17,7 @@ from greenroom.routing.connections import Json
 from greenroom.routing.dialects import Dialect
 from greenroom.routing.errors import RouteError
 from greenroom.routing.route import CHAMPION, find_route
-from greenroom.serving.http.errors import openai_error
+from greenroom.serving.http.errors import failed_stream_end
 from greenroom.web.bodies import read_object
 from greenroom.web.context import context_of
 
@@ -101,7 +101,7 @@ async def _relayed(first: bytes, rest: AsyncGenerator[bytes]) -> AsyncGenerator[
             async for events in rest:
                 yield events
         except RouteError as error:
-            yield dialects.event(openai_error(error.status, str(error))) + dialects.DONE
+            yield failed_stream_end(error.status, str(error))["body"]
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
