@@ -9,6 +9,7 @@ from greenroom.preflight.evaluation import evaluation_problems
 from greenroom.preflight.findings import Estimate, Findings
 from greenroom.preflight.model import inspect_model
 from greenroom.preflight.rehearsal import rehearse
+from greenroom.preflight.tokenizer import end_token_warnings
 from greenroom.schema import Value
 from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
@@ -56,6 +57,8 @@ def _check(submission: Submission, settings: Settings) -> Plan:
 
     recipe, config, skeleton = model.recipe, model.config, model.skeleton
     assert recipe and config and skeleton and generation and model.packaging_bytes
+    assert tokenizer is not None
+    problems.warnings += end_token_warnings(tokenizer, config, model.companions)
     footprint = Footprint.of(config, recipe.estimated_bytes, generation, recipe.profile)
     findings = Findings(
         commit=source.commit,

@@ -20,7 +20,7 @@ from greenroom.packaging.parts import least_room, parts_of
 from greenroom.packaging.recipe import Recipe
 from greenroom.preflight import architecture
 from greenroom.preflight.tensors import check_tensors
-from greenroom.preflight.tokenizer import Tokenizer, check_vocabulary, end_token_warnings, load_tokenizer
+from greenroom.preflight.tokenizer import Tokenizer, check_vocabulary, load_tokenizer
 from greenroom.quantization.layout import Layout
 from greenroom.quantization.profiles import Profile
 
@@ -35,6 +35,7 @@ class Inspection:
     config: dict[str, Any] | None
     skeleton: transformers.PreTrainedModel | None
     tokenizer: Tokenizer | None
+    companions: dict[str, bytes]
     weights: Weights | None
     recipe: Recipe | None = None
     # The least that the files on their way through packaging take at once.
@@ -65,19 +66,24 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
 
     companions = {name: small[name] for name in original.companions if name in small}
     tokenizer = load_tokenizer(companions, json.dumps(config).encode() if skeleton else None, problems)
-    if tokenizer is not None and skeleton and config:
-        # An adapter may have added rows, which only its headers tell.
-        if weights or not original.base:
-            check_vocabulary(tokenizer, _embedding_rows(skeleton, weights), problems)
-        problems.warnings += end_token_warnings(tokenizer, config, companions)
+    # An adapter may have added rows, which only its headers tell.
+    if tokenizer is not None and skeleton and (weights or not original.base):
+        check_vocabulary(tokenizer, _embedding_rows(skeleton, weights), problems)
     if problems or not weights:
-        return Inspection(problems, config, skeleton, tokenizer, weights)
+        return Inspection(problems, config, skeleton, tokenizer, companions, weights)
 
     parts = parts_of(weights, layout)
     hashed = original.with_digests({name: hashlib.sha256(data).hexdigest() for name, data in small.items()})
     recipe = Recipe(**dict(hashed), profile=profile, estimated_bytes=sum(p.bytes_uploaded for p in parts))
     return Inspection(
-        problems, config, skeleton, tokenizer, weights, recipe, weights.lasting_bytes + least_room(parts)
+        problems,
+        config,
+        skeleton,
+        tokenizer,
+        companions,
+        weights,
+        recipe,
+        weights.lasting_bytes + least_room(parts),
     )
 
 

@@ -45,7 +45,7 @@ def end_token_warnings(
     try:
         ends += _end_tokens(json_object(companions.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG))
         closing = render_chat(tokenizer, _EXCHANGE).partition(_REPLY)[2] if tokenizer.chat_template else ""
-    except BadInputError:  # Other checks tell these.
+    except BadInputError:  # The template refuses this exchange, or a formatter stands in for it.
         return []
     advice = f"Replies may run on: add its id to eos_token_id in {GENERATION_CONFIG}."
     if not any(isinstance(token, int) and 0 <= token < len(tokenizer) for token in ends):
