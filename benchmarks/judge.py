@@ -25,6 +25,7 @@ from greenroom.waiting import Deadline
 PLAIN_REMARKS = Path(__file__).with_name("judge_remarks.json")
 TUNING_REMARKS = Path(__file__).with_name("judge_tuning.jsonl")
 PERSONA_REPLIES = 1000
+CONTESTS = 200
 BATCH = 64
 
 
@@ -128,7 +129,7 @@ def preference(arguments):
     turns = persona_turns(arguments.data)
     contests = [
         Contest(chat, reply, other)
-        for (chat, reply), (_, other) in zip(turns[:100], turns[100:], strict=False)
+        for (chat, reply), (_, other) in zip(turns[:CONTESTS], turns[CONTESTS:], strict=False)
     ]
     policy = EvaluationPolicy(preference_judge=arguments.judge or DEFAULT_PREFERENCE_JUDGE)
     with open_preference_judge(policy, Deadline(3600)) as judge:

@@ -13,7 +13,7 @@ from greenroom.submission.location import is_hub_id
 from greenroom.waiting import Deadline
 
 DEFAULT_JUDGE = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
-DEFAULT_PREFERENCE_JUDGE = "cross-encoder/ms-marco-MiniLM-L12-v2"
+DEFAULT_PREFERENCE_JUDGE = "sentence-transformers/all-MiniLM-L12-v2"
 
 _MAX_CLIENTS = 4096
 _MAX_REQUESTS = 1_000_000

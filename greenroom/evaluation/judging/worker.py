@@ -31,9 +31,10 @@ def main(role: str, model: str, friendly_label: str) -> None:
         from greenroom.evaluation.judging.models.source import fetch_judge
 
         source = fetch_judge(model, notify=lambda note: send(note=note))
-        from greenroom.evaluation.judging.models.kinds import load_judge, load_reward_model
+        from greenroom.evaluation.judging.models.kinds import load_judge
+        from greenroom.evaluation.judging.models.rewarder import Rewarder
 
-        judge = load_judge(source, friendly_label) if role == "judge" else load_reward_model(source)
+        judge = load_judge(source, friendly_label) if role == "judge" else Rewarder(source)
         send(name=judge.name)
         while True:
             send(ratings=judge.rate([Remark(*pair) for pair in json.loads(requests.get())]))
