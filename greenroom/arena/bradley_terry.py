@@ -62,7 +62,7 @@ def fit(pairs: Pairs, anchor: int) -> Floats:
     for _ in range(_MOST_STEPS):
         surprise = pairs.first_wins - pairs.battles * pairs.chances(strengths)
         gradient = np.bincount(pairs.first, surprise, pairs.size) - np.bincount(pairs.second, surprise)
-        step = information.solve(gradient)
+        step = information.solve(np.asarray(gradient, np.float64))
         move = np.abs(step[pairs.first] - step[pairs.second]).max()
         strengths += step * min(1, _LONGEST_STEP / max(move, _TOLERANCE))
         if np.abs(step).max() < _TOLERANCE:

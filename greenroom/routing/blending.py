@@ -85,7 +85,8 @@ class Blender:
         body = {"context": turn.reward_input, "candidates": [texts[index] for index in contenders]}
         for scorer in sorted(route.scorers or (), key=self._is_shunned):
             try:
-                scores = (await self._connections.post(scorer, "/reward", body, seconds, "scores"))["scores"]
+                answer = await self._connections.post(scorer, "/reward", body, seconds, "scores")
+                scores: list[float] = answer["scores"]
                 return contenders[scores.index(max(scores))]
             except RouteError as error:
                 self._shun(scorer, error)
