@@ -15,14 +15,17 @@ _MARKS = {"pass": "pass", "fail": "FAIL", "undecided": "undecided"}
 Rows = Iterable[tuple[str, str]]
 
 
+class Table(str):
+    """Lines in columns, which wrapping would scramble."""
+
+
 def print_rows(rows: Rows) -> None:
     width = max(40, min(shutil.get_terminal_size().columns, 120) - LABEL_WIDTH - 2)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
     for label, text in rows:
-        lines = [
-            line
-            for paragraph in inert(text).splitlines()
-            for line in textwrap.wrap(paragraph, width, break_long_words=False, break_on_hyphens=False)
-        ]
+        lines = inert(text).splitlines()
+        if not isinstance(text, Table):
+            lines = [line for paragraph in lines for line in wrapper.wrap(paragraph)]
         for index, line in enumerate(lines):
             click.echo(f"  {label if index == 0 else '':{LABEL_WIDTH}}{line}")
 

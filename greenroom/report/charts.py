@@ -5,7 +5,7 @@ Text and axes take the page's `currentColor`. Every label is escaped.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
@@ -56,7 +56,11 @@ def line_chart(title: str, lines: Sequence[Line], *, x_label: str, y_label: str)
         parts += [_rule(56, y(tick), _RIGHT, y(tick)), _text(48, y(tick) + 4, f"{tick:g}", "end")]
     for number, line in enumerate(lines):
         colour = _COLOURS[number % len(_COLOURS)]
-        pen = {"stroke": colour, "stroke_width": 2, "stroke_dasharray": _DASHES[number % len(_DASHES)]}
+        pen: dict[str, Any] = {
+            "stroke": colour,
+            "stroke_width": 2,
+            "stroke_dasharray": _DASHES[number % len(_DASHES)],
+        }
         path = " ".join(f"{x(across):.1f},{y(up):.1f}" for across, up in line.points)
         key = _RIGHT - 110 * (len(lines) - number)
         parts += [
@@ -87,7 +91,7 @@ def span_chart(
             parts.append(_tag("circle", cx=x(span.point), cy=middle, r=6, fill=_COLOURS[0]))
     if mark:
         at = x(mark[1])
-        pen = {"stroke": _COLOURS[1], "stroke_width": 2, "stroke_dasharray": "4 3"}
+        pen: dict[str, Any] = {"stroke": _COLOURS[1], "stroke_width": 2, "stroke_dasharray": "4 3"}
         parts += [_tag("line", x1=at, y1=18, x2=at, y2=bottom, **pen), _text(at, 12, mark[0])]
     return _svg(title, bottom + 24, parts)
 
