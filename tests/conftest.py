@@ -27,6 +27,23 @@ os.environ.update(
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
 )
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers share the cores, and torch's threads spin while they wait for one.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+# These run whole pipelines. They go first, so that the workers end together.
+_SLOW = (
+    "tests/flows/",
+    "test_whole_flow.py",
+    "test_real_model.py",
+    "test_distribution.py",
+    "test_examples.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not any(part in item.nodeid for part in _SLOW))
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
