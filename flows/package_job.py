@@ -1,5 +1,6 @@
 """The package job: the process that holds weights. A target starts it with the path of its spec."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ from prefect import flow
 from prefect.client.orchestration import get_client
 from prefect.flow_engine import run_flow
 
-import greenroom.blocks  # noqa: F401  the store may name a credentials block
+from greenroom.blocks import HubBlock
 from greenroom.flows.runtime.retries import retried_task
 from greenroom.packaging.build import Build
 from greenroom.packaging.spec import JobSpec
@@ -21,6 +22,9 @@ from greenroom.targets import job_output
 @flow(name="package-job")
 def package_job(spec: JobSpec) -> None:
     """Download, quantize, measure the damage and upload, overlapped shard by shard."""
+    # A pod does not inherit the environment of the run that started it.
+    if token := HubBlock.saved_token():
+        os.environ["HF_TOKEN"] = token.get_secret_value()
     store = open_store(spec.settings)
     Build(spec.recipe, store, spec.settings.target, _as_task, refresh=spec.refresh).run(spec.owner)
 
