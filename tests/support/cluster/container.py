@@ -110,8 +110,9 @@ class Container:
         return False
 
     def _read(self):
-        with self._process.stdout as output:
+        with self._process.stdout as output, (self.pod.folder / f"{self.name}.log").open("wb", 0) as copy:
             for line in output:
+                copy.write(line)
                 self.lines.append((datetime.now(UTC), line.decode(errors="replace")))
 
     def _as_run(self, parts):

@@ -137,7 +137,7 @@ def running_control_plane(folder):
         start(
             "kube-controller-manager",
             "--kubeconfig=admin.json --leader-elect=false --secure-port=0 --kube-api-qps=200 --kube-api-burst=200 "
-            "--controllers=job,deployment,replicaset,garbagecollector",
+            "--controllers=job,deployment,replicaset,garbagecollector,serviceaccount",
         )
         yield plane
 

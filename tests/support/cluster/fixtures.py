@@ -66,9 +66,12 @@ class Cluster:
         }
 
     def empty(self):
-        for path in (*_COLLECTIONS, *(f"{CORE}/{kind}" for kind in ("secrets", "events", "resourcequotas"))):
+        for path in _COLLECTIONS:
             self.plane.http.delete(path, params={"propagationPolicy": "Background"})
         eventually(lambda: not self.contents(), awaited="an empty namespace")
+        # Only now, as a pod that was still starting would read them.
+        for kind in ("secrets", "events", "resourcequotas"):
+            self.plane.http.delete(f"{CORE}/{kind}")
         self.kubelet.images, self.kserve.forced_status = dict(IMAGES), None
 
 
