@@ -6,6 +6,7 @@ from greenroom.evaluation.comparison import ChampionsSide
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import too_many_failed
 from greenroom.evaluation.judging.choice import open_judge
+from greenroom.evaluation.judging.judge import Judge
 from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.results import Score
@@ -37,8 +38,8 @@ def score_replies(
         deadline = policy.start_deadline("score")
         ours = Sampler(respondent, probes, policy, deadline)
         theirs = ChampionsSide(champion, probes, policy, deadline) if champion else None
-        _resume_or_start_over(ours, policy, fresh)
         with open_judge(policy, deadline) as judge:
+            _resume_or_start_over(ours, judge, policy, fresh)
             for count in looks(policy, saved=max(ours.samples, default=-1) + 1):
                 ours.collect(count)
                 ours.judge(count, judge)
@@ -56,9 +57,14 @@ def score_replies(
     return score
 
 
-def _resume_or_start_over(sampler: Sampler, policy: EvaluationPolicy, fresh: bool) -> None:
-    saved = sampler.samples.values()
-    failed = sum(bool(sample.failure) or None in sample.judgements.values() for sample in saved)
+def _resume_or_start_over(sampler: Sampler, judge: Judge, policy: EvaluationPolicy, fresh: bool) -> None:
+    """Only failures that this run would count can spoil it: within its budget, and under its judge."""
+    saved = sampler.first(policy.samples)
+    # The judge's name waits for it to load, so it is asked for only where it matters.
+    failed = sum(
+        bool(sample.failure) or any(p is None and name == judge.name for name, p in sample.judgements.items())
+        for sample in saved
+    )
     if fresh:
         sampler.start_over()
     elif too_many_failed(failed, policy.samples):

@@ -173,6 +173,21 @@ def test_a_spoiled_score_starts_over(word_judge, score_of):
         assert (score_of(mended).failed, len(mended.requests)) == (0, 12)
 
 
+def test_a_smaller_budget_keeps_the_samples_of_a_larger_one(word_judge, score_of):
+    with StandInChatService(*[POLITE] * 99, Raw(503)) as service:
+        score_of(service, samples=100, max_interval_width=0, score_clients=1)
+        assert score_of(service, samples=12).samples == 12
+        assert (score_of(service, samples=100).samples, len(service.requests)) == (99, 100)
+
+
+def test_a_judges_unclear_answers_spoil_only_its_own_score(word_judge, score_of, monkeypatch):
+    with StandInChatService("A riddle.") as service:
+        assert [score_of(service).failed, score_of(service).failed, len(service.requests)] == [12, 12, 24]
+        word_judge.name = "plain"
+        monkeypatch.setattr(word_judge, "friendliness", lambda remarks: [1.0] * len(remarks))
+        assert (score_of(service).friendly, len(service.requests)) == (12, 24)
+
+
 @pytest.mark.parametrize("answer", ["", Raw(500)])
 def test_a_service_without_replies_has_no_score_and_never_ships(answer, word_judge, score_of, verdict_on):
     with StandInChatService(answer) as service:
