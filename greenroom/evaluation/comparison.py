@@ -32,7 +32,7 @@ class ChampionsSide:
         self._policy = policy
         self._deadline = deadline
         self._sampler = Sampler(champion, probes, policy, deadline)
-        # A bad hour of the champion's must not count against every later submission.
+        # A bad hour of the champion's, or of the judge's, must not count against every later submission.
         self._sampler.ask_again_where_failed()
         self._outage = "" if champion.endpoint else "it has no service"
 

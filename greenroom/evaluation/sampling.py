@@ -48,7 +48,13 @@ class Sampler:
         self.samples.clear()
 
     def ask_again_where_failed(self) -> None:
-        self.samples = {number: sample for number, sample in self.samples.items() if not sample.failure}
+        """The respondent where it gave no reply, and a judge where it gave no clear answer."""
+        for number, sample in list(self.samples.items()):
+            if sample.failure:
+                del self.samples[number]
+            elif None in sample.judgements.values():
+                clear = {name: p for name, p in sample.judgements.items() if p is not None}
+                self.samples[number] = sample.model_copy(update={"judgements": clear})
 
     def collect(self, count: int) -> None:
         """Ask for whichever of the first `count` samples are missing."""

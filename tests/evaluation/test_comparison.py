@@ -73,6 +73,16 @@ def test_a_broken_champion_leaves_only_its_own_gate_undecided_until_it_is_mended
         assert challenge(new.url, new.url, WIDE)[1]["champion"].outcome == "pass"
 
 
+def test_the_champions_replies_are_judged_again_where_the_judge_was_unclear(
+    challenge, word_judge, monkeypatch
+):
+    with StandInChatService() as new, StandInChatService("A riddle.") as old:
+        assert challenge(new.url, old.url, WIDE)[1]["champion"].outcome == "undecided"
+        monkeypatch.setattr(word_judge, "friendliness", lambda remarks: [0.9] * len(remarks))
+        _, gates = challenge(new.url, old.url, WIDE, name="new_v2")
+    assert (gates["champion"].outcome, len(old.requests)) == ("pass", 12)
+
+
 @pytest.mark.parametrize(("answer", "win_rate"), [(prefer_the_warm_one, 1), ("First.", 0.5), ("tie", 0.5)])
 def test_a_chat_model_gives_the_win_rate_from_both_orders(answer, win_rate, challenge):
     with (
