@@ -42,7 +42,8 @@ def _seconds_under_load(pace: Pace, exchanges: Sequence[Exchange]) -> float:
     first_end, last_end = min(each.ended for each in exchanges), max(each.ended for each in exchanges)
     if isinstance(pace, OpenLoop):
         # Answers that come as fast as the requests did keep up with the rate, however late each is.
-        return max(len(exchanges) / pace.rate, last_end - first_end)
+        gap_between_answers = (last_end - first_end) / max(1, len(exchanges) - 1)
+        return len(exchanges) * max(1 / pace.rate, gap_between_answers)
     # The clients start one after another, and that time is ours, not the server's.
     return last_end - max(each.sent for each in exchanges if each.sent < first_end)
 

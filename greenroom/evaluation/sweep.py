@@ -4,6 +4,7 @@ import logging
 import math
 
 from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.gates import too_many_failed
 from greenroom.evaluation.levels import summarize_level
 from greenroom.evaluation.pacing import ClosedLoop, OpenLoop, Pace
 from greenroom.evaluation.policy import EvaluationPolicy
@@ -35,7 +36,9 @@ def sweep_load(endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = 
             profiler.level(OpenLoop(rate), policy.sweep_requests, f"{rate:g} a second")
             for rate in sorted(set(policy.sweep_rates))
         ]
-    means = {each.batch_size: each.latency_mean for each in closed if each.batch_size and each.latency_mean}
+    # A server that sheds load answers the rest quickly, and would pass for one that carries all the clients.
+    sound = [level for level in closed if not too_many_failed(level.failed, level.requests)]
+    means = {each.batch_size: each.latency_mean for each in sound if each.batch_size and each.latency_mean}
     budget = policy.latency_budget
     return Sweep(
         levels=tuple(closed),

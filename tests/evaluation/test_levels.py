@@ -25,10 +25,11 @@ def test_a_server_that_answers_one_at_a_time_is_not_flattered():
     assert level.throughput == pytest.approx(1, rel=0.001)
 
 
+@pytest.mark.parametrize("requests", [2, 20, 200])
 @pytest.mark.parametrize(("capacity", "throughput"), [(100, 10), (4, 4)])
-def test_an_open_loop_finds_its_rate_or_the_servers_capacity(capacity, throughput):
-    exchanges = [exchange(n / 10, 3 + n / min(10, capacity)) for n in range(200)]
-    assert summarize_level(OpenLoop(10), exchanges, 0).throughput == pytest.approx(throughput, rel=0.01)
+def test_an_open_loop_finds_its_rate_or_the_servers_capacity(capacity, throughput, requests):
+    exchanges = [exchange(n / 10, 3 + n / min(10, capacity)) for n in range(requests)]
+    assert summarize_level(OpenLoop(10), exchanges, 0).throughput == pytest.approx(throughput)
 
 
 @pytest.mark.parametrize(("lag", "is_bound"), [(0.014, False), (0.016, True)])

@@ -131,6 +131,18 @@ def test_throughputs_at_a_latency_follow_from_the_levels(golden, monkeypatch):
     assert (sweep.throughput_3p7s, sweep.throughput_at_budget) == (golden["profile"]["throughput_3p7s"], 1.66)
 
 
+def test_a_level_that_sheds_load_gives_no_throughput_at_a_latency(monkeypatch):
+    def level(pace, *_):
+        latency, failed = {1: (1, 0), 2: (2, 0), 64: (3.7, 90)}[pace.clients]
+        latencies = dict.fromkeys(("latency_mean", "latency_p50", "latency_p90"), latency)
+        return Level(batch_size=pace.clients, throughput=1, requests=100, failed=failed, **latencies)
+
+    monkeypatch.setattr("greenroom.evaluation.sweep.summarize_level", level)
+    with StandInChatService() as service:
+        sweep = sweep_of(service, sweep_clients=(1, 2, 64), latency_budget=1.5)
+    assert (sweep.throughput_3p7s, sweep.throughput_at_budget) == (None, 1)
+
+
 def test_a_sweep_never_overlaps_a_score_on_one_machine(word_judge, respondent):
     began, may_end = threading.Event(), threading.Event()
 
