@@ -21,7 +21,10 @@ _REFERENCE_LATENCY = 3.7
 _PROMPT_WORDS = 300
 
 
-def sweep_load(endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = False) -> Sweep:
+def sweep_load(
+    endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = False, seconds_at_a_rate: float = 0
+) -> Sweep:
+    """An open-loop level gets more requests than the policy's if it needs them to last `seconds_at_a_rate`."""
     with taking_turns("profile", endpoint, policy):
         profiler = _Profiler(endpoint, policy)
         if policy.warmup_requests and not is_warm:
@@ -33,7 +36,11 @@ def sweep_load(endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = 
             for clients in sorted(set(policy.sweep_clients))
         ]
         open_loop = [
-            profiler.level(OpenLoop(rate), policy.sweep_requests, f"{rate:g} a second")
+            profiler.level(
+                OpenLoop(rate),
+                max(policy.sweep_requests, math.ceil(seconds_at_a_rate * rate)),
+                f"{rate:g} a second",
+            )
             for rate in sorted(set(policy.sweep_rates))
         ]
     # A server that sheds load answers the rest quickly, and would pass for one that carries all the clients.

@@ -68,6 +68,13 @@ def test_profile_at_a_rate_with_a_gate(run):
     )
 
 
+def test_a_high_rate_does_not_lengthen_the_other_levels(run, monkeypatch):
+    monkeypatch.setattr("greenroom.cli.verbs.profile._FEWEST_SECONDS_AT_A_RATE", 0.25)
+    with StandInChatService() as server:
+        _, found = run("profile", "--url", server.url, "--clients", 1, "--rate", "60,160", "--json")
+    assert [level["requests"] for level in found["latencies"] + found["open_loop"]] == [20, 20, 40]
+
+
 def test_profile_fails_where_nothing_is_answered(run):
     with StandInChatService(Raw(500, "no GPU")) as server:
         status, text = run("profile", "--url", server.url, "--requests", 1)

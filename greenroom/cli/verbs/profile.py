@@ -1,6 +1,5 @@
 """`greenroom profile`: latency and throughput under load."""
 
-import math
 from typing import Any
 
 import click
@@ -44,7 +43,8 @@ def command(
         if measuring.url:
             record, policy = None, _policy_for_a_url(changes)
             load_probes(policy.data)
-            sweep, gates = sweep_load(measuring.endpoint(), policy), policy.gates
+            seconds = 0 if "sweep_requests" in changes else _FEWEST_SECONDS_AT_A_RATE
+            sweep, gates = sweep_load(measuring.endpoint(), policy, seconds_at_a_rate=seconds), policy.gates
         else:
             record = measuring.record("profile")
             load_probes(policy_of(record, changes).data)
@@ -64,6 +64,5 @@ def _listed(numbers: str | None) -> list[str] | None:
 def _policy_for_a_url(changes: dict[str, Any]) -> EvaluationPolicy:
     only_open_loop: dict[str, Any] = {"sweep_clients": []} if changes.get("sweep_rates") else {}
     policy = platform_policy().changed(only_open_loop | changes)
-    at_the_top_rate = math.ceil(_FEWEST_SECONDS_AT_A_RATE * max(policy.sweep_rates, default=0))
-    requests = max(policy.sweep_requests, _FEWEST_REQUESTS_TO_A_URL, at_the_top_rate)
+    requests = max(policy.sweep_requests, _FEWEST_REQUESTS_TO_A_URL)
     return policy.changed({"sweep_requests": requests} | changes)
