@@ -110,7 +110,9 @@ class Measuring:
         own = decision_of(gates)
         if self.as_json:
             identity = {"submission_id": record.submission_id} if record else {"url": self.url}
-            print_json({**identity, **fields, **decision_fields(record.decision if record else own)})
+            # Without a gate, a server has earned no verdict.
+            decision = record.decision if record else own if gates else None
+            print_json({**identity, **fields, **decision_fields(decision)})
         else:
             print_rows(rows)
             print_gates(gates)

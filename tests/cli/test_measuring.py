@@ -78,7 +78,9 @@ def test_a_high_rate_does_not_lengthen_the_other_levels(run, monkeypatch):
 def test_profile_fails_where_nothing_is_answered(run):
     with StandInChatService(Raw(500, "no GPU")) as server:
         status, text = run("profile", "--url", server.url, "--requests", 1)
+        _, found = run("profile", "--url", server.url, "--requests", 1, "--json")
     assert (status, "No request was answered with a reply: HTTP 500: no GPU" in text) == (1, True)
+    assert found["verdict"] is None
 
 
 @pytest.mark.parametrize(
