@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
+from greenroom.devices import fastest_dtype
 from greenroom.errors import BadInputError
 from greenroom.serving.embedded.kernels.layers import put_on_kernels
 from greenroom.serving.folder import weight_bytes
@@ -66,7 +67,4 @@ def _dtype(folder: Path, device: torch.device, stored: object) -> torch.dtype | 
     if device.type == "cuda":
         return "auto"
     small = weight_bytes(folder) <= _SMALL_MODEL_BYTES
-    features = torch.cpu.get_capabilities()
-    # Without these instructions bfloat16 is emulated, and slower than float32.
-    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.bfloat16 if stored == torch.bfloat16 and native and not small else torch.float32
+    return fastest_dtype(device) if stored == torch.bfloat16 and not small else torch.float32

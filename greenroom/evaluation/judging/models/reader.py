@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
-from greenroom.devices import choose_device
+from greenroom.devices import choose_device, fastest_dtype
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.evaluation.judging.models.deberta import skip_distant_positions
 
@@ -73,9 +73,7 @@ def _dtype(folder: Path, device: torch.device) -> torch.dtype | str:
     if device.type == "cuda":
         return "auto"
     is_large = sum(path.stat().st_size for path in folder.glob("*.safetensors")) > _SMALL_MODEL_BYTES
-    # Without these instructions bfloat16 is emulated, and slower than float32.
-    is_native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
-    return torch.bfloat16 if is_large and is_native else torch.float32
+    return fastest_dtype(device) if is_large else torch.float32
 
 
 def _load(folder: Path, device: torch.device) -> PreTrainedModel:
