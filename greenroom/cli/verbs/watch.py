@@ -70,7 +70,7 @@ def list_(as_json: bool) -> None:
     if as_json:
         print_json([_public(watch, commits) for watch, commits in found])
     elif found or unwatched:
-        rows = [
+        rows: list[tuple[str, ...]] = [
             (watch.name, watch.branch, watch.template.profile, str(watch.keep), outcome)
             for watch, commits in found
             for outcome in [*map(_outcome, commits)] or ["-"]

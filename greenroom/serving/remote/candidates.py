@@ -70,8 +70,8 @@ class Candidates:
         tokens = max(0, own_usage.completion_tokens - candidate.tokens) if own_usage else 1
         candidate.tokens += tokens
         text = self._silent.sub("", choice.text or "")
-        if candidate.tokens > self._min_tokens:
-            text = candidate.scanner.feed(text, last=bool(choice.finish_reason))
+        may_stop = candidate.tokens > self._min_tokens
+        text = candidate.scanner.feed(text, last=bool(choice.finish_reason), may_stop=may_stop)
         reason: FinishReason | None = None
         if candidate.scanner.stopped or choice.finish_reason:
             reason = (
