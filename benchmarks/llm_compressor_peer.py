@@ -17,7 +17,9 @@ def round_to_8_bits(args):
     from llmcompressor import model_free_ptq
 
     ignore = ["lm_head", "model.embed_tokens"]
-    model_free_ptq(args.source, args.out, scheme="W8A16", ignore=ignore, device="cpu")
+    # Its preset W8A16 has groups of 128 columns, which s0 has not and SmolLM2 cannot have.
+    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(num_bits=8, strategy="channel"))
+    model_free_ptq(args.source, args.out, scheme=scheme, ignore=ignore, device="cpu")
 
 
 def gptq(args):

@@ -69,7 +69,13 @@ def main(megabytes_per_second: float, work: Path, hub: StandInHub) -> None:
         HF_ENDPOINT=hub.url, HF_HUB_DISABLE_PROGRESS_BARS="1", GREENROOM_HOME=str(work / "home")
     )
     from benchmarks.checkpoints import Size, make_checkpoint, weight_bytes
+    from greenroom.evaluation.policy import DEFAULT_JUDGE
+    from greenroom.serving.spec import DEFAULT_REWARD_MODEL
+    from tests.support.tiny_models import make_classifier
 
+    classifier = files_of(make_classifier(work / "classifier"))
+    for repo in (DEFAULT_JUDGE, DEFAULT_REWARD_MODEL):  # Preflight reads their configs.
+        hub.push(repo, classifier)
     model = make_checkpoint(
         work / "model", Size(hidden=1024, inner=4096, blocks=2 * SHARDS, vocabulary=8192), 2
     )
