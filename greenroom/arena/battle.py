@@ -9,6 +9,8 @@ TEXT_KEYS = ("prompt", "chosen", "rejected")
 KEYS = ("winner", "loser", "battle_id", "model_a", "model_b", *TEXT_KEYS)
 
 _LONGEST_ID = 200
+# As `tie` or `tie (bothbad)`. An id may begin with the same letters, but has a digit in its version.
+_TIE = re.compile(r"(tie|draw|both[\W_]*bad)\D*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +29,7 @@ def to_battle(record: object) -> Battle | None:
     fields = {key: value for key, value in as_fields(record, "a battle").items() if value not in (None, "")}
     winner = _name(fields, "winner").lower()
     if "loser" not in fields and ("model_a" in fields or "model_b" in fields):
-        if fold(winner).startswith(("tie", "draw", "both_bad")):
+        if _TIE.fullmatch(winner):
             return None
         winner, loser = _sides(winner, _name(fields, "model_a").lower(), _name(fields, "model_b").lower())
     else:

@@ -111,3 +111,10 @@ def test_only_the_commands_that_print_ratings_wait_for_them(registry, two):
     assert json.loads(run("show", "org-a_v1", "--json"))["num_wins"] == 2
     fight(registry, "org-a_v1", "org-b_v1", 1, 0)
     assert json.loads(run("list", "--json"))[0]["num_wins"] == 3
+
+
+def test_a_winner_whose_id_begins_like_a_tie_is_no_tie(file):
+    winners = ["drawbridge-chat_v1", "tie-dye_v2", "Tie", "tied", "draw", "tie (bothbad)", "both_bad"]
+    lines = [f"drawbridge-chat_v1,tie-dye_v2,{winner}" for winner in winners]
+    rows = read_battles(file("\n".join(["model_a,model_b,winner", *lines])))
+    assert [battle and battle.winner for _, battle in rows] == winners[:2] + [None] * 5
