@@ -34,12 +34,17 @@ class _VoteBody(Value):
     winner: deals.Side
 
 
+class _Query(Value):
+    force: bool = False
+    for_training: bool = False
+
+
 @router.post("", dependencies=[Depends(managers_only)])
 async def report(request: Request) -> Response:
     body = await read_json(request, MAX_BODY_BYTES)
     if not isinstance(body, list):
         raise BadInputError('The body should be a list, as [{"winner": "ID", "loser": "ID"}].')
-    forced_by = "a caller of POST /battles" if request.query_params.get("force") == "true" else None
+    forced_by = "a caller of POST /battles" if _query(request).force else None
     context = context_of(request)
     async with context.counting:
         return JSONResponse(await asyncio.to_thread(_count, context.registry, body, forced_by))
@@ -47,8 +52,7 @@ async def report(request: Request) -> Response:
 
 @router.get("", dependencies=[Depends(managers_only)])
 def export(request: Request) -> StreamingResponse:
-    for_training = request.query_params.get("for_training") == "true"
-    battles = exported_battles(context_of(request).registry, only_with_texts=for_training)
+    battles = exported_battles(context_of(request).registry, only_with_texts=_query(request).for_training)
     return download("battles.jsonl", "application/x-ndjson", jsonl_lines(battles))
 
 
@@ -69,6 +73,10 @@ async def vote(request: Request, battle_id: str) -> Response:
         dealt = await asyncio.to_thread(deals.find_deal, context.registry, battle_id)
         counted = await asyncio.to_thread(deals.vote, context.registry, dealt, side)
     return JSONResponse({"counted": counted, "a": dealt.a.submission_id, "b": dealt.b.submission_id})
+
+
+def _query(request: Request) -> _Query:
+    return parse(_Query, dict(request.query_params), "The address")
 
 
 def _count(registry: Registry, records: list[object], forced_by: str | None) -> dict[str, int]:

@@ -34,7 +34,8 @@ def test_a_vote_between_equal_replies_counts_but_is_not_for_training(gateway, se
     service("one", "Same"), service("two", "Same")
     deal = gateway.post("/battles/deal", json=HELLO).json()
     assert gateway.post(f"/battles/{deal['battle_id']}/vote", json={"winner": "a"}).json()["counted"]
-    assert gateway.get("/battles?for_training=true").text == ""
+    assert [gateway.get(f"/battles?for_training={yes}").text for yes in ("true", "True", "1")] == [""] * 3
+    assert gateway.get("/battles?for_training=maybe").status_code == 400
 
 
 def test_one_that_is_down_is_not_dealt(gateway, service):
