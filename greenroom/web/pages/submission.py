@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 
 from greenroom.arena.matchups import matchups
+from greenroom.arena.scoreboard import update_ratings
 from greenroom.errors import BadInputError
 from greenroom.evaluation.public import flagged
 from greenroom.lifecycle.champion import promote, rollback
@@ -32,9 +33,10 @@ router = APIRouter(prefix="/submissions")
 
 
 @router.get("/{name}.json", dependencies=[Depends(managers_only)])
-async def as_json(request: Request, name: str) -> Response:
-    await context_of(request).refresher.catch_up()
-    return JSONResponse(public_record(await asyncio.to_thread(_find, request, name)))
+def as_json(request: Request, name: str) -> Response:
+    # Unlike a page, it has no way to say that its rating is behind.
+    update_ratings(context_of(request).registry)
+    return JSONResponse(public_record(_find(request, name)))
 
 
 @router.get("/{name}/report", dependencies=[Depends(managers_only)])
