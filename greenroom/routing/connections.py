@@ -12,6 +12,7 @@ from greenroom.routing.route import Upstream
 
 Json = dict[str, Any]
 
+_HEADERS = {"Content-Type": "application/json"}
 _CONNECT_SECONDS = 3
 # Shorter than a service keeps an idle connection, so that we never reuse one just as it is closed.
 _KEEP_ALIVE_SECONDS = 30
@@ -55,7 +56,11 @@ class Connections:
         self, upstream: Upstream, path: str, body: Json, timeout: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
         url = upstream.url + path
-        response = await self._session.post(url, json=body, timeout=timeout, allow_redirects=False)
+        # With escapes and spaces, a body that was within the limit here could be over it at the service.
+        data = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+        response = await self._session.post(
+            url, data=data, headers=_HEADERS, timeout=timeout, allow_redirects=False
+        )
         if response.status == 200:
             return response
         async with response:

@@ -57,6 +57,14 @@ def test_every_route_answers_as_the_service_does(gateway, client, service, regis
     assert last_used(registry, one.id)
 
 
+def test_a_body_within_the_limit_does_not_outgrow_it_on_the_way(gateway, service):
+    message = "語" * 200_000
+    answer = chat(
+        gateway, service("one", "One").id, {"chat_history": [{"sender": "User", "message": message}]}
+    )
+    assert answer.json().get("model_input") == message, answer.text[:200]
+
+
 def test_an_error_names_the_submission_and_the_cause(gateway, client, service, registry):
     set_arena(registry, request_timeout=0.5)
     slow, broken, dead, retired = (
