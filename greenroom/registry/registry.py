@@ -191,7 +191,8 @@ def _next_record(connection: sa.Connection, submission: Submission, settings: Se
 
 def columns_of(record: Record) -> dict[str, Any]:
     submission = record.submission
-    searched = (record.submission_id, submission.display_name, submission.repo_id, submission.developer)
+    # The leaderboard also sorts by this, so the name that it shows comes first.
+    searched = (submission.display_name, record.submission_id, submission.repo_id, submission.developer)
     return {
         "service_name": record.service_name,
         "flow_run_id": record.flow_run_id,

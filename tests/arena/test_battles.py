@@ -7,6 +7,7 @@ from greenroom.arena.matchups import matchups
 from greenroom.arena.scoreboard import count_battles, update_ratings
 from greenroom.lifecycle.champion import promote
 from greenroom.registry.public import public_record
+from greenroom.submission.submission import Submission
 from tests.support.gateway import fight, set_arena
 from tests.support.records import deployed
 
@@ -70,6 +71,16 @@ def test_the_leaderboard_sorts_filters_and_keeps_groups_apart(registry, ids):
     assert order(sort="submitted") == ids[::-1]
     assert order(search="ORG/C") == [c]
     assert count_matches(registry, View(search="%")) == count_matches(registry, View(status="failed")) == 0
+
+
+def test_names_sort_as_they_are_shown(registry):
+    for repo, shown in (("org/a", "Zephyr"), ("org/b", None), ("org/c", "aria")):
+        deployed(registry, repo, submission=Submission(model_repo=repo, display_name=shown))
+    assert [record.name for record in leaderboard(registry, View(sort="name"))] == [
+        "aria",
+        "org-b_v1",
+        "Zephyr",
+    ]
 
 
 def test_matchups_count_both_sides_and_the_most_met_come_first(registry, ids):
