@@ -18,6 +18,10 @@ class Conversation(Value):
     def is_from_bot(self, message: Message) -> bool:
         return message.sender == self.bot_name
 
+    def with_message(self, text: str, *, from_bot: bool = False) -> "Conversation":
+        message = Message(sender=self.bot_name if from_bot else self.user_name, message=text)
+        return self.model_copy(update={"chat_history": (*self.chat_history, message)})
+
     @property
     def last_user_message(self) -> str:
         return next((m.message for m in reversed(self.chat_history) if not self.is_from_bot(m)), "")

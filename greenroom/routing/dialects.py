@@ -30,9 +30,7 @@ class Dialect:
 
 
 def _turn(conversation: Conversation) -> Turn:
-    lines = [f"{message.sender}: {message.message}" for message in conversation.chat_history]
-    parts = [conversation.memory, conversation.prompt, *lines, f"{conversation.bot_name}: "]
-    return Turn(conversation, "\n".join(filter(None, parts)))
+    return Turn(conversation, conversation.transcript)
 
 
 def _openai_turns(body: Json) -> list[Turn]:

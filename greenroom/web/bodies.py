@@ -4,22 +4,13 @@ import codecs
 from typing import Any
 from urllib.parse import parse_qsl
 
-from fastapi import HTTPException, Request
+from fastapi import Request
 from pydantic_core import from_json
 
 from greenroom.errors import BadInputError
-from greenroom.serving.http.door import MAX_BODY_BYTES
+from greenroom.serving.http.door import MAX_BODY_BYTES, read_bytes
 
 _MOST_FIELDS = 100
-
-
-async def read_bytes(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less.")
-    return bytes(body)
 
 
 async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import click
 
 from greenroom.cli.console import json_option, print_json, print_text
-from greenroom.conversations.conversation import Conversation, Message
+from greenroom.conversations.conversation import Conversation
 from greenroom.errors import BadInputError
 from greenroom.registry.registry import Registry
 from greenroom.routing.connections import Json
@@ -28,13 +28,13 @@ def command(name: str, message: str | None, memory: str, as_json: bool) -> None:
         raise BadInputError("With --json, give the MESSAGE as an argument.")
     conversation = Conversation(memory=memory)
     for text in _typed_lines() if message is None else [message]:
-        conversation = _with_message(conversation, conversation.user_name, text)
+        conversation = conversation.with_message(text.encode(errors="replace").decode())
         reply = asyncio.run(_ask(registry, name, conversation))
         if as_json:
             print_json(reply)
         else:
             print_text(reply["model_output"])
-        conversation = _with_message(conversation, conversation.bot_name, reply["model_output"])
+        conversation = conversation.with_message(reply["model_output"], from_bot=True)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -45,11 +45,6 @@ def _typed_lines() -> Iterator[str]:
             return
         if line.strip():
             yield line.strip()
-
-
-def _with_message(conversation: Conversation, sender: str, text: str) -> Conversation:
-    message = Message(sender=sender, message=text.encode(errors="replace").decode())
-    return conversation.model_copy(update={"chat_history": (*conversation.chat_history, message)})
 
 
 async def _ask(registry: Registry, name: str, conversation: Conversation) -> Json:

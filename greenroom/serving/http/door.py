@@ -40,7 +40,7 @@ class Door:
         try:
             self._check_key(Headers(scope=scope))
             if scope["method"] == "POST":
-                await self._admit(scope, await _read_body(Request(scope, receive)), receive, send_counted)
+                await self._admit(scope, await read_bytes(Request(scope, receive)), receive, send_counted)
             else:
                 await self._app(scope, receive, send)
         except HTTPException as refusal:
@@ -82,10 +82,10 @@ class Door:
             gone.cancel()
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_bytes(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES} bytes. Send less.")
+        if len(body) > limit:
+            raise HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less.")
     return bytes(body)

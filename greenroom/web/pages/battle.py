@@ -11,7 +11,7 @@ from greenroom.evaluation.probes import builtin_probes
 from greenroom.routing.errors import RouteError
 from greenroom.web.bodies import read_form
 from greenroom.web.context import context_of
-from greenroom.web.pages.talk import conversation_in, with_message
+from greenroom.web.pages.talk import conversation_in
 from greenroom.web.rendering import render
 
 router = APIRouter()
@@ -31,7 +31,7 @@ async def ask(request: Request) -> Response:
     elif fields.get("action") == "skip":
         asked = conversation
     elif message:
-        asked = with_message(conversation, message)
+        asked = conversation.with_message(message)
     else:
         return await _render(request, conversation)
     context = context_of(request)
@@ -55,7 +55,7 @@ async def vote(request: Request) -> Response:
     except RouteError as error:
         return await _render(request, Conversation(), problem=error)
     # The conversation goes on from the reply that won.
-    going_on = with_message(dealt.conversation, (dealt.a if side == "a" else dealt.b).reply, from_bot=True)
+    going_on = dealt.conversation.with_message((dealt.a if side == "a" else dealt.b).reply, from_bot=True)
     return await _render(request, going_on, deal=dealt, winner=side)
 
 

@@ -9,7 +9,7 @@ from greenroom.registry.succession import champion_id
 from greenroom.routing.errors import RouteError
 from greenroom.web.bodies import read_form
 from greenroom.web.context import context_of
-from greenroom.web.pages.talk import conversation_in, with_message
+from greenroom.web.pages.talk import conversation_in
 from greenroom.web.rendering import render
 
 router = APIRouter()
@@ -26,12 +26,12 @@ async def send(request: Request) -> Response:
     model, message = fields.get("model", ""), fields.get("message", "").strip()
     conversation = conversation_in(fields)
     if message:
-        asked = with_message(conversation, message)
+        asked = conversation.with_message(message)
         try:
             reply = await context_of(request).router.chat(model, asked)
         except RouteError as error:
             return await asyncio.to_thread(_render, request, model, conversation, message, error)
-        conversation = with_message(asked, reply["model_output"], from_bot=True)
+        conversation = asked.with_message(reply["model_output"], from_bot=True)
     return await asyncio.to_thread(_render, request, model, conversation)
 
 

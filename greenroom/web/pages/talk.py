@@ -2,7 +2,7 @@
 
 from pydantic import ValidationError
 
-from greenroom.conversations.conversation import Conversation, Message
+from greenroom.conversations.conversation import Conversation
 from greenroom.errors import BadInputError
 
 
@@ -13,8 +13,3 @@ def conversation_in(fields: dict[str, str]) -> Conversation:
     except ValidationError:
         raise BadInputError("The conversation in this form cannot be read. Start a new one.") from None
     return carried.model_copy(update={"memory": fields.get("memory", carried.memory).strip()})
-
-
-def with_message(conversation: Conversation, text: str, *, from_bot: bool = False) -> Conversation:
-    message = Message(sender=conversation.bot_name if from_bot else conversation.user_name, message=text)
-    return conversation.model_copy(update={"chat_history": (*conversation.chat_history, message)})
