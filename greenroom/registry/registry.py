@@ -140,7 +140,8 @@ def select_by_id(connection: sa.Connection, ids: Sequence[str]) -> list[Record]:
 def read_records(connection: sa.Connection, query: sa.Select[Any], **parameters: object) -> list[Record]:
     """`query` is RECORDS, filtered and ordered."""
     records = []
-    for document, *values in connection.execute(query, parameters):
+    for row in connection.execute(query, parameters):
+        document, values = row[0], row[1:]
         standing = None if values[0] is None else dict(zip(Standing.model_fields, values, strict=True))
         records.append(Record.model_validate(document | {"standing": standing}))
     return records
