@@ -1,6 +1,5 @@
 """Asking Prefect about flow runs, and telling it what it cannot know by itself."""
 
-import getpass
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -17,6 +16,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import AwaitingRetry, Crashed, Pending
 
 from greenroom.registry.record import Record, now
+from greenroom.users import current_user
 
 TAG = "greenroom"
 _LEASE_LABEL = "greenroom.slot-lease"
@@ -47,7 +47,7 @@ def is_cancelled() -> bool:
 def actor() -> str:
     run = current()
     if not has_worker():
-        return getpass.getuser()
+        return current_user()
     return (run.created_by and run.created_by.display_value) or f"the Prefect run {run.id}"
 
 

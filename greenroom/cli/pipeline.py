@@ -1,6 +1,5 @@
 """Running the submit flow from a command: here, or by handing it to a worker."""
 
-import getpass
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.submission.submission import Submission
+from greenroom.users import current_user
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +96,6 @@ def _run(parameters: dict[str, Any]) -> tuple[Record, GreenroomError | None]:
 def _hand_over(submission: Submission, parameters: dict[str, Any]) -> Record:
     from greenroom.flows.runtime.handover import hand_over
 
-    if record := hand_over(submission, parameters, by=getpass.getuser()):
+    if record := hand_over(submission, parameters, by=current_user()):
         return record
     raise BadInputError(_NO_WORKER)

@@ -1,6 +1,5 @@
 """`greenroom battles`: votes from and to files."""
 
-import getpass
 import itertools
 import sys
 from collections.abc import Iterable
@@ -15,6 +14,7 @@ from greenroom.arena.scoreboard import update_ratings
 from greenroom.cli.console import json_option, print_json, print_text, program
 from greenroom.errors import BadInputError
 from greenroom.registry.registry import Registry
+from greenroom.users import current_user
 
 
 @click.group("battles")
@@ -31,7 +31,7 @@ def command() -> None:
 def import_(file: Path, force: bool, as_json: bool) -> None:
     """Count the battles of a CSV or JSONL file: winner, loser and, if you have one, battle_id."""
     registry = Registry.open(create=False)
-    imported = import_battles(registry, file, forced_by=getpass.getuser() if force else None)
+    imported = import_battles(registry, file, forced_by=current_user() if force else None)
     update_ratings(registry)
     if as_json:
         print_json(asdict(imported))

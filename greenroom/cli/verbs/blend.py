@@ -1,12 +1,11 @@
 """`greenroom blend`: a submission that answers through others."""
 
-import getpass
-
 import click
 
 from greenroom.arena.blends import make_blend
 from greenroom.cli.changes import changing, print_change
 from greenroom.cli.console import json_option, program
+from greenroom.users import current_user
 
 
 @click.command("blend")
@@ -21,7 +20,7 @@ def command(
     """Blend deployed submissions into a new one, in which a member drawn at random answers each turn."""
     with changing(names[0]) as (registry, _):
         record = make_blend(
-            registry, names, by=getpass.getuser(), by_reward=reward, display_name=display_name, force=force
+            registry, names, by=current_user(), by_reward=reward, display_name=display_name, force=force
         )
     blend = record.submission_id
     print_change(record, f'{blend} is deployed. Try: {program()} chat {blend} "Hello!"', as_json=as_json)

@@ -1,6 +1,5 @@
 """`greenroom check`: preflight alone."""
 
-import getpass
 from pathlib import Path
 
 import click
@@ -15,6 +14,7 @@ from greenroom.registry.public import public_record
 from greenroom.registry.registry import Registry
 from greenroom.submission.submission import Submission
 from greenroom.units import format_bytes
+from greenroom.users import current_user
 
 
 @click.command("check")
@@ -40,7 +40,7 @@ def command(
     from greenroom.preflight.check import check_submission
 
     plan = check_submission(submission, seen.settings)
-    record = registry.draft(submission, seen.settings, by=getpass.getuser()).changed(findings=plan.findings)
+    record = registry.draft(submission, seen.settings, by=current_user()).changed(findings=plan.findings)
     if as_json:
         for warning in plan.findings.warnings:
             print_text(f"warning: {warning}", err=True)

@@ -1,7 +1,5 @@
 """`greenroom promote`: make a submission the champion."""
 
-import getpass
-
 import click
 
 from greenroom.cli.changes import changing, print_change
@@ -9,6 +7,7 @@ from greenroom.cli.console import json_option
 from greenroom.cli.options import why_option
 from greenroom.lifecycle.capacity import bring_live
 from greenroom.lifecycle.champion import promote, refuse_unless_shipped
+from greenroom.users import current_user
 
 
 @click.command("promote")
@@ -20,6 +19,6 @@ def command(name: str, force: bool, why: str, as_json: bool) -> None:
     """Make a submission the champion, starting its service if need be. The previous one stays live."""
     with changing(name) as (registry, submission_id):
         refuse_unless_shipped(registry.get(submission_id), force=force)
-        bring_live(registry, submission_id, by=getpass.getuser(), why=why)
-        record = promote(registry, submission_id, by=getpass.getuser(), why=why, force=force)
+        bring_live(registry, submission_id, by=current_user(), why=why)
+        record = promote(registry, submission_id, by=current_user(), why=why, force=force)
     print_change(record, f"{submission_id} is the champion.", as_json=as_json)

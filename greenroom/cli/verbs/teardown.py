@@ -1,13 +1,12 @@
 """`greenroom teardown`: stop a service and delete its artifact."""
 
-import getpass
-
 import click
 
 from greenroom.cli.changes import changing, print_change
 from greenroom.cli.console import json_option
 from greenroom.cli.options import force_option, why_option
 from greenroom.lifecycle.transitions import teardown
+from greenroom.users import current_user
 
 
 @click.command("teardown")
@@ -18,5 +17,5 @@ from greenroom.lifecycle.transitions import teardown
 def command(name: str, force: bool, why: str, as_json: bool) -> None:
     """Stop a submission's service and delete its artifact, unless another shares it. The record stays."""
     with changing(name) as (registry, submission_id):
-        record = teardown(registry, submission_id, by=getpass.getuser(), why=why, force=force)
+        record = teardown(registry, submission_id, by=current_user(), why=why, force=force)
     print_change(record, f"{submission_id} is {record.status}.", as_json=as_json)

@@ -1,0 +1,10 @@
+import os
+
+from greenroom.users import current_user
+
+
+def test_an_id_without_a_name_is_given_by_its_number(monkeypatch):
+    for name in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 987654)
+    assert current_user() == "user 987654"
