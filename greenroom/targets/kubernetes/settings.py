@@ -23,6 +23,7 @@ GPU_MEMORY = {
 # Of KServe's 52 characters for name and namespace, this leaves enough for a mended name with `-profiler`.
 _LONGEST_NAMESPACE = 33
 _SECRET_WORDS = {"TOKEN", "SECRET", "PASSWORD", "KEY", "AUTH"}
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s:]*:[^/\s]*@")
 
 _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 
@@ -109,12 +110,23 @@ class ClusterSettings(Typed):
     @field_validator("environment")
     @classmethod
     def _holds_no_secret(cls, variables: dict[str, str]) -> dict[str, str]:
-        for name in variables:
-            if _SECRET_WORDS.intersection(name.upper().split("_")):
+        for name, value in variables.items():
+            if _SECRET_WORDS.intersection(name.upper().split("_")) or _URL_WITH_PASSWORD.search(value):
                 raise ValueError(
-                    f"{name} would be in every record and manifest. Put it in target.tokens_secret."
+                    f"the secret in {name} would be in every record and manifest. Pods get secrets only from "
+                    "target.s3_secret and target.tokens_secret: docs/cluster.md lists their keys."
                 )
         return variables
+
+    @field_validator("prefect_api_url")
+    @classmethod
+    def _holds_no_password(cls, url: str | None) -> str | None:
+        if url and _URL_WITH_PASSWORD.search(url):
+            raise ValueError(
+                "its password would be in every record and manifest. "
+                "Put it in target.tokens_secret, as PREFECT_API_AUTH_STRING."
+            )
+        return url
 
     @model_validator(mode="after")
     def _gpu_is_known(self) -> Self:

@@ -121,3 +121,17 @@ def test_any_repo_in_any_namespace_gets_names_that_kserve_can_use():
 def test_bad_settings_are_refused_in_words(settings, words):
     with pytest.raises(BadInputError, match=words):
         parse(TargetSettings, settings, "target")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"environment": {"HTTPS_PROXY": "http://me:hunter2@proxy:3128"}},
+        {"prefect_api_url": "https://admin:hunter2@prefect.example.com/api"},
+    ],
+)
+def test_a_password_in_a_url_is_refused_and_not_repeated(settings):
+    with pytest.raises(BadInputError, match="would be in every record and manifest") as raised:
+        parse(TargetSettings, settings, "target")
+    assert "hunter2" not in str(raised.value)
+    assert parse(TargetSettings, json.loads(json.dumps(settings).replace(":hunter2", "")), "target")
