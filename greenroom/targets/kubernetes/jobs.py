@@ -99,7 +99,11 @@ class _Follower:
             )
         for pod in its_pods[-1:]:
             received = self._output_of(pod).received
-            if error := received.error or pods.crash(self._api, pod, received.other_lines):
+            if (
+                error := received.error
+                or pods.rejection(pod)
+                or pods.crash(self._api, pod, received.other_lines)
+            ):
                 return error
         return GreenroomError(f"The Job {self._name} failed: {why.get('reason')}: {why.get('message')}")
 

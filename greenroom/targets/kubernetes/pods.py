@@ -61,6 +61,17 @@ def crash(api: Api, pod: Object, lines: Sequence[str] | None = None) -> Greenroo
     return None
 
 
+def rejection(pod: Object) -> GreenroomError | None:
+    """Why its node refused it or put it out. Its containers then tell nothing, or only that they were killed."""
+    status = pod.get("status", {})
+    if status.get("phase") != "Failed" or not status.get("reason"):
+        return None
+    said = status.get("message", "").strip().rstrip(".")
+    return GreenroomError(
+        f"The pod {pod['metadata']['name']} was ended by its node: {status['reason']}: {said}."
+    )
+
+
 def obstacle(api: Api, name: str, pods: Sequence[Object]) -> str:
     """What keeps the pods of the Job or service `name` from being created, placed or started."""
     for pod in pods:
