@@ -44,6 +44,10 @@ class Identity:
         return self.service_name if self.role == "service" else f"{self.service_name}-{self.role}"
 
     @property
+    def replicas(self) -> int:
+        return self.settings.replicas if self.role == "service" else 1
+
+    @property
     def labels(self) -> dict[str, str]:
         return (
             our_labels(self.settings) | {OWNER: self.service_name} | ({ROLE: self.role} if self.role else {})

@@ -28,7 +28,6 @@ def service_manifests(
     identity: Identity, spec: ServiceSpec, footprint: Footprint, gpus: int, launch: str
 ) -> list[Object]:
     settings = identity.settings
-    replicas = settings.replicas if identity.role == "service" else 1
     # Tensor-parallel workers talk through shared memory.
     shared = gpus * GIB
     containers = [_engine(settings, spec, footprint, gpus, shared), _front(settings)]
@@ -36,8 +35,8 @@ def service_manifests(
     # The service asks for no key, so it gets no ingress.
     metadata["labels"]["networking.kserve.io/visibility"] = "cluster-local"
     predictor = {
-        "minReplicas": replicas,
-        "maxReplicas": replicas,
+        "minReplicas": identity.replicas,
+        "maxReplicas": identity.replicas,
         **pod_parts.pod_spec(settings, identity.name, shared, containers),
     }
     in_pod = {

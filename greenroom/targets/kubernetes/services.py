@@ -31,8 +31,7 @@ def start(api: Api, identity: Identity, spec: ServiceSpec, footprint: Footprint)
         logger.info("Created the InferenceService %s, with vLLM on %d x %s", identity.name, count, gpu)
         vigil = Vigil(api, (INFERENCE_SERVICE, POD), labels, awaited)
         url = vigil.until(lambda: _look(api, identity.name, labels), deadline)
-    replicas = settings.replicas if identity.role == "service" else 1
-    return Service(url, {gpu: replicas * (count + settings.reward_gpu)})
+    return Service(url, {gpu: identity.replicas * (count + settings.reward_gpu)})
 
 
 def _look(api: Api, name: str, labels: str) -> str | Waiting:
