@@ -25,11 +25,14 @@ def on_duty(submission_id: str, duty: Duty) -> Iterator[Record]:
             flow_runs.label(record, submission_id if duty == "submit" else f"{submission_id} {duty}")
             yield record
         except BaseException as error:
-            cause, may_pass = _cause(error)
-            runs.abort(registry, submission_id, duty, cause, may_pass=may_pass)
+            if not runs.is_taken_over(registry, submission_id, duty):
+                cause, may_pass = _cause(error)
+                runs.abort(registry, submission_id, duty, cause, may_pass=may_pass)
             raise
         finally:
-            if runs.end(registry, submission_id, duty):
+            if not runs.is_taken_over(registry, submission_id, duty) and runs.end(
+                registry, submission_id, duty
+            ):
                 stages.verdict(submission_id)
 
 

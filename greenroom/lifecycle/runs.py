@@ -93,6 +93,12 @@ def abort(registry: Registry, submission_id: str, duty: Duty, cause: str, *, may
     registry.update(submission_id, change)
 
 
+def is_taken_over(registry: Registry, submission_id: str, duty: Duty) -> bool:
+    """Prefect queues a run again as its pod is told to stop, so the second can begin before the first has ended."""
+    run, this = registry.get(submission_id).runs.get(duty), Process.of()
+    return bool(run and run.process and (run.process.host, run.process.pid) != (this.host, this.pid))
+
+
 def is_dead(run: Run) -> bool:
     if run.process is None:
         return False
