@@ -47,6 +47,17 @@ def test_the_role_grants_what_the_target_needs_and_no_more():
     assert granted == {(kind.group, kind.plural, verb) for kind in NEEDED for verb in kind.verbs}
 
 
+def test_prefects_leases_outlive_its_pod():
+    deployment, *others = read_manifests("prefect-server.yaml")
+    pod = deployment["spec"]["template"]["spec"]
+    (server,) = pod["containers"]
+    values = {variable["name"]: variable.get("value") for variable in server["env"]}
+    assert values["PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE"].endswith(".filesystem")
+    (home,) = [m["name"] for m in server["volumeMounts"] if m["mountPath"] == "/home/greenroom/.prefect"]
+    (claim,) = [v["persistentVolumeClaim"]["claimName"] for v in pod["volumes"] if v["name"] == home]
+    assert ("PersistentVolumeClaim", claim) in [(m["kind"], m["metadata"]["name"]) for m in others]
+
+
 def test_the_examples_are_read_without_complaint():
     assert read_platform_file(MANIFESTS / "platform.yaml").settings.target.type == "kubernetes"
     assert Submission.from_typed(read_mapping(MANIFESTS / "submission.yaml")).reward_model
