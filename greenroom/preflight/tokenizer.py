@@ -16,6 +16,8 @@ from greenroom.sandbox.templates import render_chat
 
 Tokenizer = transformers.PreTrainedTokenizerBase
 
+# Gemma 3's text-only models have the tokenizer of those that read images, but no row for its last token.
+_IMAGE_PLACEHOLDER = "<image_soft_token>"
 _REPLY = "Goodbye"
 _EXCHANGE = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY})
 
@@ -31,7 +33,8 @@ def load_tokenizer(
 
 
 def check_vocabulary(tokenizer: Tokenizer, rows: int, problems: Problems) -> None:
-    if len(tokenizer) > rows:
+    last = tokenizer.added_tokens_decoder.get(len(tokenizer) - 1)
+    if len(tokenizer) - bool(last and last.content == _IMAGE_PLACEHOLDER) > rows:
         problems.add(
             f"The tokenizer has {len(tokenizer):,} tokens, but the embedding only {rows:,} rows. "
             "Call resize_token_embeddings(), or use the tokenizer that the model was trained with."

@@ -27,7 +27,7 @@ from tests.support.repos import (
     with_tensors,
     without_weights,
 )
-from tests.support.tiny_models import make_chat_model
+from tests.support.tiny_models import make_chat_model, make_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -343,6 +343,19 @@ def test_more_tokens_than_rows_is_refused_and_more_rows_than_tokens_is_not(check
     with pytest.raises(BadInputError, match="384 tokens, but the embedding only 320 rows"):
         check(make_chat_model(tmp_path / "few", vocab_size=320))
     assert check(make_chat_model(tmp_path / "many", vocab_size=448)).findings.parameters > 0
+
+
+def test_gemma_3s_image_placeholder_alone_needs_no_row(check, tmp_path):
+    make_chat_model(tmp_path, "gemma3_text", head_dim=16)
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    assert check(tmp_path).findings.architecture == "Gemma3ForCausalLM"
+
+    tokenizer.add_tokens(["<persona>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(BadInputError, match="386 tokens, but the embedding only 384 rows"):
+        check(tmp_path)
 
 
 def test_wrong_settings_are_told_together(hub, check, tiny_model):
