@@ -1,6 +1,8 @@
 """Whether the stored tensors are the ones that the config describes."""
 
+import math
 import re
+from collections import Counter
 
 import transformers
 
@@ -58,6 +60,30 @@ def check_tensors(
         problems.add(_told_missing(missing, shapes))
     elif is_known and unexpected:
         _tell_unexpected(unexpected, described, problems)
+    if is_known:
+        _check_experts(skeleton, shapes, problems)
+
+
+def _check_experts(skeleton: transformers.PreTrainedModel, shapes: Shapes, problems: Problems) -> None:
+    """By their number of weights, which is the same whether they are stacked or not."""
+    stored = _expert_weights(shapes)
+    described = _expert_weights({name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()})
+    blocks = set(map(families.block_of, shapes))
+    for block, count in described.items():
+        if block in blocks and stored[block] != count:
+            problems.add(
+                f"The experts of block {block} have {stored[block]:,} weights, but config.json describes {count:,}. "
+                "Save the whole model again, with its config."
+            )
+            return
+
+
+def _expert_weights(shapes: Shapes) -> Counter[int | None]:
+    counts: Counter[int | None] = Counter()
+    for name, shape in shapes.items():
+        if _EXPERT in name:
+            counts[families.block_of(name)] += math.prod(shape)
+    return counts
 
 
 def _wrapped(shapes: Shapes) -> str | None:

@@ -15,6 +15,7 @@ from greenroom.preflight.check import check_submission
 from greenroom.settings import Settings
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.submission import Submission
+from tests.quantization.models import make_family
 from tests.support.hub import files_of
 from tests.support.repos import (
     INDEX,
@@ -343,6 +344,18 @@ def test_more_tokens_than_rows_is_refused_and_more_rows_than_tokens_is_not(check
     with pytest.raises(BadInputError, match="384 tokens, but the embedding only 320 rows"):
         check(make_chat_model(tmp_path / "few", vocab_size=320))
     assert check(make_chat_model(tmp_path / "many", vocab_size=448)).findings.parameters > 0
+
+
+@pytest.mark.parametrize("profile", ["s0", "none"])
+@pytest.mark.parametrize(
+    ("family", "size"), [("mixtral", "intermediate_size"), ("qwen3_moe", "moe_intermediate_size")]
+)
+def test_experts_that_are_missing_or_of_another_size_are_refused(check, tmp_path, family, size, profile):
+    files = files_of(make_family(tmp_path / family, family))
+    one = next(name for name in tensors_of(files) if ".layers.1." in name and ".experts.3." in name)
+    for change, block in ((changed(files, {one: None}), 1), (edited(files, "config.json", **{size: 64}), 0)):
+        with pytest.raises(BadInputError, match=f"The experts of block {block} have"):
+            check(publish(files | change, "folder", None, tmp_path), profile=profile)
 
 
 def test_gemma_3s_image_placeholder_alone_needs_no_row(check, tmp_path):
