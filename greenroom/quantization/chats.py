@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 MAX_CALIBRATION_CHATS = 512
 _MAX_CALIBRATION_TOKENS_PER_CHAT = 2048
 _MAX_DAMAGE_TOKENS_PER_CHAT = 256
+# Some templates print today's date. The weights, and a build that is resumed tomorrow, must not depend on it.
+_NOW = datetime(2025, 1, 15, 12, tzinfo=UTC)
 _TEXTS = Path(__file__).parent / "texts"
 
 
@@ -55,7 +58,7 @@ def tokenize(folder: Path, chats: Sequence[Chat], max_tokens: int) -> list[list[
 def _tokens(tokenizer: Any, chat: Chat) -> list[int]:
     for messages in (chat, _without_system_turn(chat)) if tokenizer.chat_template else ():
         try:
-            text = render_chat(tokenizer, messages)
+            text = render_chat(tokenizer, messages, now=_NOW)
         except TemplateRefusedError:
             continue
         except BadInputError:  # It is over a limit, so the service will have a formatter instead.

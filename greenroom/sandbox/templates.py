@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +29,17 @@ _LIMITS = {
     "output": f"adds more than the limit of {MAX_ADDED_CHARACTERS:,} characters to a conversation",
 }
 # What Python needs in order to start. The worker sees no token.
-_INHERITED = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "TZ")
+_INHERITED = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
 
 
 class TemplateRefusedError(BadInputError):
     """The template raised an error. It may take the same turns in another arrangement."""
 
 
-def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]], **options: bool) -> str:
+def render_chat(
+    tokenizer: Any, messages: Sequence[Mapping[str, str]], *, now: datetime | None = None, **options: bool
+) -> str:
+    """`now` is the time that the template sees. Default: the clock's."""
     try:
         template = tokenizer.get_chat_template()
     except ValueError:
@@ -51,7 +55,8 @@ def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, str]], **options
         **options,
     }
     most = MAX_ADDED_CHARACTERS + 4 * len(json.dumps(variables["messages"]))
-    request = {"template": template, "variables": variables, "max_characters": most}
+    moment = (now or datetime.now()).isoformat()  # noqa: DTZ005  As in transformers.
+    request = {"template": template, "variables": variables, "moment": moment, "max_characters": most}
     answer = {"limit": "size"} if len(template) > MAX_TEMPLATE_CHARACTERS else _WORKER.ask(request)
     if "limit" in answer:
         raise BadInputError(f"The model's chat template {_LIMITS[answer['limit']]}. {_ADVICE}")

@@ -44,14 +44,14 @@ def _compiled(text: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     jinja.filters["tojson"] = _to_json
-    jinja.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))  # noqa: DTZ005
+    jinja.globals["raise_exception"] = _raise
     return jinja.from_string(text)
 
 
-def _answer(template: str, variables: dict[str, Any], max_characters: int) -> dict[str, str]:
-    pieces, length = [], 0
+def _answer(template: str, variables: dict[str, Any], moment: str, max_characters: int) -> dict[str, str]:
+    pieces, length, now = [], 0, datetime.fromisoformat(moment)
     try:
-        for piece in _compiled(template).generate(variables):
+        for piece in _compiled(template).generate(variables, strftime_now=now.strftime):
             if (length := length + len(piece)) > max_characters:
                 return {"limit": "output"}
             pieces.append(piece)

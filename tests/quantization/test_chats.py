@@ -13,6 +13,7 @@ NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% 
     [
         (CHATML, "<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\nHello<|im_end|>\n"),
         (NO_SYSTEM, "<|im_start|>user\nBe kind.\n\nHello<|im_end|>\n"),
+        ("Today is {{ strftime_now('%d %b %Y') }}", "Today is 15 Jan 2025"),
         (None, "System: Be kind.\nUser: Hello"),
         ("{{ raise_exception('never') }}", "System: Be kind.\nUser: Hello"),
     ],

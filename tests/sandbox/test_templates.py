@@ -17,7 +17,7 @@ DIALECT = """
     {{ message | tojson }}{{ message | tojson(indent=2, sort_keys=true) }}{{ message.content.strip() }}
     {% endgeneration %}
 {% endfor %}
-{{ eos_token }} {{ bos_token is defined }} {{ tools is none }} {{ strftime_now('%%') }} {{ dict(a=seen.count) }}
+{{ eos_token }} {{ bos_token is defined }} {{ tools is none }} {{ strftime_now('%% %C') }} {{ dict(a=seen.count) }}
 {{ add_generation_prompt }} {{ enable_thinking }}
 """
 
