@@ -2,11 +2,7 @@
 
 import dataclasses
 import logging
-import os
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,10 +10,11 @@ import click
 
 from greenroom.cli.console import json_option, print_json, print_text
 from greenroom.cli.interrupts import interrupt_once
+from greenroom.cli.output_folder import becoming
 from greenroom.cli.progress import showing_progress
 from greenroom.conversations.conversation import Conversation
 from greenroom.conversations.files import read_conversations
-from greenroom.errors import BadInputError, GreenroomError
+from greenroom.errors import BadInputError
 from greenroom.hub.folder import FolderSource
 from greenroom.hub.pin import AnySource, pin
 from greenroom.hub.source import CONFIG
@@ -62,7 +59,7 @@ def command(
     if calibration and profile != "q4":
         raise BadInputError(f"{profile} uses no calibration text. Add --profile q4, or drop --calibration.")
     chats = [_as_chat(each) for each in read_conversations(calibration)] if calibration else None
-    with showing_progress(), _becoming(out) as (downloads, built):
+    with showing_progress(), becoming(out) as (downloads, built):
         source = pin(submission.model_repo, submission.revision, submission.subfolder)
         chosen = _choose_device(device)
         weights = _check(source, submission, will_run_model=profile == "q4" or not no_damage)
@@ -147,27 +144,3 @@ def _as_chat(conversation: Conversation) -> Chat:
         {"role": "assistant" if conversation.is_from_bot(message) else "user", "content": message.message}
         for message in conversation.chat_history
     ]
-
-
-@contextmanager
-def _becoming(out: Path) -> Iterator[tuple[Path, Path]]:
-    """A folder for downloads, and one whose files appear in `out` if all goes well."""
-    try:
-        if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
-            raise BadInputError(f"{out} exists and is not an empty folder. Name a new one.")
-        # The nearest folder that exists is on OUT's file system, even where OUT is a mount point.
-        nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-        staging = tempfile.TemporaryDirectory(prefix=".greenroom-", dir=nearest)
-    except OSError as error:
-        raise BadInputError(f"Cannot write to {out}: {error.strerror}. Name another folder.") from None
-    with staging:
-        downloads, built = Path(staging.name, "source"), Path(staging.name, "built")
-        try:
-            yield downloads, built
-            out.mkdir(parents=True, exist_ok=True)
-            for path in sorted(built.iterdir(), key=lambda path: path.name == CONFIG):
-                path.rename(out / path.name)
-        except OSError as error:
-            raise GreenroomError(
-                f"Cannot write {out}: {error}. Make room, or name another folder."
-            ) from error
