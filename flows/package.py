@@ -134,7 +134,8 @@ def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool
 
 @retried_task("mirror")
 def mirror(recipe: Recipe, settings: Settings) -> None:
-    keep_mirror(recipe.source, settings.hub)
+    for selection in recipe.selections:
+        keep_mirror(selection.source, settings.hub)
 
 
 @retried_task("assemble")

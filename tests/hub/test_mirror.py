@@ -1,11 +1,17 @@
+import json
 import uuid
 
 import pytest
 from huggingface_hub.utils import validate_repo_id
 
 from greenroom.errors import BadInputError, TransientError
+from greenroom.flows import package
 from greenroom.hub.mirror import mirror_commit, mirror_of, tag_of
+from greenroom.hub.pin import pin
 from greenroom.hub.settings import HubSettings
+from greenroom.intake.original import find_original
+from greenroom.intake.problems import Problems
+from greenroom.settings import Settings
 from greenroom.triggers.polling import heads
 from greenroom.triggers.watches import Watch
 
@@ -33,6 +39,19 @@ def test_each_commit_is_copied_once_in_private_and_no_weight_moves(hub, repo):
     assert mirrored(hub, repo, second) == {"config.json": b"{}", "model.safetensors": b"better"}
     assert hub.repos[mirror_of(repo, "vault")].token == "writer"
     assert hub.bytes_served(repo, ".safetensors") == 0
+
+
+def test_an_adapters_base_is_copied_at_its_pinned_commit(hub, repo):
+    base = f"{repo}-base"
+    config = json.dumps({"base_model_name_or_path": base}).encode()
+    adapter = {"adapter_config.json": config, "adapter_model.safetensors": b"lora"}
+    base_commit, commit = hub.push(base, FILES), hub.push(repo, adapter)
+    original = find_original(pin(repo), Problems())
+    hub.push(base, {"model.safetensors": b"newer"})
+
+    package.mirror.fn(original, Settings(hub={"mirror_namespace": "vault"}))
+
+    assert (mirrored(hub, repo, commit), mirrored(hub, base, base_commit)) == (adapter, FILES)
 
 
 def test_a_mirror_never_triggers_a_run(hub, repo):
