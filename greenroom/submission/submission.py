@@ -54,8 +54,16 @@ class Submission(Typed):
     @field_validator("reward_model")
     @classmethod
     def _classifier_or_its_url(cls, typed: str | None) -> str | None:
-        if typed is None or not location.is_reward_url(typed):
-            return typed and cls._hub_id_or_folder(typed)
+        if not typed:
+            return typed
+        if not location.is_reward_url(typed):
+            parts = location.split_location(typed)
+            if parts.get("revision", "main") != "main" or "subfolder" in parts:
+                raise ValueError(
+                    "a reward model is the top folder of its repo's main branch. "
+                    "For another revision or folder, download it and give its path."
+                )
+            return parts["model_repo"]
         if "@" in typed:
             raise ValueError(
                 "the URL must hold no password. Set GREENROOM_REWARD_KEY where the service runs."

@@ -57,11 +57,20 @@ def test_a_folder_is_named_local_and_stored_with_its_whole_path(tmp_path, monkey
         (["a/b", "formatter.bot_template={mesage}"], "unknown placeholder {mesage}. Did you mean 'message'"),
         (["a/b", "best_of"], "should read KEY=VALUE"),
         (["a/b", "subfolder=../x"], "inside the repo"),
+        (["a/b", "reward_model=https://huggingface.co/org/name/tree/v2"], "another revision or folder"),
+        (
+            ["a/b", "reward_model=https://huggingface.co/org/name/tree/main/best"],
+            "another revision or folder",
+        ),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(arguments, message):
     with pytest.raises(BadInputError, match=message):
         typed(*arguments)
+
+
+def test_a_reward_models_url_may_name_the_main_branch():
+    assert typed("a/b", "reward_model=https://huggingface.co/org/name/tree/main").reward_model == "org/name"
 
 
 def test_all_problems_come_in_one_message():
