@@ -106,6 +106,8 @@ def _check_limits(text: str) -> None:
     for event in yaml.parse(text, yaml.SafeLoader):
         if getattr(event, "tag", None):
             raise _problem("YAML tags are not read. Put quotes around a value that starts with !", event)
+        if values and isinstance(event, yaml.DocumentStartEvent):
+            raise _problem("--- starts a second document, and only one is read. Delete it", event)
         values += isinstance(event, yaml.NodeEvent)
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, size))

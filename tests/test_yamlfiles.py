@@ -44,6 +44,7 @@ def test_text_that_old_yaml_would_convert_stays_text(text):
         (b"# Ours\nMy submission\n\na: 1", "line 2: 'My submission' is not `key: value`"),
         (b"```\na: 1\na: 2\n```", "line 3: the key 'a' is given twice"),
         (b"a: 1\nb: \0", "line 2: .*zero bytes"),
+        (b"---\na: 1\n---\n", "line 3: --- starts a second document"),
         (b"a:1", "space after each colon"),
         (b"a: !!python/object/apply:os.getcwd []", "line 1"),
         ("a: 1\nb: Café".encode("cp1252"), "line 2: this is not UTF-8"),
