@@ -9,6 +9,7 @@ from greenroom.errors import BadInputError
 from greenroom.intake.lora_config import MERGE_IT_YOURSELF, LoraConfig
 from greenroom.intake.names import bare, embedding_in, head_in
 from greenroom.intake.problems import some_of
+from greenroom.quantization.families import CONV1D_FAMILIES
 from greenroom.quantization.headers import TensorSpec
 
 _PREFIX = "base_model.model."
@@ -16,7 +17,6 @@ _LORA_TENSOR = re.compile(
     r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?"
 )
 _PEFT_WRAPPER = re.compile(r"\.(?:base_layer|original_module|modules_to_save(?:\.default)?)\.")
-_CONV1D_FAMILIES = ("gpt2", "openai-gpt")
 _WRONG_BASE = "Is base_model_name_or_path the model that it was trained on?"
 
 
@@ -60,7 +60,7 @@ def plan_merge(
         else:
             plan.replace_tensor(name)
     for module, parts in updates.items():
-        plan.update_module(module, parts, is_conv1d=family in _CONV1D_FAMILIES)
+        plan.update_module(module, parts, is_conv1d=family in CONV1D_FAMILIES)
     return plan.finished()
 
 

@@ -15,7 +15,7 @@ from greenroom.intake.names import embedding_in, head_in
 from greenroom.intake.original import Original
 from greenroom.intake.problems import Problems, some_of
 from greenroom.intake.weights import Weights
-from greenroom.quantization.headers import ITEM_BYTES, SINGLE_FILE, TensorSpec
+from greenroom.quantization.headers import ITEM_BYTES, TensorSpec, shard_names
 
 
 def read_weights(original: Original) -> Weights:
@@ -126,8 +126,4 @@ def _after_merge(
 
 
 def _plain_names(shards: list[str]) -> list[str]:
-    if not is_pickle(shards[0]):
-        return shards
-    if len(shards) == 1:
-        return [SINGLE_FILE]
-    return [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
+    return shard_names(len(shards)) if is_pickle(shards[0]) else shards

@@ -9,7 +9,7 @@ from typing import Any
 from greenroom.hub.source import CONFIG
 from greenroom.intake.adapter import Derivation
 from greenroom.intake.original import Original
-from greenroom.quantization.headers import INDEX_FILE, SINGLE_FILE, TensorSpec, lay_out
+from greenroom.quantization.headers import INDEX_FILE, SINGLE_FILE, TensorSpec, index_of, size_of_file
 
 
 @dataclass(frozen=True)
@@ -51,21 +51,14 @@ class Weights:
         if not self.original.is_rewritten:
             inputs = self.original.inputs
             return {name: inputs[name].bytes for name in self.headers}
-        return {
-            name: len(lay_out(Path(name), specs)[0]) + sum(spec.nbytes for spec in specs)
-            for name, specs in self.headers.items()
-        }
+        return {name: size_of_file(specs) for name, specs in self.headers.items()}
 
     def settle_layout(self, folder: Path) -> list[str]:
         """Make the downloaded config and index those of the plain files, and return their names."""
         documents = {CONFIG: self.config} if self.is_config_changed else {}
         has_index = list(self.headers) != [SINGLE_FILE]
         if has_index and self.original.is_rewritten:
-            placed = [(spec, name) for name, specs in self.headers.items() for spec in specs]
-            documents[INDEX_FILE] = {
-                "metadata": {"total_size": sum(spec.nbytes for spec, _ in placed)},
-                "weight_map": {spec.name: name for spec, name in placed},
-            }
+            documents[INDEX_FILE] = index_of(self.headers)
         for name, document in documents.items():
             (folder / name).write_text(json.dumps(document, indent=2) + "\n")
         return [CONFIG, INDEX_FILE] if has_index else [CONFIG]

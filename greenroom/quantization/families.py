@@ -10,6 +10,9 @@ FAMILIES = (
     "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
 )  # fmt: skip
 
+# Their projections store the matrix the other way round.
+CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")
+
 # Linear modules that stay as they are, in compressed-tensors' notation.
 UNQUANTIZED = ("lm_head", r"re:.*\.lm_head$", r"re:.*\.gate$", "re:.*vision_tower.*")
 

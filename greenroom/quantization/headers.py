@@ -2,10 +2,10 @@
 
 import json
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from greenroom.errors import BadInputError
 
@@ -49,7 +49,7 @@ class StoredTensor(TensorSpec):
 def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as file:
-            tensors = parse_header(path, lambda start, length: os.pread(file.fileno(), length, start))
+            tensors = _parse_header(path, file)
     except OSError as error:
         raise _unreadable(path, error.strerror) from error
     size = path.stat().st_size
@@ -58,10 +58,9 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def parse_header(path: Path, read: Callable[[int, int], bytes]) -> dict[str, StoredTensor]:
-    """`read` gives so many bytes from an offset, so the file may still be far away."""
-    length = int.from_bytes(read(0, 8), "little")
-    text = read(8, length) if length <= _MAX_HEADER_BYTES else b""
+def _parse_header(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
+    length = int.from_bytes(file.read(8), "little")
+    text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
     tensors = {}
     try:
         for name, entry in json.loads(text).items():
@@ -98,6 +97,23 @@ def lay_out(path: Path, specs: Iterable[TensorSpec]) -> tuple[bytes, dict[str, S
     return header, {
         spec.name: StoredTensor(spec.name, spec.dtype, spec.shape, path, len(header) + starts[spec.name])
         for spec in ordered
+    }
+
+
+def size_of_file(specs: Sequence[TensorSpec]) -> int:
+    return len(lay_out(Path(), specs)[0]) + sum(spec.nbytes for spec in specs)
+
+
+def shard_names(count: int) -> list[str]:
+    if count == 1:
+        return [SINGLE_FILE]
+    return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
+def index_of(files: Mapping[str, Sequence[TensorSpec]]) -> dict[str, Any]:
+    return {
+        "metadata": {"total_size": sum(spec.nbytes for specs in files.values() for spec in specs)},
+        "weight_map": {spec.name: file for file, specs in files.items() for spec in specs},
     }
 
 

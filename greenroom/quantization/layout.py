@@ -7,7 +7,7 @@ from typing import Any
 
 from greenroom.errors import BadInputError
 from greenroom.quantization import families
-from greenroom.quantization.headers import INDEX_FILE, TensorSpec, lay_out
+from greenroom.quantization.headers import INDEX_FILE, TensorSpec, index_of, size_of_file
 from greenroom.quantization.plan import choose_scheme, outputs_of, refusals
 from greenroom.quantization.profiles import Profile
 from greenroom.quantization.shards import Shard, plan_shards
@@ -35,18 +35,13 @@ class Layout:
         return [output for name in shard.writes for output in outputs_of(self.inputs[name], self.scheme)]
 
     def file_bytes(self, shard: Shard) -> int:
-        header, tensors = lay_out(Path(shard.name), self.outputs(shard))
-        return len(header) + sum(tensor.nbytes for tensor in tensors.values())
+        return size_of_file(self.outputs(shard))
 
     def write(self, out: Path) -> list[str]:
         """Write config.json, and the index if there are several shards. Returns their names."""
         files = {"config.json": self._config}
         if len(self.shards) > 1:
-            placed = [(spec, shard.name) for shard in self.shards for spec in self.outputs(shard)]
-            files[INDEX_FILE] = {
-                "metadata": {"total_size": sum(spec.nbytes for spec, _ in placed)},
-                "weight_map": {spec.name: file for spec, file in placed},
-            }
+            files[INDEX_FILE] = index_of({shard.name: self.outputs(shard) for shard in self.shards})
         for name, content in files.items():
             (out / name).write_text(json.dumps(content, indent=2) + "\n")
         return list(files)

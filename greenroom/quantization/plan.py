@@ -14,7 +14,6 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 _AS_IT_IS = "Use --profile none to serve it as it is."
 _GROUP_SIZES = (128, 64, 32)  # Those that vLLM's Marlin kernels take.
-_CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt")
 
 
 def refusals(config: dict[str, Any], shapes: Shapes, profile: Profile) -> list[str]:
@@ -46,7 +45,7 @@ def _unknown_model(config: dict[str, Any]) -> str | None:
     family = config.get("model_type")
     if config.get("quantization_config"):
         return "it is already quantized"
-    if family in _CONV1D_FAMILIES:
+    if family in families.CONV1D_FAMILIES:
         return f"{family} keeps its weights in Conv1D layers, which compressed-tensors cannot hold"
     if family not in families.FAMILIES:
         return f"its family, {family}, is not one that the quantizer knows ({', '.join(families.FAMILIES)})"

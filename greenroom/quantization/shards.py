@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from greenroom.quantization import families
-from greenroom.quantization.headers import SINGLE_FILE
+from greenroom.quantization.headers import shard_names
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ def plan_shards(weight_map: Mapping[str, str]) -> list[Shard]:
         runs[-1].append(step)
     return [
         Shard(
-            SINGLE_FILE if len(runs) == 1 else f"model-{number:05}-of-{len(runs):05}.safetensors",
+            file,
             tuple(steps),
             tuple(dict.fromkeys(weight_map[name] for step in steps for name in step.reads)),
         )
-        for number, steps in enumerate(runs, start=1)
+        for file, steps in zip(shard_names(len(runs)), runs, strict=True)
     ]
