@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from greenroom.errors import BadInputError
+from greenroom.intake.files import VOCABULARIES
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
@@ -21,7 +22,7 @@ def find_folder(location: str, *, with_weights: bool = True) -> Path:
         raise BadInputError(f"{folder} has no config.json. Give the folder that holds the model's files.")
     if with_weights and not _weight_files(folder):
         raise BadInputError(f"{folder} has no weights. Give a folder with *.safetensors files.")
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any((folder / name).is_file() for name in VOCABULARIES):
         raise BadInputError(f"{folder} has no tokenizer. Copy the model's tokenizer.json into it.")
     return folder.resolve()
 
