@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -32,19 +33,21 @@ Tokenizer = transformers.PreTrainedTokenizerBase
 def load_service(spec: ServiceSpec) -> Service:
     transformers.logging.disable_progress_bar()
     device = choose_device(spec.device)
-    # Both models compute on one thread: two would each start a team of workers on the same cores.
+    # Both models load and compute on one thread. A second would start its own team of OpenMP workers,
+    # and with more workers than cores, even idle ones, each pass takes a third longer.
     compute = ThreadPoolExecutor(1, thread_name_prefix="compute")
     try:
         folder = find_folder(spec.model_path, with_weights=not spec.engine_url)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         prompts = PromptBuilder(tokenizer, spec.formatter, spec.generation.max_input_tokens)
-        reward = _load_reward(spec, device, compute)
+        reward = compute.submit(_load_reward, spec, device, compute).result()
         if spec.engine_url:
             engine = _await_engine(spec.engine_url, spec.model_name, tokenizer)
         else:
-            load = partial(_load_engine, spec, folder, tokenizer, device, compute)
-            idle = spec.idle_seconds
-            engine = DozingEngine("the model", load, idle, compute) if idle else load()
+            load: Callable[[], Engine] = partial(_load_engine, spec, folder, tokenizer, device, compute)
+            if idle := spec.idle_seconds:
+                load = partial(DozingEngine, "the model", load, idle, compute)
+            engine = compute.submit(load).result()
         asyncio.run(_try_out(prompts, engine, reward))
     except GreenroomError:
         raise

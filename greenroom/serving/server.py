@@ -39,8 +39,9 @@ def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: boo
     host, port = listener.getsockname()[:2]
     api_key = None if is_network_guarded else required_key(host)
     find_folder(spec.model_path, with_weights=not spec.engine_url)
-    # uvicorn drains first, and then passes the signal on to this handler.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # An orderly exit would wait for the thread that loads the models, and there is nothing to clean up yet.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     # compressed-tensors draws progress bars, which would litter the log.
     os.environ.setdefault("TQDM_DISABLE", "1")
@@ -52,6 +53,9 @@ def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: boo
     from greenroom.serving.loading import load_service
 
     app = create_app(load_service(spec), api_key)
+    signal.signal(signal.SIGINT, on_interrupt)
+    # uvicorn drains first, and then passes the signal on to this handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     gc.enable()
     release_freed_memory()
     try:
