@@ -141,7 +141,7 @@ def read_records(connection: sa.Connection, query: sa.Select[Any], **parameters:
     """`query` is RECORDS, filtered and ordered."""
     records = []
     for row in connection.execute(query, parameters):
-        document, values = row[0], row[1:]
+        document, *values = list[Any](row)
         standing = None if values[0] is None else dict(zip(Standing.model_fields, values, strict=True))
         records.append(Record.model_validate(document | {"standing": standing}))
     return records
