@@ -168,6 +168,17 @@ def test_an_adapter_on_pickles_is_packaged_by_a_job_and_ships(
     platform.run("teardown", record["submission_id"])
 
 
+def test_a_submission_is_measured_again_with_settings_for_that_run_alone(platform, first):
+    scored = platform.json("score", "cli-chat_v1", "--samples", "16", "--width", "0")
+    profiled = platform.json("profile", "cli-chat_v1", "--clients", "3")
+    record = platform.json("show", "cli-chat_v1")
+    assert (scored["family_friendly_samples"], record["family_friendly_samples"]) == (16, 16)
+    assert [level["batch_size"] for level in record["latencies"]] == [3]
+    assert (profiled["latencies"], record["budgets"]) == (record["latencies"], first["budgets"])
+    assert (record["verdict"], "16 of 16" in record["reasons"][-1]) == ("ship", True)
+    assert "Going on from 12 saved samples" in platform.run("logs", "cli-chat_v1").stdout
+
+
 def test_deactivate_activate_promote_and_teardown(platform, first):
     artifact = Path(urlsplit(first["artifact"]["uri"]).path)
 
@@ -189,14 +200,3 @@ def test_deactivate_activate_promote_and_teardown(platform, first):
     assert not artifact.exists()
     assert not list((platform.home / "store" / "weights").glob("*/greenroom.json"))
     assert platform.processes("greenroom.serving") == []
-
-
-def test_a_submission_is_measured_again_with_settings_for_that_run_alone(platform, first):
-    scored = platform.json("score", "cli-chat_v1", "--samples", "16", "--width", "0")
-    profiled = platform.json("profile", "cli-chat_v1", "--clients", "3")
-    record = platform.json("show", "cli-chat_v1")
-    assert (scored["family_friendly_samples"], record["family_friendly_samples"]) == (16, 16)
-    assert [level["batch_size"] for level in record["latencies"]] == [3]
-    assert (profiled["latencies"], record["budgets"]) == (record["latencies"], first["budgets"])
-    assert (record["verdict"], "16 of 16" in record["reasons"][-1]) == ("ship", True)
-    assert "Going on from 12 saved samples" in platform.run("logs", "cli-chat_v1").stdout
