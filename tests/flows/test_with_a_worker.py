@@ -202,7 +202,7 @@ def test_a_log_holds_its_own_lines_only(up):
 def test_a_measure_that_fails_last_still_writes_the_verdict(up, first):
     [service] = up.processes("/team-first_v1/")
     service.kill()
-    assert up.final_state(up.launch("score", submission_id="team-first_v1"))["type"] == "FAILED"
+    assert up.final_state(up.launch("score", submission_id="team-first_v1", fresh=True))["type"] == "FAILED"
     record = up.settled("team-first_v1")
     assert (record.stage("score").error is not None, record.decision.verdict) == (True, "inconclusive")
 

@@ -107,7 +107,4 @@ def _resubmit(page, up, name):
     findings = eventually(lambda: up.registry().get(second).findings)
     assert (findings.commit, findings.reward_model) == (first.findings.commit, first.findings.reward_model)
     assert (findings.generation.best_of, findings.generation.max_output_tokens) == (3, 8)
-    # A worker has it, and the rest would be the first submission's way again.
-    run_id = up.registry().get(second).flow_run_id
-    up.api.post(f"/flow_runs/{run_id}/set_state", json={"state": {"type": "CANCELLING"}}).raise_for_status()
-    up.settled(second)
+    assert up.settled(second).verdict == "ship"
