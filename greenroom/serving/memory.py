@@ -1,8 +1,20 @@
-"""Handing freed memory back to the system."""
+"""Keeping freed memory for the next pass, and handing it back to the system."""
 
 import ctypes
 import gc
 import sys
+
+# Parameters of glibc's mallopt.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands each layer's temporaries back at once, and faulting them in again takes a quarter of the time."""
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        set_option(_MMAP_THRESHOLD, 32 * 2**20)
+        set_option(_TRIM_THRESHOLD, 256 * 2**20)
+        # The arenas of other threads heed no threshold.
+        set_option(_ARENA_MAX, 1)
 
 
 def release_freed_memory() -> None:

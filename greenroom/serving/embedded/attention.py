@@ -12,6 +12,8 @@ from greenroom.serving.embedded.runner import Feed
 
 _PROMPT = -1
 _SPARE_TOKENS = 256
+# No token sees one stored after it, so a prompt that is read in blocks skips nearly half of the products.
+_QUERIES_AT_A_TIME = 128
 
 
 class SharedCache:
@@ -21,7 +23,7 @@ class SharedCache:
         self._start = 0
         self._keys: dict[int, torch.Tensor] = {}
         self._values: dict[int, torch.Tensor] = {}
-        self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
+        self._masks: dict[tuple[int, int | None, int], torch.Tensor] = {}
 
     @property
     def nbytes(self) -> int:
@@ -59,13 +61,20 @@ class SharedCache:
     ) -> torch.Tensor:
         """Tensors are [1, heads, new tokens, head size], in and out."""
         keys, values = self._store(self._keys, layer, key), self._store(self._values, layer, value)
-        _, heads, count, size = query.shape
         # Heads that share keys become rows of one head, so that the keys are read once.
-        group = heads // key.shape[1]
-        rows = query.reshape(1, key.shape[1], group * count, size)
-        mask = self._mask(window, group, query.dtype)
-        output = scaled_dot_product_attention(rows, keys, values, attn_mask=mask, scale=scale)
-        return output.reshape(1, heads, count, -1)
+        group, size = query.shape[1] // key.shape[1], query.shape[3]
+        outputs, end = [], self._start
+        for block in query.split(_QUERIES_AT_A_TIME, dim=2):
+            start, end = end, end + block.shape[2]
+            output = scaled_dot_product_attention(
+                block.reshape(1, key.shape[1], -1, size),
+                keys[:, :, :end],
+                values[:, :, :end],
+                attn_mask=self._mask(start, end, window, group, query.dtype),
+                scale=scale,
+            )
+            outputs.append(output.reshape(*block.shape[:3], -1))
+        return torch.cat(outputs, dim=2) if outputs[1:] else outputs[0]
 
     def _store(self, layers: dict[int, torch.Tensor], layer: int, new: torch.Tensor) -> torch.Tensor:
         start, end = self._start, self._start + new.shape[2]
@@ -78,13 +87,13 @@ class SharedCache:
         buffer[:, :, start:end] = new
         return buffer[:, :, :end]
 
-    def _mask(self, window: int | None, group: int, dtype: torch.dtype) -> torch.Tensor:
-        if (window, group) not in self._masks:
-            age = self._positions[self._start :, None] - self._positions
-            related = (self._owners == _PROMPT) | (self._owners == self._owners[self._start :, None])
-            visible = related & (age >= 0)
+    def _mask(self, start: int, end: int, window: int | None, group: int, dtype: torch.dtype) -> torch.Tensor:
+        if (start, window, group) not in self._masks:
+            positions, owners = self._positions[:end], self._owners[:end]
+            age = positions[start:, None] - positions
+            visible = ((owners == _PROMPT) | (owners == owners[start:, None])) & (age >= 0)
             if window:
                 visible &= age < window
             mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-            self._masks[window, group] = mask.repeat(group, 1)
-        return self._masks[window, group]
+            self._masks[start, window, group] = mask.repeat(group, 1)
+        return self._masks[start, window, group]

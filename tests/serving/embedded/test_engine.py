@@ -19,7 +19,7 @@ from greenroom.serving.engine import Sampling, collect
 from tests.serving.running import generate, greedy_by_transformers, load_engine, make_artifact
 from tests.support.tiny_models import make_chat_model, make_tokenizer
 
-PROMPTS = [random.Random(length).choices(range(3, 300), k=length) for length in (1, 7, 40, 90)]
+PROMPTS = [random.Random(length).choices(range(3, 300), k=length) for length in (1, 7, 40, 90, 300)]
 PROMPT = PROMPTS[1]
 GREEDY = Sampling(temperature=0, max_tokens=16)
 SAMPLED = Sampling(n=4, max_tokens=16, top_k=20, seed=1, stop=("e",))
