@@ -48,6 +48,6 @@ def submissions(count: int) -> None:
 
 if __name__ == "__main__":
     for scale in (1, 10):
-        conversations(5000 * scale)
+        conversations(2000 * scale)
     for scale in (1, 10):
         submissions(1000 * scale)
