@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from greenroom.serving.pretrained import load_tokenizer_and_model
-from greenroom.serving.reward import LAST_TOKENS
+from greenroom.serving.reward import LAST_TOKENS, ending
 
 
 class Classifier:
@@ -31,8 +31,7 @@ class Classifier:
 
     @torch.inference_mode()
     def _score(self, context: str, candidates: list[str]) -> list[float]:
-        # No token is this long, so the cut changes nothing but the time spent on a huge context.
-        contexts = [context[-32 * self._max_tokens :]] * len(candidates)
+        contexts = [ending(context, self._max_tokens)] * len(candidates)
         inputs = self._tokenizer(
             contexts,
             candidates,

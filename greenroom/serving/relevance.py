@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModel
 
 from greenroom.serving.pretrained import load_tokenizer_and_model
-from greenroom.serving.reward import LAST_TOKENS
+from greenroom.serving.reward import LAST_TOKENS, ending
 
 # Beyond this cosine a reply says the message again in other words, and an exact echo ends at -1.
 _CLOSEST = 0.8
@@ -38,5 +38,5 @@ class Relevance:
 
 
 def last_line_said(context: str) -> str:
-    lines = _SPEAKER_OR_MARKUP.sub("", context[-32 * LAST_TOKENS :]).splitlines()
+    lines = _SPEAKER_OR_MARKUP.sub("", ending(context)).splitlines()
     return next(filter(None, map(str.strip, reversed(lines))), "")

@@ -7,6 +7,11 @@ from typing import Protocol
 LAST_TOKENS = 256
 
 
+def ending(text: str, tokens: int = LAST_TOKENS) -> str:
+    """No token has 32 characters, so the cut changes nothing but the time spent on a huge text."""
+    return text[-32 * tokens :]
+
+
 def is_embedding_model(architectures: Sequence[str] | None) -> bool:
     """A model with no head, such as BertModel, which scores by relevance. Any other must be a classifier."""
     return any(name.endswith("Model") and "Head" not in name for name in architectures or ())

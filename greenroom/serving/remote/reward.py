@@ -8,7 +8,7 @@ from pydantic import Field, FiniteFloat, ValidationError
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.schema import Value
 from greenroom.serving.remote.upstream import Upstream
-from greenroom.serving.reward import LAST_TOKENS
+from greenroom.serving.reward import LAST_TOKENS, ending
 
 
 class _Classified(Value):
@@ -30,8 +30,7 @@ class RemoteReward:
 
     async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
         body = {
-            # No token is this long, so the cut changes nothing but the size of the request.
-            "input": [(context + candidate)[-32 * LAST_TOKENS :] for candidate in candidates],
+            "input": [ending(context + candidate) for candidate in candidates],
             "truncate_prompt_tokens": LAST_TOKENS,
             # By default it is the end, which is the candidate, that gets cut off.
             "truncation_side": "left",
