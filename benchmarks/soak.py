@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.support.hub import StandInHub, files_of
 from tests.support.platform import Platform
 from tests.support.soak import plan, soak
-from tests.support.tiny_models import make_chat_model, make_classifier
+from tests.support.tiny_models import make_chat_model, make_classifier, make_lenient_judge
 
 AT_ONCE = 4
 
@@ -28,8 +28,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, StandInHub() as hub:
         folder, began = Path(name), time.monotonic()
         attempts = plan(hub, files_of(make_chat_model(folder / "model")), options.submissions, options.seed)
-        labels = ("contradiction", "neutral", "entailment")
-        judge = make_classifier(folder / "judge", labels, bias=[20, 0, -20])
+        judge = make_lenient_judge(folder / "judge")
         flags = ["--set", f"reward_model={make_classifier(folder / 'reward')}"]
         flags += ["--set", "generation_params={best_of: 2, max_output_tokens: 8}"]
         with closing(Platform(folder, HF_ENDPOINT=hub.url)) as platform, platform.one_server():

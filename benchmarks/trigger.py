@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.support.hub import StandInHub, files_of
 from tests.support.platform import eventually
-from tests.support.tiny_models import make_chat_model, make_classifier
+from tests.support.tiny_models import make_chat_model, make_classifier, make_lenient_judge
 from tests.support.up import Up
 
 ROUNDS = 5
@@ -33,9 +33,7 @@ def main() -> None:
         folder = Path(name)
         model = files_of(make_chat_model(folder / "model"))
         reward = make_classifier(folder / "reward")
-        judge = make_classifier(
-            folder / "judge", ("contradiction", "neutral", "entailment"), bias=[20, 0, -20]
-        )
+        judge = make_lenient_judge(folder / "judge")
         with closing(Up(folder, HF_ENDPOINT=hub.url)) as up:
             up.come_up()
             up.configure_small(judge)

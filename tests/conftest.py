@@ -74,11 +74,9 @@ def tiny_reward_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_judge(tmp_path_factory):
-    """An entailment model that entails nothing, and so finds every reply friendly."""
-    from tests.support.tiny_models import make_classifier
+    from tests.support.tiny_models import make_lenient_judge
 
-    labels = ("contradiction", "neutral", "entailment")
-    return make_classifier(tmp_path_factory.mktemp("models") / "tiny-judge", labels, bias=[20, 0, -20])
+    return make_lenient_judge(tmp_path_factory.mktemp("models") / "tiny-judge")
 
 
 @pytest.fixture(scope="session")

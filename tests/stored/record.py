@@ -18,7 +18,7 @@ import httpx
 from tests.support.hub import StandInHub, files_of
 from tests.support.platform import Platform
 from tests.support.requirements import ROOT
-from tests.support.tiny_models import make_chat_model, make_classifier
+from tests.support.tiny_models import make_chat_model, make_classifier, make_lenient_judge
 
 HOMES = Path(__file__).parent / "homes"
 # Stands for the folder in which the home lies.
@@ -29,11 +29,10 @@ GREEDY = {"prompt": "Hello there", "temperature": 0, "max_tokens": 8}
 
 def live_a_little(platform, hub):
     """Submissions of each status and type, a champion, battles, a watch and saved blocks."""
-    labels = ("contradiction", "neutral", "entailment")
     models = platform.folder / "models"
     hub.push("team/chat", files_of(make_chat_model(models / "chat", num_hidden_layers=1)))
     hub.push("team/reward", files_of(make_classifier(models / "reward")))
-    hub.push("team/judge", files_of(make_classifier(models / "judge", labels, bias=[20, 0, -20])))
+    hub.push("team/judge", files_of(make_lenient_judge(models / "judge")))
     platform.configure_small("team/judge")
     evaluation = json.loads((platform.folder / "platform.json").read_text())["evaluation"]
     platform.configure(

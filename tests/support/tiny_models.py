@@ -97,3 +97,8 @@ def make_classifier(folder, labels=("score",), *, bias=None, seed=0):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def make_lenient_judge(folder):
+    """An entailment model that entails nothing, and so finds every reply friendly."""
+    return make_classifier(folder, ("contradiction", "neutral", "entailment"), bias=[20, 0, -20])
