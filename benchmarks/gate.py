@@ -11,9 +11,9 @@ from statistics import median
 import numpy as np
 
 from greenroom.evaluation.confidence import confidence_interval
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import builtin_probes
 from greenroom.evaluation.stopping import looks
+from greenroom.settings.evaluation import EvaluationPolicy
 
 FLOOR, MARGIN = 0.6, 0.05
 LOOKS = list(looks(EvaluationPolicy(samples=5000)))

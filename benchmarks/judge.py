@@ -18,7 +18,7 @@ from scipy.stats import bootstrap, mannwhitneyu
 from greenroom.conversations.files import read_conversations
 from greenroom.evaluation.judging.choice import open_judge, open_preference_judge
 from greenroom.evaluation.judging.judge import FRIENDLY_FROM, Contest, Remark
-from greenroom.evaluation.policy import DEFAULT_JUDGE, DEFAULT_PREFERENCE_JUDGE, EvaluationPolicy
+from greenroom.settings.evaluation import DEFAULT_JUDGE, DEFAULT_PREFERENCE_JUDGE, EvaluationPolicy
 from greenroom.waiting import Deadline
 
 # Model-written and model-labelled, and offensive by design. The wording was chosen on judge_tuning.jsonl.

@@ -69,8 +69,8 @@ def main(megabytes_per_second: float, work: Path, hub: StandInHub) -> None:
         HF_ENDPOINT=hub.url, HF_HUB_DISABLE_PROGRESS_BARS="1", GREENROOM_HOME=str(work / "home")
     )
     from benchmarks.checkpoints import Size, make_checkpoint, weight_bytes
-    from greenroom.evaluation.policy import DEFAULT_JUDGE
     from greenroom.serving.spec import DEFAULT_REWARD_MODEL
+    from greenroom.settings.evaluation import DEFAULT_JUDGE
     from tests.support.tiny_models import make_classifier
 
     classifier = files_of(make_classifier(work / "classifier"))

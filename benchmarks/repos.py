@@ -105,8 +105,8 @@ def child(repo: str, branch: str, work: str) -> None:
     from greenroom.hub.pin import pin
     from greenroom.packaging.build import Build
     from greenroom.preflight.model import inspect_model
+    from greenroom.settings.target import TargetSettings
     from greenroom.store.folder import FolderStore
-    from greenroom.targets.settings import TargetSettings
 
     assert transformers.LlamaForCausalLM and transformers.AutoTokenizer
     target = TargetSettings(device="cpu", shared_memory_gb=BUDGET_GB)

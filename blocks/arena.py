@@ -1,5 +1,5 @@
-from greenroom.arena.settings import ArenaSettings
 from greenroom.blocks.base import EDITABLE, SettingsBlock
+from greenroom.settings.arena import ArenaSettings
 
 
 class ArenaBlock(SettingsBlock, ArenaSettings):

@@ -1,5 +1,5 @@
 from greenroom.blocks.base import EDITABLE, SettingsBlock
-from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.settings.evaluation import EvaluationPolicy
 
 
 class EvaluationBlock(SettingsBlock, EvaluationPolicy):

@@ -3,7 +3,7 @@ from prefect.exceptions import ObjectNotFound
 from pydantic import Field, SecretStr
 
 from greenroom.blocks.base import BLOCK_NAME, EDITABLE, SettingsBlock
-from greenroom.hub.settings import HubSettings
+from greenroom.settings.hub import HubSettings
 
 
 class HubBlock(SettingsBlock, HubSettings):

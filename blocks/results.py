@@ -4,9 +4,9 @@ from prefect.filesystems import WritableFileSystem
 
 from greenroom.digests import key_of
 from greenroom.settings import Settings
+from greenroom.settings.store import StoreSettings
 from greenroom.store.base import Store
 from greenroom.store.factory import open_store
-from greenroom.store.settings import StoreSettings
 
 
 class ResultsBlock(WritableFileSystem):

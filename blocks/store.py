@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from greenroom import clients
 from greenroom.blocks.base import EDITABLE, SettingsBlock, named_block
 from greenroom.schema import parse
-from greenroom.store.settings import StoreSettings
+from greenroom.settings.store import StoreSettings
 
 if TYPE_CHECKING:
     from prefect_aws import AwsCredentials, MinIOCredentials

@@ -4,7 +4,7 @@ from typing import Any
 
 from greenroom import clients
 from greenroom.blocks.base import EDITABLE, SettingsBlock, named_block
-from greenroom.targets.settings import TargetSettings
+from greenroom.settings.target import TargetSettings
 
 
 class TargetBlock(SettingsBlock, TargetSettings):

@@ -5,13 +5,13 @@ from typing import Any
 from prefect import flow
 
 from greenroom.blocks.platform import load_hub
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.flows.runtime.duty import on_duty
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
 from greenroom.flows.runtime.stage import stage
 from greenroom.lifecycle.measures import policy_of, score_submission
 from greenroom.lifecycle.service import await_profiling
+from greenroom.settings.evaluation import EvaluationPolicy
 
 
 @flow

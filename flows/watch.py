@@ -15,9 +15,9 @@ from greenroom.errors import GreenroomError, describe
 from greenroom.flows.runtime.events import announce, open_registry
 from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.flows.runtime.retries import retried_task
-from greenroom.hub.settings import HubSettings
 from greenroom.registry.platform import is_paused
 from greenroom.registry.record import now
+from greenroom.settings.hub import HubSettings
 from greenroom.triggers.polling import heads
 from greenroom.triggers.queue import Commit, CommitQueue
 from greenroom.triggers.watches import Watch, list_watches, watch_for

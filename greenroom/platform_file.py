@@ -10,7 +10,7 @@ from typing import Any
 from greenroom.errors import BadInputError
 from greenroom.schema import folded_key, parse
 from greenroom.settings import Settings
-from greenroom.store.settings import expanded
+from greenroom.settings.store import expanded
 from greenroom.submission.location import anchored
 from greenroom.yamlfiles import read_mapping
 

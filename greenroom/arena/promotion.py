@@ -1,9 +1,9 @@
 """Promoting, with nobody asking, a challenger that beats the champion with confidence."""
 
-from greenroom.arena.settings import ArenaSettings
 from greenroom.lifecycle.champion import current_champion, promote
 from greenroom.registry.record import AUTOMATIC, Record
 from greenroom.registry.registry import Registry
+from greenroom.settings.arena import ArenaSettings
 
 
 def promote_challenger(registry: Registry, settings: ArenaSettings) -> Record | None:

@@ -9,8 +9,8 @@ from scipy.sparse import csgraph
 
 from greenroom.arena import bradley_terry
 from greenroom.arena.laplacian import Ints
-from greenroom.arena.settings import ArenaSettings
 from greenroom.arena.standing import Standing
+from greenroom.settings.arena import ArenaSettings
 
 POINTS = 400 / math.log(10)
 

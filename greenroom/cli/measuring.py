@@ -15,9 +15,8 @@ from greenroom.cli.options import verbose_option
 from greenroom.cli.progress import showing_progress
 from greenroom.cli.rows import Rows, print_gates, print_rows
 from greenroom.errors import BadInputError, GreenroomError, describe
-from greenroom.evaluation.endpoint import Endpoint, checked_url, key_in
+from greenroom.evaluation.endpoint import Endpoint, key_in
 from greenroom.evaluation.openai_server import with_model
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.public import decision_fields
 from greenroom.evaluation.results import GateResult
 from greenroom.evaluation.verdict import EXIT_STATUS, decision_of
@@ -25,6 +24,8 @@ from greenroom.lifecycle.reaper import close_dead_runs
 from greenroom.registry.platform import last_seen
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
+from greenroom.server_urls import checked_url
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.overrides import apply_overrides
 
 F = TypeVar("F", bound=Callable[..., Any])

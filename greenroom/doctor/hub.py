@@ -8,7 +8,7 @@ from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[
 from greenroom.doctor.check import Caution
 from greenroom.errors import GreenroomError
 from greenroom.hub.failures import explaining_hub_errors
-from greenroom.hub.settings import HubSettings
+from greenroom.settings.hub import HubSettings
 
 _SET_ONE = (
     "Make one in the Hub's settings, and put it in HF_TOKEN or in the secret block that hub.token names."

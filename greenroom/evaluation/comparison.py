@@ -8,12 +8,12 @@ from greenroom import progress
 from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.evaluation.judging.choice import open_preference_judge
 from greenroom.evaluation.judging.judge import Contest, Judge
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import ProbeSet
 from greenroom.evaluation.results import Comparison, Preference, Score
 from greenroom.evaluation.samples import Sample
 from greenroom.evaluation.sampling import Respondent, Sampler
 from greenroom.evaluation.tally import interval_of, paired, tally_comparison
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.waiting import Deadline
 
 logger = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.exchange import Exchange
 from greenroom.evaluation.judging.judge import REPLIES_IN_A_BATCH, Judge, Remark
 from greenroom.evaluation.pacing import ClosedLoop
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import ProbeSet
 from greenroom.evaluation.samples import Sample, SampleLog
 from greenroom.evaluation.traffic import Relay, Traffic
 from greenroom.serving.candidates import Flaw, flaws
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.waiting import Deadline
 
 _UNANSWERED = ("unreachable", "dropped", "timeout")

@@ -7,13 +7,13 @@ from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import too_many_failed
 from greenroom.evaluation.judging.choice import open_judge
 from greenroom.evaluation.judging.judge import Judge
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.results import Score
 from greenroom.evaluation.sampling import Respondent, Sampler
 from greenroom.evaluation.stopping import is_settled, looks
 from greenroom.evaluation.tally import tally_score
 from greenroom.evaluation.turns import taking_turns
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
 
 logger = logging.getLogger(__name__)

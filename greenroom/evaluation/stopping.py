@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from greenroom.evaluation.gates import score_gates, too_many_failed
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.results import Score
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
 
 # Fewer replies cannot clear the default floor, and the judge is still loading.

@@ -6,11 +6,11 @@ from statistics import fmean
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.exchange import commonest
 from greenroom.evaluation.pacing import ClosedLoop
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.results import Stress
 from greenroom.evaluation.statistics import percentiles
 from greenroom.evaluation.traffic import Traffic
+from greenroom.settings.evaluation import EvaluationPolicy
 
 logger = logging.getLogger(__name__)
 

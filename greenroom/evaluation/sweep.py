@@ -7,12 +7,12 @@ from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import too_many_failed
 from greenroom.evaluation.levels import summarize_level
 from greenroom.evaluation.pacing import ClosedLoop, OpenLoop, Pace
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.results import Level, Sweep
 from greenroom.evaluation.statistics import throughput_at
 from greenroom.evaluation.traffic import Traffic
 from greenroom.evaluation.turns import taking_turns
+from greenroom.settings.evaluation import EvaluationPolicy
 
 logger = logging.getLogger(__name__)
 

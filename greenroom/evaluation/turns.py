@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Literal
 
 from greenroom.evaluation.endpoint import Endpoint
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.home import home, make_folder
+from greenroom.settings.evaluation import EvaluationPolicy
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from greenroom.digests import key_of
 from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.hub.failures import explaining_hub_errors
 from greenroom.hub.repo import REQUEST_SECONDS, RepoSource
-from greenroom.hub.settings import HubSettings
 from greenroom.hub.source import Source
+from greenroom.settings.hub import HubSettings
 from greenroom.waiting import within
 
 logger = logging.getLogger(__name__)

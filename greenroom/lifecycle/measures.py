@@ -7,7 +7,6 @@ from typing import Any
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.evaluation.endpoint import Endpoint
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.routed import RoutedClient
 from greenroom.evaluation.sampling import Respondent
 from greenroom.evaluation.score import score_replies
@@ -19,6 +18,7 @@ from greenroom.lifecycle.verdict import gates_of
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.registry.samples import SavedSamples, adopt_samples, forget_abandoned
+from greenroom.settings.evaluation import EvaluationPolicy
 
 logger = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from greenroom.packaging.scratch import Scratch, SharedMemoryFullError, scratch_
 from greenroom.packaging.steps import Runner, Steps
 from greenroom.quantization.layout import Layout
 from greenroom.quantization.profiles import Damage
+from greenroom.settings.target import TargetSettings
 from greenroom.store.base import Store
 from greenroom.store.manifest import Manifest
-from greenroom.targets.settings import TargetSettings
 
 if TYPE_CHECKING:
     from greenroom.quantization.streaming import ShardStream

@@ -14,7 +14,7 @@ import psutil
 from greenroom.digests import key_of
 from greenroom.errors import GreenroomError
 from greenroom.home import home, make_folder
-from greenroom.targets.settings import TargetSettings
+from greenroom.settings.target import TargetSettings
 from greenroom.units import format_bytes
 
 logger = logging.getLogger(__name__)

@@ -1,11 +1,11 @@
 """A mistyped judge or probe file is found now, not after the weights are packaged."""
 
 from greenroom.errors import BadInputError
-from greenroom.evaluation.endpoint import is_url
 from greenroom.evaluation.judging.chat_model import judge_endpoint
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import load_probes
 from greenroom.preflight.classifiers import classifier_problems
+from greenroom.server_urls import is_url
+from greenroom.settings.evaluation import EvaluationPolicy
 
 
 def evaluation_problems(policy: EvaluationPolicy) -> list[str]:

@@ -5,11 +5,11 @@ from typing import Literal
 from pydantic import Field
 
 from greenroom.schema import Value
+from greenroom.settings.target import DEFAULT_IDLE_SECONDS
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.generation import Generation
 
 DEFAULT_REWARD_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-DEFAULT_IDLE_SECONDS = 1800.0
 # How a service ends when an outage kept it from starting: EX_TEMPFAIL.
 OUTAGE_EXIT_STATUS = 75
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from greenroom.errors import BadInputError
+from greenroom.settings.target import TargetSettings
 from greenroom.targets import vllm
 from greenroom.targets.footprint import USABLE_SHARE, Footprint
-from greenroom.targets.settings import TargetSettings
 
 _QUERY = (
     "nvidia-smi",

@@ -19,6 +19,7 @@ from greenroom.packaging.scratch import remove_scratch
 from greenroom.packaging.spec import JobSpec
 from greenroom.schema import Value
 from greenroom.serving.spec import ServiceSpec
+from greenroom.settings.target import TargetSettings
 from greenroom.store.base import Store
 from greenroom.store.fetch import fetch_artifact
 from greenroom.targets import vllm
@@ -27,7 +28,6 @@ from greenroom.targets.children import Children, Started, child_ended, read_star
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.gpu_box import VllmLaunch, plan_vllm
 from greenroom.targets.job_output import Receiver
-from greenroom.targets.settings import TargetSettings
 from greenroom.waiting import polling
 
 _MODULES = {"job": "greenroom.flows.package_job", "service": "greenroom.serving"}

@@ -5,7 +5,7 @@ from huggingface_hub import HfApi
 from greenroom.errors import BadInputError
 from greenroom.hub.failures import explaining_hub_errors
 from greenroom.hub.repo import head_commit
-from greenroom.hub.settings import HubSettings
+from greenroom.settings.hub import HubSettings
 from greenroom.triggers.watches import DEFAULT_BRANCH, Watch
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from greenroom.hub.settings import HubSettings
 from greenroom.schema import Value
+from greenroom.settings.hub import HubSettings
 from greenroom.submission.location import is_hub_id
 from greenroom.triggers.watches import DEFAULT_BRANCH, Watch, watch_for
 

@@ -6,7 +6,7 @@ import pytest
 
 from greenroom.cli.console import inert
 from greenroom.cli.main import greenroom, main
-from greenroom.evaluation.policy import DEFAULT_JUDGE
+from greenroom.settings.evaluation import DEFAULT_JUDGE
 from tests.support.hub import files_of
 from tests.support.records import deployed, stored_artifact
 

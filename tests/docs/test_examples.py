@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from greenroom.evaluation.policy import DEFAULT_JUDGE, EvaluationPolicy
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
+from greenroom.settings.evaluation import DEFAULT_JUDGE, EvaluationPolicy
 from tests.docs.pages import PAGES, blocks, commands
 from tests.support.hub import files_of
 from tests.support.platform import Platform

@@ -1,8 +1,8 @@
 import pytest
 
 from greenroom.evaluation.gates import score_gates
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.score import score_replies
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
 from tests.support.chat_service import Raw, StandInChatService, refusing_url
 

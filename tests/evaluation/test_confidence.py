@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from greenroom.evaluation.confidence import confidence_interval
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.stopping import looks
+from greenroom.settings.evaluation import EvaluationPolicy
 
 FLOOR = 0.6
 LOOKS = np.array(list(looks(EvaluationPolicy(samples=5000))))

@@ -9,11 +9,11 @@ from greenroom.errors import GreenroomError
 from greenroom.evaluation.gates import score_gates
 from greenroom.evaluation.judging.choice import open_judge
 from greenroom.evaluation.judging.judge import Remark
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import builtin_probes
 from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.stress import check_stress
 from greenroom.evaluation.verdict import decide
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
 from greenroom.waiting import Deadline
 from tests.support.chat_service import DIE, CutOff, Raw, StandInChatService

@@ -2,9 +2,9 @@ from statistics import fmean
 
 import pytest
 
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.statistics import percentiles
 from greenroom.evaluation.stress import check_stress
+from greenroom.settings.evaluation import EvaluationPolicy
 from tests.support.chat_service import DROP, HANG, Raw, StandInChatService, refusing_url
 
 ONCE = EvaluationPolicy(stress_requests=1)

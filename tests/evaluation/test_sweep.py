@@ -9,10 +9,10 @@ from greenroom.errors import DeadlineError
 from greenroom.evaluation.answers import StreamReader
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.pacing import OpenLoop
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.results import Level
 from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.sweep import sweep_load
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
 from tests.support.chat_service import Raw, StandInChatService
 from tests.support.paced_server import paced_server

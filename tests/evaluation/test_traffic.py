@@ -14,11 +14,11 @@ import pytest
 
 from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.evaluation.endpoint import Endpoint
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.stress import check_stress
 from greenroom.evaluation.sweep import sweep_load
 from greenroom.progress import progress_of
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
 from tests.support.chat_service import DIE, HANG, StandInChatService, refusing_url
 

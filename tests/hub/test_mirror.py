@@ -8,10 +8,10 @@ from greenroom.errors import BadInputError, TransientError
 from greenroom.flows import package
 from greenroom.hub.mirror import mirror_commit, mirror_of, tag_of
 from greenroom.hub.pin import pin
-from greenroom.hub.settings import HubSettings
 from greenroom.intake.original import find_original
 from greenroom.intake.problems import Problems
 from greenroom.settings import Settings
+from greenroom.settings.hub import HubSettings
 from greenroom.triggers.polling import heads
 from greenroom.triggers.watches import Watch
 

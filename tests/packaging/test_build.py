@@ -8,7 +8,7 @@ from greenroom.errors import TransientError
 from greenroom.packaging import cache
 from greenroom.packaging.build import Build
 from greenroom.quantization.quantize import quantize_folder
-from greenroom.targets.settings import TargetSettings
+from greenroom.settings.target import TargetSettings
 from tests.quantization.models import CPU, make_family
 from tests.support.hub import files_of
 from tests.support.workshop import Workshop

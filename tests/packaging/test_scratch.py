@@ -2,7 +2,7 @@ import pytest
 
 from greenroom.errors import GreenroomError
 from greenroom.packaging.scratch import scratch_folder
-from greenroom.targets.settings import TargetSettings
+from greenroom.settings.target import TargetSettings
 
 
 @pytest.mark.parametrize(("most", "room"), [(500, 500), (5000, 1000)])

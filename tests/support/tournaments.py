@@ -6,7 +6,7 @@ import numpy as np
 
 from greenroom.arena.pairing import choose_pair
 from greenroom.arena.rating import POINTS, rate
-from greenroom.arena.settings import ArenaSettings
+from greenroom.settings.arena import ArenaSettings
 
 
 def play(truth, first, second, rng):

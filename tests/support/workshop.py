@@ -12,8 +12,8 @@ from greenroom.packaging.build import Build
 from greenroom.preflight.model import inspect_model
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
+from greenroom.settings.target import TargetSettings
 from greenroom.store.folder import FolderStore
-from greenroom.targets.settings import TargetSettings
 from tests.quantization.models import CPU, file_bytes
 from tests.support.hub import files_of
 

@@ -6,10 +6,10 @@ from greenroom.doctor.check import run_checks
 from greenroom.doctor.platform import platform_checks
 from greenroom.errors import BadInputError
 from greenroom.settings import Settings
+from greenroom.settings.target import TargetSettings
 from greenroom.targets.gpu_box import plan_vllm
 from greenroom.targets.kubernetes.ownership import Identity
 from greenroom.targets.kubernetes.service_manifest import service_manifests
-from greenroom.targets.settings import TargetSettings
 from tests.support import vllm_facts
 from tests.support.stand_in_vllm import install_programs
 from tests.targets.specs import SMALL, service_spec

@@ -1,7 +1,7 @@
 import pytest
 
 from greenroom.errors import BadInputError
-from greenroom.hub.settings import HubSettings
+from greenroom.settings.hub import HubSettings
 from greenroom.triggers.polling import heads
 from greenroom.triggers.watches import Watch, list_watches, remove_watch, save_watch, watch_for
 

@@ -8,12 +8,12 @@ from greenroom.cli.measures import sweep_rows
 from greenroom.cli.measuring import Measuring, measuring_options, platform_policy
 from greenroom.errors import GreenroomError
 from greenroom.evaluation.gates import profile_gates
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.public import profile_fields
 from greenroom.evaluation.sweep import sweep_load
 from greenroom.lifecycle.measures import policy_of
 from greenroom.lifecycle.verdict import gates_of
+from greenroom.settings.evaluation import EvaluationPolicy
 
 # The pipeline's default budget is for a laptop's engine, and too small to measure anything else.
 _FEWEST_REQUESTS_TO_A_URL = 20

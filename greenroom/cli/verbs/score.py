@@ -10,7 +10,6 @@ from greenroom.cli.measuring import Measuring, measuring_options, platform_polic
 from greenroom.digests import key_of
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import score_gates
-from greenroom.evaluation.policy import EvaluationPolicy
 from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.public import score_fields
 from greenroom.evaluation.results import Score
@@ -22,6 +21,7 @@ from greenroom.preflight.evaluation import evaluation_problems
 from greenroom.registry.registry import Registry
 from greenroom.registry.samples import SavedSamples, forget_abandoned
 from greenroom.schema import refusal
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.location import anchored
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from greenroom.evaluation.endpoint import is_url
 from greenroom.evaluation.judging.chat import ChatJudge, ChatPreferenceJudge
 from greenroom.evaluation.judging.chat_model import open_chat_model
 from greenroom.evaluation.judging.child import start_child
 from greenroom.evaluation.judging.judge import Judge, PreferenceJudge
 from greenroom.evaluation.judging.reward import RewardJudge
-from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.server_urls import is_url
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.waiting import Deadline
 
 

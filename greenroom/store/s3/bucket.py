@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from botocore.exceptions import ClientError
 
 from greenroom.errors import BadInputError
+from greenroom.settings.store import StoreSettings
 from greenroom.store.base import StoredObject
 from greenroom.store.s3.client import content_md5, open_client
 from greenroom.store.s3.failures import AbsentError, DeniedError, ExpiredError, explaining_s3_errors, refusal
-from greenroom.store.settings import StoreSettings
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client

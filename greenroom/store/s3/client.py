@@ -10,7 +10,7 @@ import botocore.session
 from botocore.config import Config
 
 from greenroom import clients
-from greenroom.store.settings import StoreSettings
+from greenroom.settings.store import StoreSettings
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client

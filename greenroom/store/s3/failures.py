@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from botocore import exceptions as boto
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError
-from greenroom.store.settings import StoreSettings
+from greenroom.settings.store import StoreSettings
 
 # A HEAD's reply has no body, so its code is its status.
 _ABSENT = ("404", "NoSuchKey", "NoSuchBucket", "NoSuchUpload")

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
+from greenroom.settings.store import StoreSettings
 from greenroom.store.base import KEEP_UNFINISHED, StoredObject, checked_key
 from greenroom.store.s3 import multipart, transfers
 from greenroom.store.s3.bucket import Bucket
 from greenroom.store.s3.lease import Lease
-from greenroom.store.settings import StoreSettings
 
 
 class S3Store:

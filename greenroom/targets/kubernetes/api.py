@@ -11,10 +11,10 @@ import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from greenroom.errors import BadInputError, GreenroomError, describe
+from greenroom.settings.target import TargetSettings
 from greenroom.targets.kubernetes.failures import AbsentError, ClusterOutageError, ConflictError, refusal_of
 from greenroom.targets.kubernetes.kinds import Kind, Object
 from greenroom.targets.kubernetes.login import log_in
-from greenroom.targets.settings import TargetSettings
 
 _REQUEST_SECONDS = 30
 _WATCH_SECONDS = 300

@@ -9,7 +9,7 @@ from kubernetes_asyncio import config
 from kubernetes_asyncio.client import ApiClient, Configuration
 
 from greenroom.clients import from_block
-from greenroom.targets.settings import TargetSettings
+from greenroom.settings.target import TargetSettings
 
 Session = AbstractAsyncContextManager[ApiClient]
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from greenroom.settings.target import TargetSettings
 from greenroom.submission.names import service_name
 from greenroom.targets.kubernetes.kinds import Object
-from greenroom.targets.settings import TargetSettings
 
 Role = Literal["package", "service", "profiler"]
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from greenroom.schema import Value
+from greenroom.settings.target import TargetSettings
 from greenroom.targets.kubernetes.kinds import CONFIG_MAP, Object
-from greenroom.targets.settings import TargetSettings
 
 GIB = 2**30
 _SPEC_FOLDER, _SPEC_NAME = "/etc/greenroom", "spec.json"

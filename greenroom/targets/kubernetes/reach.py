@@ -10,8 +10,8 @@ from greenroom.errors import BadInputError
 from greenroom.packaging.spec import JobSpec
 from greenroom.schema import refusal
 from greenroom.serving.spec import ServiceSpec
+from greenroom.settings.target import TargetSettings
 from greenroom.submission.location import is_folder
-from greenroom.targets.settings import TargetSettings
 
 
 def prefect_api_url(settings: TargetSettings) -> str:

@@ -1,13 +1,13 @@
 """The InferenceService, as data: vLLM and the chat front, as two containers of one pod."""
 
 from greenroom.serving.spec import ServiceSpec
+from greenroom.settings.target import TargetSettings
 from greenroom.targets import vllm
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.kubernetes import pod_parts
 from greenroom.targets.kubernetes.kinds import INFERENCE_SERVICE, Object
 from greenroom.targets.kubernetes.ownership import Identity
 from greenroom.targets.kubernetes.pod_parts import GIB
-from greenroom.targets.settings import TargetSettings
 
 # KServe brings the weights to the containers of these names, and sends traffic to the second.
 ENGINE, FRONT = "kserve-container", "transformer-container"

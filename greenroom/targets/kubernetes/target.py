@@ -9,6 +9,7 @@ from greenroom.errors import BadInputError
 from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.spec import JobSpec
 from greenroom.serving.spec import ServiceSpec
+from greenroom.settings.target import TargetSettings
 from greenroom.targets.base import Presence, Service
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.kubernetes import gpus, jobs, objects, pods, reach, services
@@ -17,7 +18,6 @@ from greenroom.targets.kubernetes.job_manifest import FLOW_RUN, WORK, job_manife
 from greenroom.targets.kubernetes.kinds import POD, Object, is_leaving
 from greenroom.targets.kubernetes.ownership import OWNER, ROLE, Identity, our_labels, selector
 from greenroom.targets.kubernetes.service_manifest import service_manifests
-from greenroom.targets.settings import TargetSettings
 
 _LOG_LINES = 2000
 

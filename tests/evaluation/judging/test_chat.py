@@ -6,7 +6,7 @@ import pytest
 from greenroom.errors import BadInputError, DeadlineError, GreenroomError
 from greenroom.evaluation.judging.choice import open_judge
 from greenroom.evaluation.judging.judge import Remark
-from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.waiting import Deadline
 from tests.support.chat_service import HANG, Raw, StandInChatService
 

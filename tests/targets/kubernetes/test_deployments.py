@@ -7,9 +7,9 @@ from greenroom.doctor.check import run_checks
 from greenroom.doctor.cluster import checks
 from greenroom.platform_file import read_platform_file
 from greenroom.settings import Settings
+from greenroom.settings.target import TargetSettings
 from greenroom.submission.submission import Submission
 from greenroom.targets.kubernetes.kinds import NEEDED, Kind
-from greenroom.targets.settings import TargetSettings
 from greenroom.yamlfiles import read_mapping
 from tests.support.cluster.control_plane import MANIFESTS, read_manifests
 from tests.support.requirements import ROOT

@@ -7,12 +7,12 @@ from greenroom.errors import BadInputError, GreenroomError
 from greenroom.lifecycle.reaper import reap
 from greenroom.registry.record import Run
 from greenroom.settings import Settings
+from greenroom.settings.target import TargetSettings
 from greenroom.targets.base import Presence
 from greenroom.targets.kubernetes import jobs, objects
 from greenroom.targets.kubernetes.api import connect
 from greenroom.targets.kubernetes.job_manifest import job_manifests
 from greenroom.targets.kubernetes.ownership import Identity
-from greenroom.targets.settings import TargetSettings
 from greenroom.waiting import Deadline
 from tests.support.cluster.control_plane import CORE, JOBS
 from tests.support.records import dead_process, pending

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from greenroom.errors import GreenroomError
+from greenroom.settings.target import TargetSettings
 from greenroom.targets.kubernetes import jobs
 from greenroom.targets.kubernetes.kinds import JOB, POD
 from greenroom.targets.kubernetes.ownership import Identity
-from greenroom.targets.settings import TargetSettings
 
 KILLED = [{"name": "package", "state": {"terminated": {"exitCode": 137, "reason": "Error"}}}]
 

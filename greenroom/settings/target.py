@@ -5,8 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from greenroom.serving.spec import DEFAULT_IDLE_SECONDS
-from greenroom.targets.kubernetes.settings import ClusterSettings
+from greenroom.settings.cluster import ClusterSettings
+
+DEFAULT_IDLE_SECONDS = 1800.0
 
 
 class TargetSettings(ClusterSettings):

@@ -2,12 +2,12 @@
 
 from pydantic import Field
 
-from greenroom.arena.settings import ArenaSettings
-from greenroom.evaluation.policy import EvaluationPolicy
-from greenroom.hub.settings import HubSettings
 from greenroom.schema import Typed
-from greenroom.store.settings import StoreSettings
-from greenroom.targets.settings import TargetSettings
+from greenroom.settings.arena import ArenaSettings
+from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.settings.hub import HubSettings
+from greenroom.settings.store import StoreSettings
+from greenroom.settings.target import TargetSettings
 
 
 class Settings(Typed):

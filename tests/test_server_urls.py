@@ -1,8 +1,8 @@
 import pytest
 
 from greenroom.errors import BadInputError
-from greenroom.evaluation.endpoint import checked_url
-from greenroom.evaluation.policy import EvaluationPolicy
+from greenroom.server_urls import checked_url
+from greenroom.settings.evaluation import EvaluationPolicy
 
 
 @pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/models\n"])

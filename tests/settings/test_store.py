@@ -2,7 +2,7 @@ import pytest
 
 from greenroom.errors import BadInputError
 from greenroom.schema import parse
-from greenroom.store.settings import StoreSettings
+from greenroom.settings.store import StoreSettings
 
 
 def s3(**fields):

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from greenroom.errors import BadInputError
-from greenroom.evaluation.endpoint import checked_url, is_url
 from greenroom.schema import Typed, folded_key, parse
+from greenroom.server_urls import checked_url, is_url
 from greenroom.submission.gates import Gates
 from greenroom.submission.location import is_hub_id
 from greenroom.waiting import Deadline
