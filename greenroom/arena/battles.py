@@ -11,10 +11,10 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from greenroom.arena.admission import admit_by_force, refusal_to_admit
 from greenroom.arena.battle import Battle
-from greenroom.arena.usage import mark_used
 from greenroom.errors import BadInputError
 from greenroom.registry import tables
 from greenroom.registry.registry import Registry
+from greenroom.registry.usage import mark_used
 
 # In one transaction. A long import takes many, so that votes are not kept waiting.
 _BATCH = 10_000

@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping
 from statistics import median
 
-from greenroom.arena.standing import Standing
+from greenroom.registry.standing import Standing
 
 # The share of battles that go to whoever is known least, so that everyone gets a rating.
 _EXPLORING = 0.15

@@ -9,7 +9,7 @@ from scipy.sparse import csgraph
 
 from greenroom.arena import bradley_terry
 from greenroom.arena.laplacian import Ints
-from greenroom.arena.standing import Standing
+from greenroom.registry.standing import Standing
 from greenroom.settings.arena import ArenaSettings
 
 POINTS = 400 / math.log(10)

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable
 from datetime import datetime
 
-from greenroom.arena.usage import last_used
 from greenroom.errors import GreenroomError
 from greenroom.lifecycle.protection import needed_live, needed_stored
 from greenroom.lifecycle.transitions import deactivate, teardown
 from greenroom.registry.record import AUTOMATIC, Record, now
 from greenroom.registry.registry import Registry
+from greenroom.registry.usage import last_used
 from greenroom.settings.arena import ArenaSettings
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,6 @@ from typing import Any
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.evaluation.endpoint import Endpoint
-from greenroom.evaluation.routed import RoutedClient
 from greenroom.evaluation.sampling import Respondent
 from greenroom.evaluation.score import score_replies
 from greenroom.evaluation.sweep import sweep_load
@@ -18,6 +17,7 @@ from greenroom.lifecycle.verdict import gates_of
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.registry.samples import SavedSamples, adopt_samples, forget_abandoned
+from greenroom.routing.client import RoutedClient
 from greenroom.settings.evaluation import EvaluationPolicy
 
 logger = logging.getLogger(__name__)

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from greenroom.arena.standing import Standing
 from greenroom.errors import BadInputError
 from greenroom.evaluation.results import Decision, Score, Stress, Sweep
 from greenroom.preflight.findings import Findings
 from greenroom.processes import Process
 from greenroom.quantization.profiles import Damage
+from greenroom.registry.standing import Standing
 from greenroom.schema import Value
 from greenroom.settings import Settings
 from greenroom.stages import STAGES, Stage

@@ -6,11 +6,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from greenroom.arena.standing import Standing
 from greenroom.errors import BadInputError
 from greenroom.registry import tables
 from greenroom.registry.database import Database, database_url
 from greenroom.registry.record import Record, Status, StatusChange, now
+from greenroom.registry.standing import Standing
 from greenroom.schema import nearest
 from greenroom.settings import Settings
 from greenroom.submission import names

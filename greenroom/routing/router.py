@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Self, TypeVar
 
-from greenroom.arena.usage import RESOLUTION_SECONDS, note_use
 from greenroom.conversations.conversation import Conversation
 from greenroom.errors import TransientError
 from greenroom.registry.platform import last_seen
 from greenroom.registry.registry import Registry
+from greenroom.registry.usage import RESOLUTION_SECONDS, note_use
 from greenroom.routing import dialects
 from greenroom.routing.blending import Blender
 from greenroom.routing.connections import Connections, Json

@@ -6,10 +6,10 @@ from greenroom.arena import retirement
 from greenroom.arena.blends import make_blend
 from greenroom.arena.promotion import promote_challenger
 from greenroom.arena.scoreboard import update_ratings
-from greenroom.arena.usage import note_use
 from greenroom.lifecycle.champion import promote, rollback
 from greenroom.lifecycle.transitions import deactivate
 from greenroom.registry.record import now
+from greenroom.registry.usage import note_use
 from tests.support.gateway import fight, set_arena
 from tests.support.records import deployed
 

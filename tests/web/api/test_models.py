@@ -10,10 +10,10 @@ import openai
 import pytest
 
 from greenroom.arena.blends import make_blend
-from greenroom.arena.usage import last_used
 from greenroom.errors import GreenroomError
 from greenroom.lifecycle.champion import promote, rollback
 from greenroom.lifecycle.transitions import deactivate
+from greenroom.registry.usage import last_used
 from greenroom.routing.canary import why_champion_is_down
 from tests.support.gateway import HELLO, set_arena
 from tests.support.platform import eventually
