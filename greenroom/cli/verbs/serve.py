@@ -6,7 +6,8 @@ import click
 
 from greenroom.serving.folder import find_folder, read_context
 from greenroom.serving.server import bind, serve
-from greenroom.serving.spec import DEFAULT_IDLE_SECONDS, DEFAULT_REWARD_MODEL, ServiceSpec
+from greenroom.serving.spec import DEFAULT_REWARD_MODEL, ServiceSpec
+from greenroom.settings.target import DEFAULT_IDLE_SECONDS
 from greenroom.submission.generation import GenerationParams
 
 
