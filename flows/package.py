@@ -22,7 +22,7 @@ from greenroom.flows.runtime.stage import stage
 from greenroom.hub.mirror import keep_mirror
 from greenroom.lifecycle.artifacts import hold_artifact
 from greenroom.lifecycle.cache import Cache
-from greenroom.packaging import assembly, cache
+from greenroom.packaging import assembly, lookup
 from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.spec import JobSpec
 from greenroom.quantization.profiles import Profile
@@ -66,7 +66,7 @@ def package_submission(record: Record, recipe: Recipe, refresh: bool) -> None:
     registry = open_registry()
     recipe, has_built = _package(record.submission_id, recipe, record.settings, refresh)
     hold_artifact(registry, record, recipe)
-    weights = cache.stored_weights(recipe, open_store(record.settings))
+    weights = lookup.stored_weights(recipe, open_store(record.settings))
     steps = weights.steps if weights and has_built else ()
 
     def with_steps(latest: Record) -> Record:
@@ -84,16 +84,16 @@ def _package(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> t
     if settings.hub.mirror_namespace and (copy := mirror(recipe, settings, return_state=True)).is_failed():
         logger.warning("The commit was not mirrored, and the run goes on. %s", error_of(copy))
     store = open_store(settings)
-    recipe, bounded_cache = cache.identified(recipe, store), Cache(open_registry(), settings)
+    recipe, bounded_cache = lookup.identified(recipe, store), Cache(open_registry(), settings)
     bounded_cache.note_use(recipe)
     # A result that Prefect remembers is a miss once its artifact has been deleted.
-    is_miss = refresh or cache.stored_artifact(recipe, store) is None
+    is_miss = refresh or lookup.stored_artifact(recipe, store) is None
     build = build_artifact.with_options(refresh_cache=is_miss)
     if shared := result_storage(settings.store):
         build = build.with_options(result_storage=shared)
     state = build(owner, recipe, settings, refresh, return_state=True)
     has_built = state.result() and state.name != "Cached"
-    recipe = cache.identified(recipe, store)
+    recipe = lookup.identified(recipe, store)
     if is_miss:
         bounded_cache.note_use(recipe)
     return recipe, bool(has_built)
@@ -114,7 +114,7 @@ def _cache_key(context: object, parameters: dict[str, Any]) -> str:
 )
 def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> bool:
     store, has_built = open_store(settings), False
-    if refresh or cache.stored_weights(recipe, store) is None:
+    if refresh or lookup.stored_weights(recipe, store) is None:
         target = open_target(settings)
         run_id = target.attachable_job(owner, recipe) or flow_runs.create_subflow_run(
             package_job, f"{owner} package"
@@ -126,8 +126,8 @@ def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool
             with suppress(PrefectException):
                 flow_runs.mark_crashed(run_id, "The job was stopped.")
             raise
-        recipe, has_built = cache.identified(recipe, store), True
-    if has_built or cache.stored_artifact(recipe, store) is None:
+        recipe, has_built = lookup.identified(recipe, store), True
+    if has_built or lookup.stored_artifact(recipe, store) is None:
         assemble(recipe, settings)
     return has_built
 

@@ -5,7 +5,7 @@ from prefect import flow
 from greenroom.blocks.platform import settings_or_last_seen
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.flows.runtime.upkeep import reconcile
+from greenroom.flows.runtime.reaping import reconcile
 from greenroom.lifecycle.capacity import keep_within_limits
 
 

@@ -13,7 +13,7 @@ from greenroom.flows import stages
 from greenroom.flows.package import package_submission
 from greenroom.flows.profile import profile as profile_flow
 from greenroom.flows.runtime import flow_runs, reports
-from greenroom.flows.runtime.admission import admit_commit
+from greenroom.flows.runtime.claims import admit_commit
 from greenroom.flows.runtime.duty import on_duty
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot

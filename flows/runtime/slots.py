@@ -12,7 +12,7 @@ from prefect.exceptions import ObjectAlreadyExists
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.flows.runtime.upkeep import reconcile
+from greenroom.flows.runtime.reaping import reconcile
 from greenroom.lifecycle.capacity import must_wait_for_room
 from greenroom.registry.platform import is_paused, last_seen
 from greenroom.registry.registry import Registry

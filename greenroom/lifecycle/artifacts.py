@@ -1,7 +1,7 @@
 """Which submissions hold which artifacts. Holding and releasing take the weights' lock, so they never cross."""
 
 from greenroom.errors import TransientError
-from greenroom.packaging.cache import stored_artifact
+from greenroom.packaging.lookup import stored_artifact
 from greenroom.packaging.recipe import Recipe
 from greenroom.registry.record import Record, Status
 from greenroom.registry.registry import Registry

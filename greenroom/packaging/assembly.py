@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from greenroom.errors import TransientError
-from greenroom.packaging.cache import stored_weights
+from greenroom.packaging.lookup import stored_weights
 from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.scratch import explaining_full_disk
 from greenroom.store.artifact import artifact_prefix, weights_prefix

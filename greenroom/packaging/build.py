@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from greenroom.intake.survey import read_weights
 from greenroom.intake.weights import Weights
-from greenroom.packaging import cache
+from greenroom.packaging import lookup
 from greenroom.packaging.conveyor import Conveyor
 from greenroom.packaging.draft import Draft
-from greenroom.packaging.parts import Part, least_room, parts_of
+from greenroom.packaging.parcels import Parcel, least_room, parcels_of
 from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.scratch import Scratch, SharedMemoryFullError, scratch_folder
 from greenroom.packaging.steps import Runner, Steps
@@ -39,13 +39,13 @@ class Build:
 
     def run(self, owner: str) -> None:
         with self._store.lock(self._draft.key):
-            self._recipe = cache.identified(self._recipe, self._store)  # We may have waited for a twin.
+            self._recipe = lookup.identified(self._recipe, self._store)  # We may have waited for a twin.
             self._unhashed = set(self._recipe.unhashed)
             if self._refresh:
                 self._draft.delete()
             is_whole = not self._is_stored() and self._fill_draft(owner)
             if self._unhashed:
-                cache.remember_digests(self._identified(), self._store)
+                lookup.remember_digests(self._identified(), self._store)
             if is_whole:
                 self._publish()
             else:
@@ -68,21 +68,23 @@ class Build:
         if receipt:
             self._digests, self._damage = dict(receipt.source_digests), receipt.damage
             logger.info("Resuming: the store has %d of the %d shards", len(self._draft.files), len(shards))
-        parts, lasting = parts_of(weights, layout, done=self._draft.files), weights.lasting_bytes
-        least, most = lasting + least_room(parts), lasting + sum(part.bytes_taken for part in parts)
+        parcels, lasting = parcels_of(weights, layout, done=self._draft.files), weights.lasting_bytes
+        least, most = lasting + least_room(parcels), lasting + sum(parcel.bytes_taken for parcel in parcels)
         with scratch_folder(owner, least, most, self._target, avoid_memory=avoid_memory) as scratch:
             for name in weights.lasting:
                 self._download(name, partial(self._recipe.download, name, scratch.source))
             self._add_layout_files(weights, layout, scratch)
-            with Conveyor(parts, scratch.room - lasting, partial(self._fetch, weights, scratch)) as conveyor:
+            with Conveyor(
+                parcels, scratch.room - lasting, partial(self._fetch, weights, scratch)
+            ) as conveyor:
                 # Loading torch and transformers takes seconds, which the first download fills.
-                stream = self._open_stream(layout, scratch, state) if layout and parts else None
-                for part in conveyor:
+                stream = self._open_stream(layout, scratch, state) if layout and parcels else None
+                for parcel in conveyor:
                     if self._unhashed and self._is_stored():
                         return False
-                    state = self._convert(part, stream, scratch)
+                    state = self._convert(parcel, stream, scratch)
                     conveyor.pass_on(
-                        part, partial(self._upload, scratch.built / part.name, state, self._damage)
+                        parcel, partial(self._upload, scratch.built / parcel.name, state, self._damage)
                     )
         return True
 
@@ -112,17 +114,17 @@ class Build:
         if name in self._unhashed:
             self._digests = self._digests | {name: digest}  # A new dict, as other threads read this one.
 
-    def _convert(self, part: Part, stream: "ShardStream | None", scratch: Scratch) -> bytes:
+    def _convert(self, parcel: Parcel, stream: "ShardStream | None", scratch: Scratch) -> bytes:
         """Returns the state that a rerun needs in order to go on from here."""
         if stream is None:
             from greenroom.packaging.finite import require_finite_shard
 
-            require_finite_shard(scratch.source / part.name)
-            (scratch.source / part.name).rename(scratch.built / part.name)
+            require_finite_shard(scratch.source / parcel.name)
+            (scratch.source / parcel.name).rename(scratch.built / parcel.name)
             return b""
-        self._steps.run("quantize", part.name, partial(stream.quantize, part.name))
-        self._damage = self._steps.run("damage", part.name, partial(stream.measure, part.name))
-        for name in part.spent:
+        self._steps.run("quantize", parcel.name, partial(stream.quantize, parcel.name))
+        self._damage = self._steps.run("damage", parcel.name, partial(stream.measure, parcel.name))
+        for name in parcel.spent:
             (scratch.source / name).unlink()
         return b"" if self._damage else stream.state()
 
@@ -139,7 +141,7 @@ class Build:
         """Where the listing has no hashes, this can turn true with the last download."""
         if self._refresh or len(self._digests) < len(self._unhashed):
             return False
-        return cache.stored_weights(self._identified(), self._store) is not None
+        return lookup.stored_weights(self._identified(), self._store) is not None
 
     def _publish(self) -> None:
         key, profile, steps = self._identified().weights_key, self._recipe.profile, self._steps.account()

@@ -7,29 +7,29 @@ from queue import SimpleQueue
 from types import TracebackType
 from typing import Self
 
-from greenroom.packaging.parts import Part, least_room
+from greenroom.packaging.parcels import Parcel, least_room
 
 
 class Conveyor:
-    """Yields each part once it is downloaded. The caller converts it, and then calls `pass_on`.
+    """Yields each parcel once it is downloaded. The caller converts it, and then calls `pass_on`.
 
     After a failure, what has been passed on is still uploaded, so that a rerun finds it.
     """
 
-    def __init__(self, parts: Sequence[Part], budget: int, download: Callable[[str], object]) -> None:
-        assert budget >= least_room(parts)
-        self._parts, self._download = parts, download
+    def __init__(self, parcels: Sequence[Parcel], budget: int, download: Callable[[str], object]) -> None:
+        assert budget >= least_room(parcels)
+        self._parcels, self._download = parcels, download
         self._room, self._is_closed, self._changed = budget, False, threading.Condition()
-        self._arrivals: SimpleQueue[Part | BaseException] = SimpleQueue()
-        self._departures: SimpleQueue[tuple[Part, Callable[[], object]] | None] = SimpleQueue()
+        self._arrivals: SimpleQueue[Parcel | BaseException] = SimpleQueue()
+        self._departures: SimpleQueue[tuple[Parcel, Callable[[], object]] | None] = SimpleQueue()
         self._upload_failure: BaseException | None = None
 
     def __enter__(self) -> Self:
         self._threads = [_start(self._download_all), _start(self._upload_all)]
         return self
 
-    def __iter__(self) -> Iterator[Part]:
-        for _ in self._parts:
+    def __iter__(self) -> Iterator[Parcel]:
+        for _ in self._parcels:
             arrival = self._arrivals.get()
             if self._upload_failure:
                 raise self._upload_failure
@@ -37,10 +37,10 @@ class Conveyor:
                 raise arrival
             yield arrival
 
-    def pass_on(self, part: Part, upload: Callable[[], object]) -> None:
-        """The part's spent sources are deleted by now, and `upload` deletes its output."""
-        self._give_back(part.bytes_spent)
-        self._departures.put((part, upload))
+    def pass_on(self, parcel: Parcel, upload: Callable[[], object]) -> None:
+        """The parcel's spent sources are deleted by now, and `upload` deletes its output."""
+        self._give_back(parcel.bytes_spent)
+        self._departures.put((parcel, upload))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -57,21 +57,21 @@ class Conveyor:
 
     def _download_all(self) -> None:
         try:
-            for part in self._parts:
-                if not self._take(part.bytes_taken):
+            for parcel in self._parcels:
+                if not self._take(parcel.bytes_taken):
                     return
-                for name in part.downloads:
+                for name in parcel.downloads:
                     self._download(name)
-                self._arrivals.put(part)
+                self._arrivals.put(parcel)
         except BaseException as error:
             self._arrivals.put(error)
 
     def _upload_all(self) -> None:
         try:
             while departure := self._departures.get():
-                part, upload = departure
+                parcel, upload = departure
                 upload()
-                self._give_back(part.bytes_uploaded)
+                self._give_back(parcel.bytes_uploaded)
         except BaseException as error:
             self._upload_failure = error
             self._arrivals.put(error)

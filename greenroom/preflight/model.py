@@ -16,7 +16,7 @@ from greenroom.intake.original import Original, find_original
 from greenroom.intake.problems import Problems
 from greenroom.intake.survey import survey
 from greenroom.intake.weights import Weights
-from greenroom.packaging.parts import least_room, parts_of
+from greenroom.packaging.parcels import least_room, parcels_of
 from greenroom.packaging.recipe import Recipe
 from greenroom.preflight import architecture
 from greenroom.preflight.tensors import check_tensors
@@ -72,9 +72,9 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
     if problems or not weights:
         return Inspection(problems, config, skeleton, tokenizer, companions, weights)
 
-    parts = parts_of(weights, layout)
+    parcels = parcels_of(weights, layout)
     hashed = original.with_digests({name: hashlib.sha256(data).hexdigest() for name, data in small.items()})
-    recipe = Recipe(**dict(hashed), profile=profile, estimated_bytes=sum(p.bytes_uploaded for p in parts))
+    recipe = Recipe(**dict(hashed), profile=profile, estimated_bytes=sum(p.bytes_uploaded for p in parcels))
     return Inspection(
         problems,
         config,
@@ -83,7 +83,7 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
         companions,
         weights,
         recipe,
-        weights.lasting_bytes + least_room(parts),
+        weights.lasting_bytes + least_room(parcels),
     )
 
 

@@ -15,7 +15,7 @@ from greenroom.quantization.checkpoint import DTYPES, Checkpoint, ShardWriter
 from greenroom.quantization.hessians import Input, inputs_of, watch
 from greenroom.quantization.rounding import require_finite, write_weight
 from greenroom.quantization.schemes import Scheme
-from greenroom.quantization.shards import Step
+from greenroom.quantization.shards import Segment
 from greenroom.quantization.workers import across_cores, piece_elements
 
 logger = logging.getLogger(__name__)
@@ -30,17 +30,17 @@ class Calibrator:
         self.model = BlockwiseModel(source, sequences, device, fastest_dtype(device))
         self._source, self._scheme, self._device = source, scheme, device
 
-    def take(self, step: Step, writer: ShardWriter) -> None:
-        """Write the step's projections. Steps must come in order."""
+    def take(self, segment: Segment, writer: ShardWriter) -> None:
+        """Write the segment's projections. Segments must come in order."""
         if not self.model.hidden:
             self.model.embed()
-        projections = [self._source.tensors[name] for name in step.writes if families.is_projection(name)]
+        projections = [self._source.tensors[name] for name in segment.writes if families.is_projection(name)]
         inputs = inputs_of(projections, self._device)
         for spec in projections:
             require_finite(spec.name, self._source.read(spec.name, self._device))
-        if step.block is not None and self.model.has_block(step.block):
-            with self.model.block(step.block, step.reads) as block:
-                watch(self.model, step.block, block, inputs)
+        if segment.block is not None and self.model.has_block(segment.block):
+            with self.model.block(segment.block, segment.reads) as block:
+                watch(self.model, segment.block, block, inputs)
         if unseen := [spec.name for input_ in inputs if not input_.tokens for spec in input_.projections]:
             logger.info(
                 "No calibration token reached %s and %d more, so they are rounded plainly",

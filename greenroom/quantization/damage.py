@@ -13,12 +13,12 @@ from greenroom.quantization.blockwise import BlockwiseModel
 from greenroom.quantization.chats import damage_tokens
 from greenroom.quantization.checkpoint import Checkpoint
 from greenroom.quantization.profiles import Damage
-from greenroom.quantization.shards import Step, plan_steps
+from greenroom.quantization.shards import Segment, plan_segments
 from greenroom.quantization.workers import across_cores, explaining_gpu_memory
 
 
 class DamageMeter:
-    """Runs both models side by side, a step at a time, so it needs a step's files only during that step."""
+    """Runs both models side by side, a segment at a time, so it needs a segment's files only during that segment."""
 
     def __init__(
         self,
@@ -30,17 +30,19 @@ class DamageMeter:
         self.models = [BlockwiseModel(checkpoint, sequences, device) for checkpoint in (original, quantized)]
         self._device = device
 
-    def take(self, step: Step) -> None:
-        """Steps must come in order."""
+    def take(self, segment: Segment) -> None:
+        """Segments must come in order."""
         original, quantized = self.models
         if not original.hidden:
             original.embed()
-            if step.writes:
+            if segment.writes:
                 quantized.embed()
             else:  # A tied embedding is written last, and is put to the test as the head.
                 quantized.hidden = list(original.hidden)
-        elif step.block is not None and original.has_block(step.block):
-            across_cores(functools.partial(_run_block, step.block, step.reads), self.models, self._device)
+        elif segment.block is not None and original.has_block(segment.block):
+            across_cores(
+                functools.partial(_run_block, segment.block, segment.reads), self.models, self._device
+            )
 
     def result(self) -> Damage:
         kl, agrees = compare(zip(*(model.logits() for model in self.models), strict=True))
@@ -55,12 +57,12 @@ def measure_damage(original: Path, quantized: Path, device: torch.device) -> Dam
     """On our own chats, which are never used for calibration."""
     source = Checkpoint.whole(original)
     sequences = damage_tokens(original)
-    steps = plan_steps(source.tensors)
+    segments = plan_segments(source.tensors)
     with explaining_gpu_memory(device):
         meter = DamageMeter(source, Checkpoint.whole(quantized), sequences, device)
-        for done, step in enumerate(steps, start=1):
-            meter.take(step)
-            report("measure damage", done, len(steps))
+        for done, segment in enumerate(segments, start=1):
+            meter.take(segment)
+            report("measure damage", done, len(segments))
         return meter.result()
 
 

@@ -42,14 +42,14 @@ class Quantizer:
         done = sum(layout.inputs[name].nbytes for other in earlier for name in other.writes)
         total = sum(spec.nbytes for spec in layout.inputs.values())
         with closing(ShardWriter(out / shard.name, layout.outputs(shard))) as writer, torch.inference_mode():
-            for step in shard.steps:
+            for segment in shard.segments:
                 streamed = [
-                    name for name in step.writes if not (self.calibrator and families.is_projection(name))
+                    name for name in segment.writes if not (self.calibrator and families.is_projection(name))
                 ]
                 stream_tensors(self._source, streamed, layout.scheme, writer, self._device)
                 if self.calibrator:
-                    self.calibrator.take(step, writer)
-                done += sum(layout.inputs[name].nbytes for name in step.writes)
+                    self.calibrator.take(segment, writer)
+                done += sum(layout.inputs[name].nbytes for name in segment.writes)
                 report("quantize", done, total, "bytes")
 
 

@@ -9,7 +9,7 @@ from greenroom.quantization.headers import shard_names
 
 
 @dataclass(frozen=True)
-class Step:
+class Segment:
     """Tensors that a forward pass uses together: the embedding, one block, or the head with all the rest."""
 
     reads: tuple[str, ...]
@@ -20,12 +20,12 @@ class Step:
 @dataclass(frozen=True)
 class Shard:
     name: str
-    steps: tuple[Step, ...]
+    segments: tuple[Segment, ...]
     sources: tuple[str, ...]
 
     @property
     def writes(self) -> list[str]:
-        return [name for step in self.steps for name in step.writes]
+        return [name for segment in self.segments for name in segment.writes]
 
 
 def embedding_among(names: Collection[str]) -> str | None:
@@ -38,8 +38,8 @@ def head_among(names: Collection[str]) -> str | None:
     return next(filter(families.is_head, names), None) or embedding_among(names)
 
 
-def plan_steps(names: Collection[str]) -> list[Step]:
-    """An embedding that is also the head is written last, so that no output is needed after its own step."""
+def plan_segments(names: Collection[str]) -> list[Segment]:
+    """An embedding that is also the head is written last, so that no output is needed after its own segment."""
     embedding = embedding_among(names)
     assert embedding
     early = () if embedding == head_among(names) else (embedding,)
@@ -47,24 +47,24 @@ def plan_steps(names: Collection[str]) -> list[Step]:
     for name in sorted(set(names) - set(early)):
         blocks[families.block_of(name)].append(name)
     numbers = [*sorted(number for number in blocks if number is not None), None]
-    return [Step((embedding,), early), *(Step(tuple(blocks[n]), tuple(blocks[n]), n) for n in numbers)]
+    return [Segment((embedding,), early), *(Segment(tuple(blocks[n]), tuple(blocks[n]), n) for n in numbers)]
 
 
 def plan_shards(weight_map: Mapping[str, str]) -> list[Shard]:
-    """A new shard starts with each step that needs a new source file, so the last one can go on its way."""
-    runs: list[list[Step]] = [[]]
+    """A new shard starts with each segment that needs a new source file, so the last one can go on its way."""
+    runs: list[list[Segment]] = [[]]
     seen: set[str] = set()
-    for step in plan_steps(weight_map):
-        files = {weight_map[name] for name in step.reads}
+    for segment in plan_segments(weight_map):
+        files = {weight_map[name] for name in segment.reads}
         if files - seen and any(earlier.writes for earlier in runs[-1]):
             runs.append([])
         seen |= files
-        runs[-1].append(step)
+        runs[-1].append(segment)
     return [
         Shard(
             file,
-            tuple(steps),
-            tuple(dict.fromkeys(weight_map[name] for step in steps for name in step.reads)),
+            tuple(segments),
+            tuple(dict.fromkeys(weight_map[name] for segment in segments for name in segment.reads)),
         )
-        for file, steps in zip(shard_names(len(runs)), runs, strict=True)
+        for file, segments in zip(shard_names(len(runs)), runs, strict=True)
     ]

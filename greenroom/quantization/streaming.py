@@ -38,8 +38,8 @@ class ShardStream:
         """The damage, once the last shard is through."""
         self._out.add(self._out.folder / name)
         with explaining_gpu_memory(self._device):
-            for step in self._shards[name].steps:
-                self._meter.take(step)
+            for segment in self._shards[name].segments:
+                self._meter.take(segment)
             return self._meter.result() if name == list(self._shards)[-1] else None
 
     def state(self) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from greenroom.routing.connections import Connections, Json
-from greenroom.routing.dialects import Dialect, Turn
+from greenroom.routing.dialects import Dialect, Question
 from greenroom.routing.errors import RouteError
 from greenroom.routing.route import Route, Upstream
 from greenroom.serving.candidates import flaws
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A member that failed is asked last for this long, so that one which hangs does not delay every turn.
+# A member that failed is asked last for this long, so that one which hangs does not delay every request.
 _SHUNNED_SECONDS = 30
 
 
@@ -48,17 +48,17 @@ class Blender:
         ask: Callable[[Upstream], Awaitable[Json]],
         seconds: float,
     ) -> Json:
-        assert dialect.turns
+        assert dialect.questions
         answers = await self._ask_all(route, ask)
         key, is_single = dialect.replies_key, not isinstance(answers[0][dialect.replies_key], list)
         replies = [[answer[key]] if is_single else answer[key] for answer in answers]
         picks = [
-            await self._pick(route, turn, list(map(dialect.text_of, offered)), seconds)
-            for turn, *offered in zip(dialect.turns(body), *replies, strict=False)
+            await self._pick(route, question, list(map(dialect.text_of, offered)), seconds)
+            for question, *offered in zip(dialect.questions(body), *replies, strict=False)
         ]
         if is_single or not picks:
             return answers[picks[0] if picks else 0]
-        return answers[picks[0]] | {key: [replies[pick][turn] for turn, pick in enumerate(picks)]}
+        return answers[picks[0]] | {key: [replies[pick][question] for question, pick in enumerate(picks)]}
 
     async def _ask_all(self, route: Route, ask: Callable[[Upstream], Awaitable[Json]]) -> list[Json]:
         failures: list[RouteError] = []
@@ -76,13 +76,13 @@ class Blender:
                 return answers
         raise next((error for error in failures if not error.is_outage), _all_down(route, failures))
 
-    async def _pick(self, route: Route, turn: Turn, texts: list[str], seconds: float) -> int:
+    async def _pick(self, route: Route, question: Question, texts: list[str], seconds: float) -> int:
         """As in a service, an empty reply, an echo or a repeat loses whatever its score."""
-        found = await asyncio.to_thread(flaws, texts, turn.conversation)
+        found = await asyncio.to_thread(flaws, texts, question.conversation)
         contenders = [index for index, flaw in enumerate(found) if flaw == min(found)]
         if len({texts[index] for index in contenders}) == 1:
             return contenders[0]
-        body = {"context": turn.reward_input, "candidates": [texts[index] for index in contenders]}
+        body = {"context": question.reward_input, "candidates": [texts[index] for index in contenders]}
         for scorer in sorted(route.scorers or (), key=self._is_shunned):
             try:
                 answer = await self._connections.post(scorer, "/reward", body, seconds, "scores")

@@ -11,7 +11,7 @@ from greenroom.schema import parse
 
 
 @dataclass(frozen=True)
-class Turn:
+class Question:
     """What a reply is judged against."""
 
     conversation: Conversation
@@ -21,39 +21,43 @@ class Turn:
 @dataclass(frozen=True)
 class Dialect:
     path: str
-    # The key of the answer that holds the reply, or a list with one for each turn.
+    # The key of the answer that holds the reply, or a list with one for each question.
     replies_key: str
     name_key: str | None
     text_of: Callable[[Any], str]
     # From the request. None: the route is the bare engine's, where nothing chooses among replies.
-    turns: Callable[[Json], list[Turn]] | None
+    questions: Callable[[Json], list[Question]] | None
 
 
-def _turn(conversation: Conversation) -> Turn:
-    return Turn(conversation, conversation.transcript)
+def _question(conversation: Conversation) -> Question:
+    return Question(conversation, conversation.transcript)
 
 
-def _openai_turns(body: Json) -> list[Turn]:
+def _openai_questions(body: Json) -> list[Question]:
     # This brings in FastAPI, which `greenroom chat` has no use for.
     from greenroom.serving.http.openai_bodies import ChatCompletionBody
 
     request = parse(ChatCompletionBody, body, "The request")
-    return [_turn(request.conversation())] * request.n
+    return [_question(request.conversation())] * request.n
 
 
 CHAT = Dialect(
-    "/chat", "model_output", "model_name", str, lambda body: [_turn(parse(Conversation, body, "The request"))]
+    "/chat",
+    "model_output",
+    "model_name",
+    str,
+    lambda body: [_question(parse(Conversation, body, "The request"))],
 )
 PREDICT = Dialect(
     "/v1/models/{}:predict",
     "predictions",
     None,
     str,
-    lambda body: [Turn(Conversation(), text) for text in body["instances"]],
+    lambda body: [Question(Conversation(), text) for text in body["instances"]],
 )
 COMPLETIONS = Dialect("/v1/completions", "choices", "model", lambda choice: str(choice["text"]), None)
 CHAT_COMPLETIONS = Dialect(
-    "/v1/chat/completions", "choices", "model", lambda choice: choice["message"]["content"], _openai_turns
+    "/v1/chat/completions", "choices", "model", lambda choice: choice["message"]["content"], _openai_questions
 )
 
 

@@ -77,7 +77,7 @@ class Router:
             path, addressed = _addressed(upstream, dialect, body)
             return self._connections.post(upstream, path, addressed, self._timeout, dialect.replies_key)
 
-        if route.scorers is not None and dialect.turns:
+        if route.scorers is not None and dialect.questions:
             answer = await self._blender.best_member(route, dialect, body, ask, self._timeout)
         else:
             answer = await self._blender.any_member(route, ask, body.get("seed"))
@@ -91,7 +91,7 @@ class Router:
                 raise RouteError(502, f"{route.submission_id} answered with an empty stream.")
             return first, events
 
-        if route.scorers is not None and dialect.turns:
+        if route.scorers is not None and dialect.questions:
             return await begun(self._chosen_events(route, dialect, body))
         return await self._blender.any_member(
             route, lambda upstream: begun(self._events(route, upstream, dialect, body)), body.get("seed")

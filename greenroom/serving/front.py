@@ -13,7 +13,7 @@ from greenroom.submission.generation import Generation
 
 
 @dataclass(frozen=True)
-class Turn:
+class Cue:
     """A conversation, ready to be answered."""
 
     conversation: Conversation
@@ -40,34 +40,32 @@ class ChatFront:
             stop=generation.stopping_words,
         )
 
-    async def prepare(self, conversation: Conversation) -> Turn:
+    async def prepare(self, conversation: Conversation) -> Cue:
         prompt = await asyncio.to_thread(self._prompts.build, conversation)
         lines = [f"{message.sender}: {message.message}" for message in conversation.chat_history]
         parts = [conversation.memory, conversation.prompt, *lines, f"{conversation.bot_name}: "]
-        return Turn(conversation, prompt, "\n".join(filter(None, parts)))
+        return Cue(conversation, prompt, "\n".join(filter(None, parts)))
 
-    async def prepare_text(self, text: str) -> Turn:
-        """A turn whose prompt the caller has formatted."""
-        return Turn(Conversation(), await asyncio.to_thread(self._prompts.from_text, text), text)
+    async def prepare_text(self, text: str) -> Cue:
+        """A cue whose prompt the caller has formatted."""
+        return Cue(Conversation(), await asyncio.to_thread(self._prompts.from_text, text), text)
 
-    def answer(self, turn: Turn, sampling: Sampling, best_of: int | None = None) -> Deltas:
+    def answer(self, cue: Cue, sampling: Sampling, best_of: int | None = None) -> Deltas:
         """The best `sampling.n` replies. With nothing to choose, the one reply streams as it is written."""
         choosing = self._reward is not None and sampling.temperature > 0
         count = max(sampling.n, (best_of or self._best_of) if choosing else 1)
-        candidates = self._engine.generate(turn.prompt.token_ids, replace(sampling, n=count))
-        return _stripped(candidates) if count == 1 else self._best(turn, candidates, sampling.n)
+        candidates = self._engine.generate(cue.prompt.token_ids, replace(sampling, n=count))
+        return _stripped(candidates) if count == 1 else self._best(cue, candidates, sampling.n)
 
-    async def _best(self, turn: Turn, deltas: Deltas, wanted: int) -> Deltas:
+    async def _best(self, cue: Cue, deltas: Deltas, wanted: int) -> Deltas:
         candidates = [replace(whole, text=whole.text.strip()) for whole in await collect(deltas)]
         texts = list(dict.fromkeys(candidate.text for candidate in candidates))
-        flaw = dict(zip(texts, await asyncio.to_thread(flaws, texts, turn.conversation), strict=True))
+        flaw = dict(zip(texts, await asyncio.to_thread(flaws, texts, cue.conversation), strict=True))
         worst_needed = sorted(flaw[candidate.text] for candidate in candidates)[wanted - 1]
         contenders = [text for text in texts if flaw[text] <= worst_needed and flaw[text] != Flaw.EMPTY]
         score: dict[str, float] = {}
         if self._reward and len(contenders) > 1 and wanted < len(candidates):
-            score = dict(
-                zip(contenders, await self._reward.score(turn.reward_input, contenders), strict=True)
-            )
+            score = dict(zip(contenders, await self._reward.score(cue.reward_input, contenders), strict=True))
         candidates.sort(key=lambda candidate: (flaw[candidate.text], -score.get(candidate.text, 0)))
         for index, candidate in enumerate(candidates[:wanted]):
             yield replace(candidate, index=index)

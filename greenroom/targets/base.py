@@ -15,7 +15,7 @@ from greenroom.targets.footprint import Footprint
 
 
 @dataclass(frozen=True)
-class Service:
+class ReadyService:
     url: str
     gpu_counts: dict[str, int]
 
@@ -45,7 +45,7 @@ class Target(Protocol):
         A job that is already carrying out `spec.flow_run_id` is awaited, and not started again.
         """
 
-    def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> Service:
+    def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> ReadyService:
         """Replace the owner's service, and return once it is ready. It outlives the caller.
 
         `spec.model_path` is the artifact's URI: the target brings it to where the service can read it.
@@ -56,7 +56,7 @@ class Target(Protocol):
 
     def profiler(
         self, owner: str, spec: ServiceSpec, footprint: Footprint
-    ) -> AbstractContextManager[Service]:
+    ) -> AbstractContextManager[ReadyService]:
         """A second service with one replica, which is removed afterwards whatever happens."""
 
     def remove_profiler(self, owner: str) -> None: ...

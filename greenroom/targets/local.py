@@ -23,7 +23,7 @@ from greenroom.settings.target import TargetSettings
 from greenroom.store.base import Store
 from greenroom.store.fetch import fetch_artifact
 from greenroom.targets import vllm
-from greenroom.targets.base import Presence, Service
+from greenroom.targets.base import Presence, ReadyService
 from greenroom.targets.children import Children, Started, child_ended, read_started
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.gpu_box import VllmLaunch, plan_vllm
@@ -69,7 +69,7 @@ class LocalTarget:
         if job.returncode:
             raise received.error or child_ended("The package job", job.returncode, received.other_lines)
 
-    def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> Service:
+    def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> ReadyService:
         self.remove(owner)
         launch, children = plan_vllm(self._settings, footprint), {}
         earlier = len(self.service_log(owner))
@@ -88,7 +88,7 @@ class LocalTarget:
         except BaseException:
             self.remove(owner)
             raise
-        return Service(url, launch.gpu_counts if launch else health.json()["gpu_counts"])
+        return ReadyService(url, launch.gpu_counts if launch else health.json()["gpu_counts"])
 
     def has_room_for_profiler(self, footprint: Footprint) -> bool:
         """Its services share one machine, so load on a second one would slow the first."""
@@ -96,7 +96,7 @@ class LocalTarget:
 
     def profiler(
         self, owner: str, spec: ServiceSpec, footprint: Footprint
-    ) -> AbstractContextManager[Service]:
+    ) -> AbstractContextManager[ReadyService]:
         raise AssertionError("The local target never has room for a profiler.")
 
     def remove_profiler(self, owner: str) -> None:

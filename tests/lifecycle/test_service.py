@@ -8,7 +8,7 @@ from greenroom.preflight.findings import Findings
 from greenroom.registry.record import Run
 from greenroom.settings import Settings
 from greenroom.submission.generation import Generation
-from greenroom.targets.base import Service
+from greenroom.targets.base import ReadyService
 from greenroom.targets.local import LocalTarget
 from tests.support.platform import eventually
 from tests.support.records import dead_process, deployed, stored_artifact
@@ -60,7 +60,7 @@ def test_the_platform_file_says_when_a_service_unloads(registry, tmp_path, monke
     )
     specs = []
     monkeypatch.setattr(
-        LocalTarget, "deploy", lambda _, owner, spec, size: specs.append(spec) or Service("", {})
+        LocalTarget, "deploy", lambda _, owner, spec, size: specs.append(spec) or ReadyService("", {})
     )
     service.start_service(registry, record)
     assert [spec.idle_seconds for spec in specs] == [seconds]

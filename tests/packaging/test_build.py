@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from greenroom.errors import TransientError
-from greenroom.packaging import cache
+from greenroom.packaging import lookup
 from greenroom.packaging.build import Build
 from greenroom.quantization.quantize import quantize_folder
 from greenroom.settings.target import TargetSettings
@@ -188,4 +188,4 @@ def test_two_builds_at_once_do_the_work_once(workshop):
         )
 
     assert len(quantized) == len(set(quantized)) > 1
-    workshop.assert_is_like_a_plain_run(cache.stored_weights(recipe, workshop.store), "s0")
+    workshop.assert_is_like_a_plain_run(lookup.stored_weights(recipe, workshop.store), "s0")

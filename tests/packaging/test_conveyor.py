@@ -4,9 +4,9 @@ import threading
 import pytest
 
 from greenroom.packaging.conveyor import Conveyor
-from greenroom.packaging.parts import Output, least_room, plan_parts, unchanged_part
+from greenroom.packaging.parcels import Output, least_room, plan_parcels, unchanged_parcel
 
-PARTS = [unchanged_part(name, 10) for name in "abcd"]
+PARCELS = [unchanged_parcel(name, 10) for name in "abcd"]
 
 
 def test_a_download_a_conversion_and_an_upload_are_under_way_at_once():
@@ -15,10 +15,10 @@ def test_a_download_a_conversion_and_an_upload_are_under_way_at_once():
     def meeting_at(expected):
         return lambda name: name == expected and all_three.wait()
 
-    with Conveyor(PARTS, 30, meeting_at("c")) as conveyor:
-        for part in conveyor:
-            meeting_at("b")(part.name)
-            conveyor.pass_on(part, lambda name=part.name: meeting_at("a")(name))
+    with Conveyor(PARCELS, 30, meeting_at("c")) as conveyor:
+        for parcel in conveyor:
+            meeting_at("b")(parcel.name)
+            conveyor.pass_on(parcel, lambda name=parcel.name: meeting_at("a")(name))
 
     assert not all_three.broken
 
@@ -30,8 +30,8 @@ def test_any_plan_gets_through_within_its_budget(seed):
     outputs = [
         Output(f"out-{n}", chance.randint(1, 30), tuple(chance.sample(list(sizes), 2))) for n in range(8)
     ]
-    parts = plan_parts(outputs, sizes)
-    budget = least_room(parts) + chance.choice([0, 0, 40])
+    parcels = plan_parcels(outputs, sizes)
+    budget = least_room(parcels) + chance.choice([0, 0, 40])
     held, uploaded = {}, []
 
     def hold(name, size):
@@ -39,13 +39,13 @@ def test_any_plan_gets_through_within_its_budget(seed):
         held[name] = size
         assert sum(held.copy().values()) <= budget
 
-    with Conveyor(parts, budget, lambda name: hold(name, sizes[name])) as conveyor:
-        for part, output in zip(conveyor, outputs, strict=True):
+    with Conveyor(parcels, budget, lambda name: hold(name, sizes[name])) as conveyor:
+        for parcel, output in zip(conveyor, outputs, strict=True):
             assert all(source in held for source in output.sources)
             hold(output.name, output.bytes)
-            for name in part.spent:
+            for name in parcel.spent:
                 del held[name]
-            conveyor.pass_on(part, lambda name=part.name: uploaded.append((name, held.pop(name))))
+            conveyor.pass_on(parcel, lambda name=parcel.name: uploaded.append((name, held.pop(name))))
 
     assert uploaded == [(output.name, output.bytes) for output in outputs]
     assert not held
@@ -54,7 +54,7 @@ def test_any_plan_gets_through_within_its_budget(seed):
 @pytest.mark.parametrize("budget", [10, 40])
 @pytest.mark.parametrize("failing", ["download", "convert", "upload"])
 @pytest.mark.parametrize("at", ["b", "d"])
-def test_a_failure_anywhere_is_raised_after_the_earlier_parts_are_uploaded(failing, at, budget):
+def test_a_failure_anywhere_is_raised_after_the_earlier_parcels_are_uploaded(failing, at, budget):
     uploaded, threads = [], threading.active_count()
 
     def do(step, name):
@@ -65,11 +65,11 @@ def test_a_failure_anywhere_is_raised_after_the_earlier_parts_are_uploaded(faili
 
     with (
         pytest.raises(ValueError, match=failing),
-        Conveyor(PARTS, budget, lambda n: do("download", n)) as conveyor,
+        Conveyor(PARCELS, budget, lambda n: do("download", n)) as conveyor,
     ):
-        for part in conveyor:
-            do("convert", part.name)
-            conveyor.pass_on(part, lambda name=part.name: do("upload", name))
+        for parcel in conveyor:
+            do("convert", parcel.name)
+            conveyor.pass_on(parcel, lambda name=parcel.name: do("upload", name))
 
     assert uploaded == list("abcd"[: "abcd".index(at)])
     assert threading.active_count() <= threads
@@ -83,7 +83,7 @@ def test_ctrl_c_does_not_wait_for_a_download():
         released.wait(30)
         finished.set()
 
-    with pytest.raises(KeyboardInterrupt), Conveyor(PARTS, 10, download):
+    with pytest.raises(KeyboardInterrupt), Conveyor(PARCELS, 10, download):
         started.wait(30)
         raise KeyboardInterrupt
 

@@ -20,10 +20,12 @@ def test_however_tensors_are_spread_each_is_written_once_in_the_models_order(see
     shards = plan_shards(weight_map)
 
     assert sorted(name for shard in shards for name in shard.writes) == sorted(names)
-    assert [step.block for shard in shards for step in shard.steps] == [None, *range(12), None]
+    assert [segment.block for shard in shards for segment in shard.segments] == [None, *range(12), None]
     for shard in shards:
         assert shard.writes
-        assert set(shard.sources) == {weight_map[name] for step in shard.steps for name in step.reads}
+        assert set(shard.sources) == {
+            weight_map[name] for segment in shard.segments for name in segment.reads
+        }
 
 
 def test_a_shard_waits_for_one_new_file_and_a_tied_embedding_comes_last():

@@ -6,7 +6,7 @@ import pytest
 
 from greenroom.errors import TransientError
 from greenroom.hub.pin import pin
-from greenroom.packaging import cache
+from greenroom.packaging import lookup
 from greenroom.packaging.assembly import assemble
 from greenroom.packaging.build import Build
 from greenroom.preflight.model import inspect_model
@@ -34,7 +34,7 @@ class Workshop:
     def recipe(self, profile):
         model = inspect_model(pin(self.repo, subfolder=self.subfolder), profile)
         model.problems.raise_any(self.repo)
-        return cache.identified(model.recipe, self.store)
+        return lookup.identified(model.recipe, self.store)
 
     def artifact(self, profile="s0", **settings):
         """The folder that a service would load."""
@@ -59,7 +59,7 @@ class Workshop:
         self.done.clear()
         settings = TargetSettings(shared_memory=str(self.shared_memory), device="cpu", **target)
         Build(self.recipe(profile), self.store, settings, run, refresh=refresh).run(owner)
-        return cache.stored_weights(self.recipe(profile), self.store)
+        return lookup.stored_weights(self.recipe(profile), self.store)
 
     def held(self):
         """Bytes in shared memory, as a store would list them: files may vanish meanwhile."""

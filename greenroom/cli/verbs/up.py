@@ -55,7 +55,7 @@ def _run(
     from greenroom.blocks.platform import settings_or_last_seen
     from greenroom.cli.hosting.deployments import apply_deployments
     from greenroom.flows.runtime.events import open_registry
-    from greenroom.flows.runtime.upkeep import reconcile
+    from greenroom.flows.runtime.reaping import reconcile
     from greenroom.web.server import address_of, serving_gateway
 
     logger.info("Applying the deployments")

@@ -9,7 +9,7 @@ from pydantic import Field
 from greenroom.conversations.conversation import Conversation, Message
 from greenroom.schema import Value
 from greenroom.serving.engine import Delta, collect
-from greenroom.serving.front import Turn
+from greenroom.serving.front import Cue
 from greenroom.serving.http.reading import MAX_PROMPTS, CacheSalt, check_model, read_body
 from greenroom.serving.service import Service
 
@@ -33,19 +33,19 @@ class _RewardBody(Value):
 def chat_routes(service: Service) -> APIRouter:
     router, front, spec = APIRouter(), service.front, service.spec
 
-    async def reply(turn: Turn, seed: int | None = None, cache_salt: str | None = None) -> Delta:
-        (best,) = await collect(front.answer(turn, replace(front.sampling, seed=seed, cache_salt=cache_salt)))
+    async def reply(cue: Cue, seed: int | None = None, cache_salt: str | None = None) -> Delta:
+        (best,) = await collect(front.answer(cue, replace(front.sampling, seed=seed, cache_salt=cache_salt)))
         return best
 
     @router.post("/chat")
     async def chat(request: Request, response: Response) -> dict[str, str]:
         body = await read_body(request, _ChatBody)
-        turn = await front.prepare(body)
-        best = await reply(turn, body.seed, body.cache_salt)
+        cue = await front.prepare(body)
+        best = await reply(cue, body.seed, body.cache_salt)
         response.headers["X-Finish-Reason"] = str(best.finish_reason)
         return {
-            "model_input": turn.prompt.text,
-            "reward_input": turn.reward_input,
+            "model_input": cue.prompt.text,
+            "reward_input": cue.reward_input,
             "model_output": best.text,
             "model_name": spec.model_name,
         }
@@ -63,8 +63,8 @@ def chat_routes(service: Service) -> APIRouter:
     async def predict(name: str, request: Request) -> dict[str, list[str]]:
         check_model(spec, name)
         body = await read_body(request, _PredictBody)
-        turns = [await front.prepare_text(text) for text in body.instances]
-        replies = [asyncio.create_task(reply(turn)) for turn in turns]
+        cues = [await front.prepare_text(text) for text in body.instances]
+        replies = [asyncio.create_task(reply(cue)) for cue in cues]
         try:
             return {"predictions": [best.text for best in await asyncio.gather(*replies)]}
         finally:  # If one has failed, nobody is waiting for the rest.

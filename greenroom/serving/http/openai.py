@@ -44,9 +44,9 @@ def openai_routes(service: Service) -> APIRouter:
     async def chat_completions(request: Request) -> Response:
         body = await read_body(request, ChatCompletionBody)
         check_model(spec, body.model)
-        turn = await front.prepare(body.conversation())
-        deltas = front.answer(turn, body.sampling(front.sampling), body.best_of)
-        return await respond(CHAT_COMPLETION, body, spec.model_name, len(turn.prompt.token_ids), deltas)
+        cue = await front.prepare(body.conversation())
+        deltas = front.answer(cue, body.sampling(front.sampling), body.best_of)
+        return await respond(CHAT_COMPLETION, body, spec.model_name, len(cue.prompt.token_ids), deltas)
 
     return router
 

@@ -11,7 +11,7 @@ from greenroom.schema import M, Value
 from greenroom.serving.engine import Deltas, Sampling
 from greenroom.serving.remote.candidates import Candidates, Chunk
 from greenroom.serving.remote.request import awaited_special_tokens, completion_body
-from greenroom.serving.remote.upstream import Upstream, message_in
+from greenroom.serving.remote.server import RemoteServer, message_in
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class RemoteEngine:
     def __init__(self, url: str, model: str, special_tokens: Mapping[str, int]) -> None:
         """`url` may end in /v1. `special_tokens` has the id of each, by its text."""
         self._root = url.rstrip("/").removesuffix("/v1")
-        self._server = Upstream("engine", self._root, "GREENROOM_ENGINE_KEY")
+        self._server = RemoteServer("engine", self._root, "GREENROOM_ENGINE_KEY")
         self._model = model
         self._special_tokens = special_tokens
 

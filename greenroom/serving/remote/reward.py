@@ -7,7 +7,7 @@ from pydantic import Field, FiniteFloat, ValidationError
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.schema import Value
-from greenroom.serving.remote.upstream import Upstream
+from greenroom.serving.remote.server import RemoteServer
 from greenroom.serving.reward import LAST_TOKENS, ending
 
 
@@ -26,7 +26,7 @@ class RemoteReward:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._server = Upstream("reward model", url, "GREENROOM_REWARD_KEY")
+        self._server = RemoteServer("reward model", url, "GREENROOM_REWARD_KEY")
 
     async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
         body = {

@@ -5,7 +5,7 @@ import uuid
 
 from greenroom.errors import GreenroomError
 from greenroom.serving.spec import ServiceSpec
-from greenroom.targets.base import Service
+from greenroom.targets.base import ReadyService
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.kubernetes import gpus, objects, pods
 from greenroom.targets.kubernetes.api import Api
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _FINAL_TRANSITIONS = ("BlockedByFailedLoad", "InvalidSpec")
 
 
-def start(api: Api, identity: Identity, spec: ServiceSpec, footprint: Footprint) -> Service:
+def start(api: Api, identity: Identity, spec: ServiceSpec, footprint: Footprint) -> ReadyService:
     settings, launch = identity.settings, uuid.uuid4().hex
     deadline = Deadline(settings.deploy_deadline)
     gpu, count = gpus.allot(api, footprint)
@@ -31,7 +31,7 @@ def start(api: Api, identity: Identity, spec: ServiceSpec, footprint: Footprint)
         logger.info("Created the InferenceService %s, with vLLM on %d x %s", identity.name, count, gpu)
         vigil = Vigil(api, (INFERENCE_SERVICE, POD), labels, awaited)
         url = vigil.until(lambda: _look(api, identity.name, labels), deadline)
-    return Service(url, {gpu: identity.replicas * (count + settings.reward_gpu)})
+    return ReadyService(url, {gpu: identity.replicas * (count + settings.reward_gpu)})
 
 
 def _look(api: Api, name: str, labels: str) -> str | Waiting:

@@ -10,7 +10,7 @@ from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.spec import JobSpec
 from greenroom.serving.spec import ServiceSpec
 from greenroom.settings.target import TargetSettings
-from greenroom.targets.base import Presence, Service
+from greenroom.targets.base import Presence, ReadyService
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.kubernetes import gpus, jobs, objects, pods, reach, services
 from greenroom.targets.kubernetes.api import connect
@@ -49,7 +49,7 @@ class KubernetesTarget:
         with connect(self._settings) as api:
             jobs.run_job(api, Identity(self._settings, spec.owner, "package"), spec, url)
 
-    def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> Service:
+    def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> ReadyService:
         with connect(self._settings) as api:
             objects.remove(api, Identity(self._settings, owner))
             return services.start(api, Identity(self._settings, owner, "service"), spec, footprint)
@@ -61,7 +61,7 @@ class KubernetesTarget:
             return gpus.has_spare(api, gpus.allot(api, footprint)[1] + self._settings.reward_gpu)
 
     @contextmanager
-    def profiler(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> Iterator[Service]:
+    def profiler(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> Iterator[ReadyService]:
         identity = Identity(self._settings, owner, "profiler")
         with connect(self._settings) as api:
             try:

@@ -13,16 +13,16 @@ State = Literal["done", "running", "failed", "waiting", "skipped"]
 
 
 @dataclass(frozen=True)
-class Step:
+class Bar:
     name: str
     state: State
     stage: Stage | None
-    # Where its bar begins and how long it is, as shares of the whole time.
+    # Where it begins and how long it is, as shares of the whole time.
     start: float
     length: float
 
 
-def timeline(record: Record) -> list[Step]:
+def timeline(record: Record) -> list[Bar]:
     is_busy = record.status == "pending" or bool(record.runs)
     states = {name: _state(record.stage(name), is_busy) for name in STAGES}
     seconds = {stage.name: stage.seconds for stage in record.stages}
@@ -30,12 +30,12 @@ def timeline(record: Record) -> list[Step]:
     so_far = sum(seconds.values())
     seconds |= {name: max(so_far / 3, 1) for name, state in states.items() if state == "running"}
     total = sum(seconds.values()) or 1
-    steps, start = [], 0.0
+    bars, start = [], 0.0
     for name, state in states.items():
         length = seconds.get(name, 0) / total
-        steps.append(Step(name, state, record.stage(name), start, length))
+        bars.append(Bar(name, state, record.stage(name), start, length))
         start += length
-    return steps
+    return bars
 
 
 def charts(record: Record) -> dict[str, list[Markup]]:

@@ -15,7 +15,7 @@ _SILENT_SECONDS = 600
 _OUTAGES = (408, 429, 500, 502, 503, 504)
 
 
-class Upstream:
+class RemoteServer:
     def __init__(self, role: str, url: str, key_variable: str) -> None:
         self.name = f"The {role} at {url}"
         self._key_variable = key_variable
