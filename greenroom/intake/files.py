@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 
 from greenroom.errors import BadInputError, IncompleteRepoError
 from greenroom.hub.source import ADAPTER_CONFIG, CONFIG, Source
-from greenroom.intake.documents import json_object
 from greenroom.intake.problems import Problems, some_of
-from greenroom.quantization.headers import INDEX_FILE, SINGLE_FILE
+from greenroom.jsonfiles import json_object
+from greenroom.quantization.weight_files import FORMATS, INDEX_FILE, SINGLE_FILE
 from greenroom.schema import Value
 
 MAX_SHARDS = 2000
@@ -28,8 +28,6 @@ TOKENIZER_FILES = (
 )
 # vLLM does not start a model that also reads images without its processor's files.
 _COMPANIONS = (*TOKENIZER_FILES, GENERATION_CONFIG, "preprocessor_config.json", "processor_config.json")
-# One file, or else an index of several, in the order in which transformers looks for them.
-_FORMATS = ((SINGLE_FILE, INDEX_FILE), ("pytorch_model.bin", "pytorch_model.bin.index.json"))
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _SHARD_STEM = re.compile(r"(?!adapter_model$)\w[\w.+-]{0,200}", re.ASCII)
 _OTHER_FORMATS = ("*.gguf", "*.onnx", "consolidated*", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack")
@@ -61,7 +59,7 @@ def is_pickle(name: str) -> bool:
 
 def select_files(source: Source, problems: Problems) -> ModelFiles:
     """Those that are there and within the limits."""
-    found = next((pair for pair in _FORMATS if any(name in source.files for name in pair)), None)
+    found = next((pair for pair in FORMATS if any(name in source.files for name in pair)), None)
     if not found and any(name in source.files for name in (ADAPTER_CONFIG, *_ADAPTERS)):
         shards, layout = _adapter_files(source, problems)
     else:

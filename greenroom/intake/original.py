@@ -6,7 +6,6 @@ from typing import Self
 from greenroom.errors import BadInputError
 from greenroom.hub.pin import AnySource, pin
 from greenroom.hub.source import ADAPTER_CONFIG, SourceFile
-from greenroom.intake.documents import json_object
 from greenroom.intake.files import (
     TEMPLATES,
     TOKENIZER_CONFIG,
@@ -17,6 +16,7 @@ from greenroom.intake.files import (
     select_files,
 )
 from greenroom.intake.problems import Problems
+from greenroom.jsonfiles import json_object
 from greenroom.schema import Value
 from greenroom.submission.location import anchored, is_folder, split_location
 

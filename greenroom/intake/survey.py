@@ -7,15 +7,16 @@ from greenroom.errors import BadInputError
 from greenroom.hub.source import ADAPTER_CONFIG, CONFIG
 from greenroom.intake import tying
 from greenroom.intake.adapter import Derivation, plan_merge
-from greenroom.intake.documents import is_plain_utf8, json_object
 from greenroom.intake.files import is_pickle
-from greenroom.intake.headers import Header, read_headers
+from greenroom.intake.headers import read_headers
 from greenroom.intake.lora_config import LoraConfig
 from greenroom.intake.names import embedding_in, head_in
 from greenroom.intake.original import Original
 from greenroom.intake.problems import Problems, some_of
 from greenroom.intake.weights import Weights
-from greenroom.quantization.headers import ITEM_BYTES, TensorSpec, shard_names
+from greenroom.jsonfiles import is_plain_utf8, json_object
+from greenroom.quantization.headers import ITEM_BYTES, Header, TensorSpec
+from greenroom.quantization.weight_files import shard_names
 
 
 def read_weights(original: Original) -> Weights:

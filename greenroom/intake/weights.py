@@ -9,7 +9,8 @@ from typing import Any
 from greenroom.hub.source import CONFIG
 from greenroom.intake.adapter import Derivation
 from greenroom.intake.original import Original
-from greenroom.quantization.headers import INDEX_FILE, SINGLE_FILE, TensorSpec, index_of, size_of_file
+from greenroom.quantization.headers import TensorSpec, size_of_file
+from greenroom.quantization.weight_files import INDEX_FILE, SINGLE_FILE, index_of
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from huggingface_hub import try_to_load_from_cache
 from greenroom.errors import BadInputError
 from greenroom.hub.pin import pin
 from greenroom.hub.source import CONFIG
-from greenroom.intake.documents import json_object
 from greenroom.intake.files import MAX_CONFIG_BYTES
+from greenroom.jsonfiles import json_object
 from greenroom.serving.reward import is_embedding_model
 from greenroom.submission.location import is_folder, is_hub_id, is_reward_url
 

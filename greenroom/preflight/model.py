@@ -10,12 +10,12 @@ import transformers
 
 from greenroom.hub.pin import AnySource
 from greenroom.hub.source import CONFIG
-from greenroom.intake.documents import json_object
 from greenroom.intake.names import embedding_in
 from greenroom.intake.original import Original, find_original
 from greenroom.intake.problems import Problems
 from greenroom.intake.survey import survey
 from greenroom.intake.weights import Weights
+from greenroom.jsonfiles import json_object
 from greenroom.packaging.parcels import least_room, parcels_of
 from greenroom.packaging.recipe import Recipe
 from greenroom.preflight import architecture

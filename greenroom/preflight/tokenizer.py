@@ -8,9 +8,9 @@ import transformers
 
 from greenroom.errors import BadInputError
 from greenroom.hub.source import CONFIG
-from greenroom.intake.documents import is_plain_utf8, json_object, refuse_lfs_pointer
 from greenroom.intake.files import GENERATION_CONFIG, TOKENIZER_CONFIG, VOCABULARIES
 from greenroom.intake.problems import Problems
+from greenroom.jsonfiles import is_plain_utf8, json_object, refuse_lfs_pointer
 from greenroom.packaging.scratch import explaining_full_disk
 from greenroom.sandbox.templates import render_chat
 

@@ -11,8 +11,9 @@ from typing import Any, Self
 
 import torch
 
-from greenroom.errors import GreenroomError
-from greenroom.quantization.headers import StoredTensor, TensorSpec, lay_out, read_header, weight_files
+from greenroom.errors import BadInputError, GreenroomError
+from greenroom.quantization.headers import StoredTensor, TensorSpec, lay_out, read_header
+from greenroom.quantization.weight_files import weight_files
 
 DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8,
@@ -39,7 +40,12 @@ class Checkpoint:
         return checkpoint
 
     def add(self, path: Path) -> None:
-        self.tensors.update(read_header(path))
+        header = read_header(path)
+        if odd := next((tensor for tensor in header.values() if tensor.dtype not in DTYPES), None):
+            raise BadInputError(
+                f"{odd.name} in {path} is {odd.dtype}. Save the model in bfloat16, float16 or float32."
+            )
+        self.tensors.update(header)
 
     def read(self, name: str, device: torch.device, rows: range | None = None) -> torch.Tensor:
         """The tensor, or a run of its rows. To a GPU it goes through a pinned buffer, without waiting."""

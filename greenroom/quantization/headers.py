@@ -2,16 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
 
 from greenroom.errors import BadInputError
+from greenroom.jsonfiles import json_object
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-
+LENGTH_BYTES = 8
 ITEM_BYTES = {
     "BOOL": 1, "U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1,
     "I16": 2, "F16": 2, "BF16": 2,
@@ -46,37 +44,62 @@ class StoredTensor(TensorSpec):
     offset: int
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+# Two tensors with the same `path` and `offset` are one tensor under two names.
+Header = dict[str, StoredTensor]
+
+
+def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            tensors = _parse_header(path, file)
+            return parse_header(
+                path, path.stat().st_size, file.read(LENGTH_BYTES), file.read, _MAX_HEADER_BYTES
+            )
     except OSError as error:
-        raise _unreadable(path, error.strerror) from error
-    size = path.stat().st_size
-    if any(tensor.offset + tensor.nbytes > size for tensor in tensors.values()):
-        raise _unreadable(path, "it is cut off")
-    return tensors
+        raise BadInputError(
+            f"Cannot read the weights {path} ({error.strerror}). Save or fetch them again."
+        ) from error
 
 
-def _parse_header(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
-    length = int.from_bytes(file.read(8), "little")
-    text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
-    tensors = {}
+def parse_header(
+    path: Path, size: int, opening: bytes, read_on: Callable[[int], bytes], limit: int
+) -> Header:
+    """`opening` is the file's first LENGTH_BYTES, and `read_on` gives so many of the bytes that follow."""
+    header_bytes = int.from_bytes(opening, "little")
+    if header_bytes > limit:
+        raise BadInputError(
+            f"{path} is not a safetensors file, or its header is over the limit of {limit:,} bytes."
+        )
+    if size < (start := LENGTH_BYTES + header_bytes):
+        raise BadInputError(f"{path} is cut off inside its header. Upload it again.")
+    entries = json_object(read_on(header_bytes), f"The header of {path}")
+    entries.pop("__metadata__", None)
     try:
-        for name, entry in json.loads(text).items():
-            if name != "__metadata__":
-                start, end = entry["data_offsets"]
-                tensor = StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, 8 + length + start)
-                if (
-                    tensor.dtype not in ITEM_BYTES
-                    or tensor.nbytes != end - start
-                    or min(start, *tensor.shape, 0)
-                ):
-                    raise _unreadable(path, f"{name} has an unknown dtype or a wrong size")
-                tensors[name] = tensor
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise _unreadable(path, "it has no safetensors header") from error
-    return tensors
+        header, expected = _placed(entries, path, start)
+    except (LookupError, TypeError, ValueError):
+        raise BadInputError(
+            f"The header of {path} does not describe tensors. Save the model again."
+        ) from None
+    if size != expected:
+        fault = "is cut off" if size < expected else "is damaged"
+        raise BadInputError(
+            f"{path} {fault}: it has {size:,} bytes, and its header says {expected:,}. Upload it again."
+        )
+    return header
+
+
+def _placed(entries: dict[str, dict[str, list[int]]], path: Path, start: int) -> tuple[Header, int]:
+    """The tensors, and where the last one ends. The format allows neither a gap nor an overlap."""
+    header, end = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        first, last = entry["data_offsets"]
+        tensor = StoredTensor(name, str(entry["dtype"]), tuple(entry["shape"]), path, start + end)
+        if len(tensor.shape) > 8 or any(type(n) is not int or n < 0 for n in (*tensor.shape, last)):
+            raise ValueError(name)
+        # An already quantized model may have dtypes that we only pass on.
+        if first != end or (tensor.dtype in ITEM_BYTES and tensor.nbytes != last - first):
+            raise ValueError(name)
+        header[name], end = tensor, last
+    return header, start + end
 
 
 def lay_out(path: Path, specs: Iterable[TensorSpec]) -> tuple[bytes, dict[str, StoredTensor]]:
@@ -93,7 +116,7 @@ def lay_out(path: Path, specs: Iterable[TensorSpec]) -> tuple[bytes, dict[str, S
         }
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    header = len(text).to_bytes(8, "little") + text
+    header = len(text).to_bytes(LENGTH_BYTES, "little") + text
     return header, {
         spec.name: StoredTensor(spec.name, spec.dtype, spec.shape, path, len(header) + starts[spec.name])
         for spec in ordered
@@ -102,28 +125,3 @@ def lay_out(path: Path, specs: Iterable[TensorSpec]) -> tuple[bytes, dict[str, S
 
 def size_of_file(specs: Sequence[TensorSpec]) -> int:
     return len(lay_out(Path(), specs)[0]) + sum(spec.nbytes for spec in specs)
-
-
-def shard_names(count: int) -> list[str]:
-    if count == 1:
-        return [SINGLE_FILE]
-    return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
-
-
-def index_of(files: Mapping[str, Sequence[TensorSpec]]) -> dict[str, Any]:
-    return {
-        "metadata": {"total_size": sum(spec.nbytes for specs in files.values() for spec in specs)},
-        "weight_map": {spec.name: file for file, specs in files.items() for spec in specs},
-    }
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load: it too prefers a single file to an index."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [folder / SINGLE_FILE]
-    weight_map: Mapping[str, str] = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"]
-    return [folder / name for name in sorted(set(weight_map.values()))]
-
-
-def _unreadable(path: Path, reason: str | None) -> BadInputError:
-    return BadInputError(f"Cannot read the weights {path} ({reason}). Save or fetch them again.")

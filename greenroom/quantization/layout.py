@@ -7,10 +7,11 @@ from typing import Any
 
 from greenroom.errors import BadInputError
 from greenroom.quantization import families
-from greenroom.quantization.headers import INDEX_FILE, TensorSpec, index_of, size_of_file
+from greenroom.quantization.headers import TensorSpec, size_of_file
 from greenroom.quantization.plan import choose_scheme, outputs_of, refusals
 from greenroom.quantization.profiles import Profile
 from greenroom.quantization.shards import Shard, plan_shards
+from greenroom.quantization.weight_files import INDEX_FILE, index_of
 
 
 class Layout:

@@ -11,11 +11,12 @@ from greenroom.progress import report
 from greenroom.quantization import families
 from greenroom.quantization.chats import Chat, calibration_tokens
 from greenroom.quantization.checkpoint import Checkpoint, ShardWriter
-from greenroom.quantization.headers import read_header, weight_files
+from greenroom.quantization.headers import read_header
 from greenroom.quantization.layout import Layout
 from greenroom.quantization.profiles import Profile
 from greenroom.quantization.rounding import stream_tensors
 from greenroom.quantization.shards import Shard
+from greenroom.quantization.weight_files import weight_files
 from greenroom.quantization.workers import explaining_gpu_memory
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from greenroom.quantization import families
-from greenroom.quantization.headers import shard_names
+from greenroom.quantization.weight_files import shard_names
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from urllib.request import url2pathname
 
 from greenroom.errors import BadInputError
 from greenroom.intake.files import VOCABULARIES
+from greenroom.quantization.weight_files import weight_files
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
@@ -20,19 +21,15 @@ def find_folder(location: str, *, with_weights: bool = True) -> Path:
         raise BadInputError(f"There is no folder {location}. Give a model's folder, or its file:// URI.")
     if not (folder / "config.json").is_file():
         raise BadInputError(f"{folder} has no config.json. Give the folder that holds the model's files.")
-    if with_weights and not _weight_files(folder):
-        raise BadInputError(f"{folder} has no weights. Give a folder with *.safetensors files.")
+    if with_weights:
+        weight_files(folder)  # Refuses a folder that has none.
     if not any((folder / name).is_file() for name in VOCABULARIES):
         raise BadInputError(f"{folder} has no tokenizer. Copy the model's tokenizer.json into it.")
     return folder.resolve()
 
 
 def weight_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in _weight_files(folder))
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    return list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
+    return sum(path.stat().st_size for path in weight_files(folder))
 
 
 def read_context(folder: Path) -> int | None:

@@ -139,7 +139,7 @@ def test_a_cut_off_file_is_refused_by_name(tmp_path):
     shard = max(make_family(tmp_path).glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-1])
 
-    with pytest.raises(BadInputError, match=rf"{shard.name} \(it is cut off\)"):
+    with pytest.raises(BadInputError, match=f"{shard.name} is cut off"):
         quantize_folder(tmp_path, tmp_path / "out", "s0", CPU)
 
 

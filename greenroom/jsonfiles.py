@@ -1,4 +1,4 @@
-"""A repo's JSON files."""
+"""JSON as a model's files hold it."""
 
 import json
 from typing import Any
