@@ -122,10 +122,8 @@ class Record(Value):
 
     @property
     def loaded_reward_model(self) -> str | None:
-        """A service that never has candidates to choose among loads none."""
         found = self.findings
-        chooses = found and found.generation.best_of > 1 and found.generation.temperature > 0
-        return found.reward_model if found and chooses else None
+        return found.reward_model if found and found.generation.uses_reward_model else None
 
     def refuse_blend(self, action: str) -> None:
         if self.blend:

@@ -59,7 +59,7 @@ def load_service(spec: ServiceSpec) -> Service:
 
 
 def _load_reward(spec: ServiceSpec, device: torch.device, compute: Executor) -> RewardModel | None:
-    if spec.generation.best_of == 1 or spec.generation.temperature == 0:
+    if not spec.generation.uses_reward_model:
         return None
     if is_reward_url(spec.reward_model):
         return RemoteReward(spec.reward_model)
@@ -94,13 +94,12 @@ def _load_engine(
     from greenroom.serving.embedded.model import load_model, read_vocabulary
     from greenroom.serving.embedded.packed import choose_runner
 
-    model, generation = load_model(folder, device, exact=spec.exact), spec.generation
+    model = load_model(folder, device, exact=spec.exact)
     logger.info("Loaded %s on %s, in %s.", folder, device, str(model.dtype).removeprefix("torch."))
     limits = Limits(read_context(folder))
-    one_chat = generation.max_input_tokens + generation.best_of * generation.max_output_tokens
     limits = replace(
         limits,
-        cache_tokens=max(limits.cache_tokens, one_chat),
+        cache_tokens=max(limits.cache_tokens, spec.generation.tokens_of_one_chat),
         prefix_bytes=max(limits.prefix_bytes, weight_bytes(folder) // 4),
     )
     return EmbeddedEngine(choose_runner(model), read_vocabulary(folder, model, tokenizer), limits, compute)

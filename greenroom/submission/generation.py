@@ -68,3 +68,13 @@ class Generation(GenerationParams):
 
     max_input_tokens: int = Field(DEFAULT_INPUT_TOKENS, ge=1)
     max_output_tokens: int = Field(DEFAULT_OUTPUT_TOKENS, ge=1)
+
+    @property
+    def uses_reward_model(self) -> bool:
+        """A service that never has candidates to choose among loads none."""
+        return self.best_of > 1 and self.temperature > 0
+
+    @property
+    def tokens_of_one_chat(self) -> int:
+        """The most that the key-value cache holds for a request: its prompt once, and every candidate."""
+        return self.max_input_tokens + self.best_of * self.max_output_tokens

@@ -45,12 +45,11 @@ class Footprint:
         one_prompt = generation.max_input_tokens + generation.max_output_tokens
         longest = size("max_position_embeddings", "n_positions", "seq_length", default=one_prompt)
         context = max(one_prompt, min(longest, _LEAST_CONTEXT))
-        one_chat = generation.max_input_tokens + generation.best_of * generation.max_output_tokens
         values = 2 * size("num_hidden_layers", "n_layer") * key_value_heads * head_width
         columns = (heads * head_width, size("moe_intermediate_size", "intermediate_size", default=4 * width))
         return cls(
             weight_bytes=weight_bytes,
-            cache_bytes=max(context, _CHATS * one_chat) * values * _CACHE_VALUE_BYTES,
+            cache_bytes=max(context, _CHATS * generation.tokens_of_one_chat) * values * _CACHE_VALUE_BYTES,
             context=context,
             heads=heads,
             key_value_heads=key_value_heads,
