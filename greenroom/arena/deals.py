@@ -86,7 +86,7 @@ def vote(registry: Registry, dealt: Deal, side: Side) -> bool:
     """Whether it counted. The same vote again does not, and the opposite one is refused."""
     won, lost = (dealt.a, dealt.b) if side == "a" else (dealt.b, dealt.a)
     texts: dict[str, object] = {
-        "prompt": _as_messages(dealt.conversation),
+        "prompt": dealt.conversation.as_chat(),
         "chosen": [{"role": "assistant", "content": won.reply}],
         "rejected": [{"role": "assistant", "content": lost.reply}],
     }
@@ -104,11 +104,3 @@ def vote(registry: Registry, dealt: Deal, side: Side) -> bool:
 def discard_old_deals(registry: Registry) -> None:
     with registry.database.writing() as connection:
         connection.execute(tables.deals.delete().where(_deals.time < time.time() - KEPT_HOURS * 3600))
-
-
-def _as_messages(conversation: Conversation) -> list[dict[str, str]]:
-    setting = "\n\n".join(filter(None, (conversation.memory, conversation.prompt)))
-    return [{"role": "system", "content": setting}] * bool(setting) + [
-        {"role": "assistant" if conversation.is_from_bot(message) else "user", "content": message.message}
-        for message in conversation.chat_history
-    ]

@@ -31,3 +31,16 @@ class Conversation(Value):
         """As plain text, up to where the bot's next message begins."""
         lines = [f"{message.sender}: {message.message}" for message in self.chat_history]
         return "\n".join(filter(None, [self.memory, self.prompt, *lines, f"{self.bot_name}: "]))
+
+    @property
+    def turns(self) -> list[dict[str, str]]:
+        """The history, as chat templates and OpenAI's routes take it."""
+        return [
+            {"role": "assistant" if self.is_from_bot(message) else "user", "content": message.message}
+            for message in self.chat_history
+        ]
+
+    def as_chat(self, separator: str = "\n\n") -> list[dict[str, str]]:
+        """The turns, after a system turn with the memory and the prompt if there is either."""
+        setting = separator.join(filter(None, (self.memory, self.prompt)))
+        return [{"role": "system", "content": setting}, *self.turns] if setting else self.turns

@@ -70,14 +70,9 @@ class ChatClient:
         await self._http.close()
 
     def _completion_body(self, conversation: Conversation) -> dict[str, object]:
-        setting = "\n".join(filter(None, (conversation.memory, conversation.prompt)))
-        messages = [{"role": "system", "content": setting}] if setting else []
-        for message in conversation.chat_history:
-            role = "assistant" if conversation.is_from_bot(message) else "user"
-            messages.append({"role": role, "content": message.message})
         body: dict[str, object] = {
             "model": self._endpoint.model,
-            "messages": messages,
+            "messages": conversation.as_chat("\n"),
             "max_tokens": self._endpoint.max_tokens,
             # Keeps even the template's opening out of the prefix cache. Other servers may refuse the key.
             "cache_salt": secrets.token_hex(8) if self._endpoint.is_service else None,

@@ -55,13 +55,6 @@ def _system(conversation: Conversation) -> Turns:
     return [turn] if turn["content"] else []
 
 
-def _history(conversation: Conversation) -> Turns:
-    return [
-        _turn("assistant" if conversation.is_from_bot(message) else "user", message.message)
-        for message in conversation.chat_history
-    ]
-
-
 def _take_turns(turns: Turns) -> Turns:
     """User first, user last, and no role twice in a row."""
     runs = groupby([_turn("user"), *turns, _turn("user")], key=lambda turn: turn["role"])
@@ -69,12 +62,12 @@ def _take_turns(turns: Turns) -> Turns:
 
 
 def _as_spoken(conversation: Conversation) -> Turns:
-    return _system(conversation) + _history(conversation) or [_turn("user")]
+    return conversation.as_chat() or [_turn("user")]
 
 
 def _alternating(conversation: Conversation) -> Turns:
-    return _system(conversation) + _take_turns(_history(conversation))
+    return _system(conversation) + _take_turns(conversation.turns)
 
 
 def _without_system(conversation: Conversation) -> Turns:
-    return _take_turns([_turn("user", conversation.memory, conversation.prompt), *_history(conversation)])
+    return _take_turns([_turn("user", conversation.memory, conversation.prompt), *conversation.turns])

@@ -42,9 +42,7 @@ class ChatFront:
 
     async def prepare(self, conversation: Conversation) -> Cue:
         prompt = await asyncio.to_thread(self._prompts.build, conversation)
-        lines = [f"{message.sender}: {message.message}" for message in conversation.chat_history]
-        parts = [conversation.memory, conversation.prompt, *lines, f"{conversation.bot_name}: "]
-        return Cue(conversation, prompt, "\n".join(filter(None, parts)))
+        return Cue(conversation, prompt, conversation.transcript)
 
     async def prepare_text(self, text: str) -> Cue:
         """A cue whose prompt the caller has formatted."""
