@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 5
 # Longer than clients keep an idle connection, so that we never close one just as they reuse it.
-_KEEP_ALIVE_SECONDS = 75
+KEEP_ALIVE_SECONDS = 75
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -33,6 +33,11 @@ def bind(host: str, port: int) -> socket.socket:
             listener.close()
         raise _cannot_listen(host, port, error) from None
     return listener
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: bool = False) -> None:
@@ -63,14 +68,14 @@ def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: boo
         listener.listen()
     except OSError as error:
         raise _cannot_listen(host, port, error) from None
-    logger.info("Serving %s at http://%s:%d", spec.model_name, f"[{host}]" if ":" in host else host, port)
+    logger.info("Serving %s at %s", spec.model_name, address_of(listener))
     config = uvicorn.Config(
         app,
         log_config=None,
         log_level="warning",
         lifespan="off",
         ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     uvicorn.Server(config).run([listener])

@@ -1,26 +1,18 @@
 """Reading a request's body, within a limit."""
 
-import codecs
 from typing import Any
 from urllib.parse import parse_qsl
 
 from fastapi import Request
-from pydantic_core import from_json
 
 from greenroom.errors import BadInputError
-from greenroom.serving.http.door import MAX_BODY_BYTES, read_bytes
+from greenroom.serving.http.reading import MAX_BODY_BYTES, json_in, read_bytes
 
 _MOST_FIELDS = 100
 
 
 async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> Any:
-    """Whatever its content type says."""
-    try:
-        return from_json(
-            (await read_bytes(request, limit)).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False
-        )
-    except ValueError as error:
-        raise BadInputError(f"The body is not valid JSON in UTF-8: {error}.") from None
+    return json_in(await read_bytes(request, limit))
 
 
 async def read_object(request: Request) -> dict[str, Any]:

@@ -10,18 +10,13 @@ from contextlib import contextmanager
 import uvicorn
 
 from greenroom.registry.registry import Registry
+from greenroom.serving.server import KEEP_ALIVE_SECONDS
 from greenroom.waiting import polling
 from greenroom.web.access import Tokens
 from greenroom.web.gateway import create_app
 
 # Long enough for a reply at scale, and within the 30 s that Kubernetes gives a pod.
 _DRAIN_SECONDS = 20
-_KEEP_ALIVE_SECONDS = 75
-
-
-def address_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def serve_gateway(listener: socket.socket, tokens: Tokens, on_listening: Callable[[], None]) -> None:
@@ -53,7 +48,7 @@ def _server(registry: Registry, tokens: Tokens) -> uvicorn.Server:
         create_app(registry, tokens),
         log_level="warning",
         ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     return uvicorn.Server(config)

@@ -10,10 +10,10 @@ import httpx
 from greenroom.arena.battle import Battle
 from greenroom.arena.battles import add_battles
 from greenroom.registry.platform import LastSeen, note_blocks
-from greenroom.serving.server import bind
+from greenroom.serving.server import address_of, bind
 from greenroom.settings import Settings
 from greenroom.web.access import Tokens
-from greenroom.web.server import address_of, serving_gateway
+from greenroom.web.server import serving_gateway
 
 HELLO = {"chat_history": [{"sender": "User", "message": "Hello"}]}
 

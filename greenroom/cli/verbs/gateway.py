@@ -7,7 +7,7 @@ import click
 
 from greenroom.cli.console import print_text
 from greenroom.cli.hosting.connection import standing_url
-from greenroom.serving.server import bind
+from greenroom.serving.server import address_of, bind
 from greenroom.web.access import CHAT_VARIABLE, MANAGE_VARIABLE, Tokens
 
 
@@ -29,6 +29,6 @@ def command(host: str, port: int) -> None:
         if api_url := standing_url():
             os.environ["PREFECT_API_URL"] = api_url
 
-        from greenroom.web.server import address_of, serve_gateway
+        from greenroom.web.server import serve_gateway
 
         serve_gateway(listener, tokens, lambda: print_text(f"The gateway is at {address_of(listener)}"))

@@ -19,7 +19,7 @@ from greenroom.errors import BadInputError, GreenroomError
 from greenroom.home import home
 from greenroom.processes import Process
 from greenroom.registry.platform import last_seen
-from greenroom.serving.server import bind
+from greenroom.serving.server import address_of, bind
 from greenroom.web.access import Tokens
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def _run(
     from greenroom.cli.hosting.deployments import apply_deployments
     from greenroom.flows.runtime.events import open_registry
     from greenroom.flows.runtime.reaping import reconcile
-    from greenroom.web.server import address_of, serving_gateway
+    from greenroom.web.server import serving_gateway
 
     logger.info("Applying the deployments")
     pool, pool_type = apply_deployments()

@@ -9,9 +9,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from greenroom.serving.http.errors import error_response, failed_stream_end
+from greenroom.serving.http.reading import read_bytes
 from greenroom.serving.metrics import Metrics
 
-MAX_BODY_BYTES = 2**20
 _RETRY_AFTER_SECONDS = 2
 
 
@@ -80,12 +80,3 @@ class Door:
             self._inside -= 1
             work.cancel()
             gone.cancel()
-
-
-async def read_bytes(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less.")
-    return bytes(body)

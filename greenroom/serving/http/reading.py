@@ -1,7 +1,7 @@
 """Reading what a request asks for."""
 
 import codecs
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import HTTPException, Request
 from pydantic import Field
@@ -11,19 +11,32 @@ from greenroom.errors import BadInputError
 from greenroom.schema import M, parse
 from greenroom.serving.spec import ServiceSpec
 
+MAX_BODY_BYTES = 2**20
 MAX_PROMPTS = 64
 
 CacheSalt = Annotated[str, Field(min_length=1, max_length=128)]
 
 
-async def read_body(request: Request, shape: type[M]) -> M:
-    """The body as JSON, whatever its content type says."""
+async def read_bytes(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise HTTPException(413, f"The body is over the limit of {limit:,} bytes. Send less.")
+    return bytes(body)
+
+
+def json_in(body: bytes) -> Any:
+    """Whatever its content type says."""
     try:
         # Unlike the standard parser, this one refuses deep nesting and halves of surrogate pairs.
-        data = from_json((await request.body()).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        return from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise BadInputError(f"The body is not valid JSON in UTF-8: {error}.") from None
-    return parse(shape, data, "The request")
+
+
+async def read_body(request: Request, shape: type[M]) -> M:
+    return parse(shape, json_in(await request.body()), "The request")
 
 
 def check_model(spec: ServiceSpec, name: str | None) -> None:

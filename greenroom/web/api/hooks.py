@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from greenroom.errors import TransientError
 from greenroom.registry.platform import is_paused, last_seen
 from greenroom.registry.registry import Registry
-from greenroom.serving.http.door import read_bytes
+from greenroom.serving.http.reading import read_bytes
 from greenroom.triggers.queue import CommitQueue
 from greenroom.triggers.watches import list_watches
 from greenroom.triggers.webhook import Webhook, pushed_commit
