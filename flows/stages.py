@@ -2,7 +2,7 @@
 
 import logging
 
-from greenroom.errors import DeadlineError, GreenroomError, TransientError
+from greenroom.errors import DeadlineError, TransientError
 from greenroom.evaluation.stress import check_stress
 from greenroom.flows.runtime import reports
 from greenroom.flows.runtime.events import open_registry
@@ -13,7 +13,7 @@ from greenroom.lifecycle.service import start_service
 from greenroom.lifecycle.verdict import write_verdict
 from greenroom.packaging.recipe import Recipe
 from greenroom.registry.platform import last_seen
-from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.record import AUTOMATIC
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.submission.submission import Submission
@@ -48,7 +48,7 @@ def deploy(submission_id: str) -> None:
 def stress(submission_id: str) -> None:
     registry = open_registry()
     record = registry.get(submission_id)
-    url = _service_url(record)
+    url = record.url_to_measure()
     result = check_stress(url, record.settings.evaluation)
     why = f"{result.requests - result.failed} of {result.requests} stress requests were answered"
     reports.show_stress(
@@ -71,9 +71,3 @@ def verdict(submission_id: str) -> None:
 def _make_room(registry: Registry, arriving: int) -> None:
     with logging_to_run():  # What becomes of others does not belong in this submission's log.
         keep_within_limits(registry, last_seen(registry).settings.target.max_live_services, arriving=arriving)
-
-
-def _service_url(record: Record) -> str:
-    if record.service_url is None:
-        raise GreenroomError(f"{record.submission_id} is {record.status}, so it has no service to measure.")
-    return record.service_url

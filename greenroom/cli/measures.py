@@ -1,5 +1,6 @@
 """A sweep and a score as rows for the terminal."""
 
+from greenroom.cli.console import in_columns
 from greenroom.cli.rows import Rows, Table
 from greenroom.evaluation import wording
 from greenroom.evaluation.public import flagged
@@ -8,8 +9,7 @@ from greenroom.evaluation.results import JudgedReply, Score, Sweep
 
 def sweep_rows(sweep: Sweep) -> Rows:
     table = [wording.LEVEL_COLUMNS, *map(wording.level_cells, sweep.all_levels)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    yield "profile", Table("\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table))
+    yield "profile", Table(in_columns(table))
     yield from (("", note) for note in wording.sweep_notes(sweep))
 
 

@@ -12,14 +12,15 @@ from greenroom.cli.console import json_option, print_json, program
 from greenroom.cli.hosting.connection import prefect_api
 from greenroom.cli.interrupts import interrupt_once
 from greenroom.cli.options import verbose_option
+from greenroom.cli.outcome import STATUS_OF_VERDICT, error_in
 from greenroom.cli.progress import showing_progress
 from greenroom.cli.rows import Rows, print_gates, print_rows
-from greenroom.errors import BadInputError, GreenroomError, describe
+from greenroom.errors import BadInputError
 from greenroom.evaluation.endpoint import Endpoint, key_in
 from greenroom.evaluation.openai_server import with_model
 from greenroom.evaluation.public import decision_fields
 from greenroom.evaluation.results import GateResult
-from greenroom.evaluation.verdict import EXIT_STATUS, decision_of
+from greenroom.evaluation.verdict import decision_of
 from greenroom.lifecycle.reaper import close_dead_runs
 from greenroom.registry.platform import last_seen
 from greenroom.registry.record import Record
@@ -76,10 +77,9 @@ class Measuring:
         record = registry.get(self.submission_id or "")
         record.refuse_blend(stage)
         if record.status != "deployed":
-            remedy = {"inactive": "activate", "pending": "show"}.get(record.status, "resubmit")
             raise BadInputError(
                 f"{record.submission_id} is {record.status}, so it has no service to {stage}. "
-                f"Try: {program()} {remedy} {record.submission_id}"
+                f"Try: {program()} {record.next_verb} {record.submission_id}"
             )
         return record
 
@@ -100,8 +100,8 @@ class Measuring:
             outcome = flow(record.submission_id, **parameters, return_state=True).result(
                 raise_on_failure=False
             )
-        if isinstance(outcome, BaseException):
-            raise outcome if isinstance(outcome, GreenroomError) else GreenroomError(describe(outcome))
+        if error := error_in(outcome):
+            raise error
         return Registry.open().get(record.submission_id)
 
     def finish(
@@ -121,7 +121,7 @@ class Measuring:
                 print_rows(
                     [("verdict", f"{record.decision.verdict}, from all the gates of {record.submission_id}")]
                 )
-        return EXIT_STATUS[own.verdict]
+        return STATUS_OF_VERDICT[own.verdict]
 
 
 def platform_policy() -> EvaluationPolicy:

@@ -8,9 +8,10 @@ from typing import Any
 from greenroom.cli.console import print_json
 from greenroom.cli.hosting.connection import prefect_api, standing_url
 from greenroom.cli.interrupts import interrupt_once
+from greenroom.cli.outcome import STATUS_OF_VERDICT, error_in
 from greenroom.cli.progress import showing_progress
 from greenroom.cli.summary import print_summary
-from greenroom.errors import BadInputError, GreenroomError, TransientError, describe
+from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.registry.platform import last_seen
 from greenroom.registry.public import public_record
 from greenroom.registry.record import Record
@@ -21,7 +22,6 @@ from greenroom.users import current_user
 
 logger = logging.getLogger(__name__)
 
-_STATUS_OF_VERDICT = {"ship": 0, "reject": 3, "inconclusive": 4}
 _NO_WORKER = (
     "--no-wait needs a worker to hand the run to. Start one with `greenroom up`, or leave --no-wait out."
 )
@@ -59,7 +59,7 @@ def run_pipeline(submission: Submission, options: RunOptions) -> int:
         print_summary(record, show_error=False)
     if error:
         raise error
-    return _STATUS_OF_VERDICT[record.decision.verdict] if record.decision else 0
+    return STATUS_OF_VERDICT[record.decision.verdict] if record.decision else 0
 
 
 def _refuse_bad_input(submission: Submission, settings: Settings) -> None:
@@ -83,10 +83,7 @@ def _run(parameters: dict[str, Any]) -> tuple[Record, GreenroomError | None]:
     from greenroom.flows.submit import submit
 
     state = submit(**parameters, return_state=True)
-    outcome = state.result(raise_on_failure=False)
-    error = None
-    if isinstance(outcome, BaseException):
-        error = outcome if isinstance(outcome, GreenroomError) else GreenroomError(describe(outcome))
+    error = error_in(state.result(raise_on_failure=False))
     record = Registry.open().of_flow_run(str(state.state_details.flow_run_id))
     if record is None:
         raise error or GreenroomError(f"The run ended as {state.name}: {state.message}")

@@ -7,8 +7,6 @@ from greenroom.evaluation.results import Decision, GateResult, Score, Stress, Sw
 from greenroom.quantization.profiles import Damage, Profile
 from greenroom.submission.gates import Gates
 
-EXIT_STATUS = {"ship": 0, "reject": 3, "inconclusive": 4}
-
 
 def decide(
     *,

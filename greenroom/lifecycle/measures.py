@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from greenroom.errors import BadInputError, GreenroomError
+from greenroom.errors import BadInputError
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.sampling import Respondent
 from greenroom.evaluation.score import score_replies
@@ -46,8 +46,7 @@ def score_submission(
     registry: Registry, submission_id: str, policy: EvaluationPolicy, *, fresh: bool = False
 ) -> Record:
     record = _without_result(registry, submission_id, "score", "score")
-    if record.service_url is None:
-        raise GreenroomError(f"{submission_id} is {record.status}, so it has no service to measure.")
+    record.url_to_measure()  # Refuses one that has no service.
     forget_abandoned(registry)
     if not fresh and (failed := adopt_samples(registry, record)):
         logger.info("Taking over the samples of %s, which failed with the same model and settings", failed)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from greenroom.errors import DeadlineError, GreenroomError
+from greenroom.errors import DeadlineError
 from greenroom.lifecycle import runs
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
@@ -47,8 +47,7 @@ def await_profiling(registry: Registry, record: Record) -> None:
 @contextmanager
 def service_to_profile(record: Record) -> Iterator[str]:
     """The URL of a service of the profiler's own, or with no GPU to spare that of the main one."""
-    if record.service_url is None:
-        raise GreenroomError(f"{record.submission_id} is {record.status}, so it has no service to measure.")
+    url = record.url_to_measure()
     if _has_room_for_profiler(record):
         target = open_target(record.settings)
         with target.profiler(record.submission_id, _spec(record), _footprint(record)) as service:
@@ -60,7 +59,7 @@ def service_to_profile(record: Record) -> Iterator[str]:
         logger.warning(
             "The service is also being scored, and no GPU is spare: these latencies will be too high"
         )
-    yield record.service_url
+    yield url
 
 
 def _has_room_for_profiler(record: Record) -> bool:

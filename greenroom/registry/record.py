@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from greenroom.errors import BadInputError
+from greenroom.errors import BadInputError, GreenroomError
 from greenroom.evaluation.results import Decision, Score, Stress, Sweep
 from greenroom.preflight.findings import Findings
 from greenroom.processes import Process
@@ -124,6 +124,16 @@ class Record(Value):
     def loaded_reward_model(self) -> str | None:
         found = self.findings
         return found.reward_model if found and found.generation.uses_reward_model else None
+
+    @property
+    def next_verb(self) -> str:
+        """The command to suggest to someone who needs its service, and finds none."""
+        return {"inactive": "activate", "pending": "show"}.get(self.status, "resubmit")
+
+    def url_to_measure(self) -> str:
+        if self.service_url is None:
+            raise GreenroomError(f"{self.submission_id} is {self.status}, so it has no service to measure.")
+        return self.service_url
 
     def refuse_blend(self, action: str) -> None:
         if self.blend:

@@ -29,11 +29,10 @@ class Route:
 def find_route(registry: Registry, name: str) -> Route:
     record = _named(registry, name)
     if record.status != "deployed":
-        remedy = {"inactive": "activate", "pending": "show"}.get(record.status, "resubmit")
         raise RouteError(
             409,
             f"{record.submission_id} is {record.status}, so it has no service. "
-            f"Try: greenroom {remedy} {record.submission_id}",
+            f"Try: greenroom {record.next_verb} {record.submission_id}",
         )
     if record.blend is None:
         return Route(record.submission_id, (_upstream(record),))

@@ -11,7 +11,7 @@ PLACEHOLDERS = ("bot_name", "user_name", "memory", "prompt", "message")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _STRAY_BRACES = re.compile(rf"\{{[{{ ]+({'|'.join(PLACEHOLDERS)})[ }}]+")
 
-_PRESETS: dict[str, dict[str, str]] = {
+PRESETS: dict[str, dict[str, str]] = {
     "plain": {},
     "chatml": {
         "memory_template": "<|im_start|>system\n{memory}<|im_end|>\n",
@@ -46,9 +46,9 @@ class Formatter(Typed):
         if not isinstance(value, str):
             return value
         name = value.strip().lower()
-        if name not in _PRESETS:
-            raise ValueError(f"unknown preset {value!r}. {suggestion(name, _PRESETS)}")
-        return _PRESETS[name]
+        if name not in PRESETS:
+            raise ValueError(f"unknown preset {value!r}. {suggestion(name, PRESETS)}")
+        return PRESETS[name]
 
     @field_validator("*")
     @classmethod

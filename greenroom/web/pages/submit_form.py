@@ -9,12 +9,11 @@ from pydantic import BaseModel
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.registry.record import Record
-from greenroom.submission.formatter import Formatter
+from greenroom.submission.formatter import PRESETS, Formatter
 from greenroom.submission.gates import Gates
 from greenroom.submission.generation import GenerationParams
 from greenroom.submission.submission import Submission
 
-PRESETS = ("plain", "chatml", "vicuna")
 CUSTOM = "custom"
 FORMATTERS = (*PRESETS, CUSTOM)
 

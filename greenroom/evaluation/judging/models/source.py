@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
+from greenroom.digests import digest_file
 from greenroom.errors import BadInputError
 from greenroom.hub.failures import explaining_hub_errors
 
@@ -53,6 +54,5 @@ def _download(repo: str, notify: Callable[[str], None]) -> Path:
 def _content_hash(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted({path for pattern in _NEEDED for path in folder.glob(pattern)}):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(bytes.fromhex(digest_file(path)))
     return digest.hexdigest()
