@@ -1,15 +1,13 @@
-"""Battles from and to files: CSV, or JSON with one battle to a line or all in one array."""
+"""Battles from files: CSV, or JSON with one battle to a line or all in one array."""
 
-import csv
 import hashlib
-import io
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from greenroom.arena.battle import KEYS, Battle, to_battle
 from greenroom.arena.battles import BadBattleError, add_battles
+from greenroom.arena.exports import is_formula
 from greenroom.conversations.csv_records import header_candidates, rows_below
 from greenroom.conversations.json_records import json_records, looks_like_json
 from greenroom.conversations.records import RecordError
@@ -53,29 +51,6 @@ def read_battles(path: Path) -> list[tuple[int, Battle | None]]:
     return rows
 
 
-def jsonl_lines(rows: Iterable[Mapping[str, object]]) -> Iterator[str]:
-    return (json.dumps(row) + "\n" for row in rows)
-
-
-def csv_lines(columns: tuple[str, ...], rows: Iterable[Mapping[str, object]]) -> Iterator[str]:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    for row in _with_header(columns, rows):
-        line = io.StringIO()
-        csv.writer(line).writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
-        yield line.getvalue()
-
-
-def _with_header(
-    columns: tuple[str, ...], rows: Iterable[Mapping[str, object]]
-) -> Iterator[Iterable[object]]:
-    yield columns
-    yield from (map(row.get, columns) for row in rows)
-
-
-def _is_formula(cell: object) -> bool:
-    return isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-
-
 def _csv_records(text: str) -> Iterator[tuple[int, object]]:
     if not text.strip():
         return
@@ -89,7 +64,7 @@ def _csv_records(text: str) -> Iterator[tuple[int, object]]:
     if twice := [key for key in KEYS if columns.count(key) > 1]:
         raise RecordError(f"the column {twice[0]} is there twice. Keep one.", line)
     for row in rows_below(text, line, separator, columns):
-        if (battle_id := row.get("battle_id", "")).startswith("'") and _is_formula(battle_id[1:]):
+        if (battle_id := row.get("battle_id", "")).startswith("'") and is_formula(battle_id[1:]):
             row["battle_id"] = battle_id[1:]
         yield row.line, row
 

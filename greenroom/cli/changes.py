@@ -41,25 +41,3 @@ def print_change(record: Record, text: str, *, as_json: bool) -> None:
         print_json(public_record(record))
     else:
         print_text(text)
-
-
-def run_soon(*deployments: str) -> bool:
-    """Start scheduled flows now, where a worker has them. Returns whether that could be done."""
-    if not standing_url():
-        return False
-    try:
-        with prefect_api():
-            from prefect.client.orchestration import get_client
-            from prefect.exceptions import ObjectNotFound
-
-            try:
-                with get_client(sync_client=True) as client:
-                    for name in deployments:
-                        client.create_flow_run_from_deployment(
-                            client.read_deployment_by_name(f"{name}/default").id
-                        )
-            except ObjectNotFound:
-                return False
-    except GreenroomError:
-        return False
-    return True

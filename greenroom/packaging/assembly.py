@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 
 from greenroom.errors import TransientError
+from greenroom.packaging.full_disk import explaining_full_disk
 from greenroom.packaging.lookup import stored_weights
 from greenroom.packaging.recipe import Recipe
-from greenroom.packaging.scratch import explaining_full_disk
 from greenroom.store.artifact import artifact_prefix, weights_prefix
 from greenroom.store.base import Store
 from greenroom.store.manifest import upload_checked, write_manifest

@@ -1,6 +1,5 @@
 """A job's working folder: in shared memory where there is room, else on disk."""
 
-import errno
 import logging
 import os
 import shutil
@@ -14,6 +13,7 @@ import psutil
 from greenroom.digests import key_of
 from greenroom.errors import GreenroomError
 from greenroom.home import home, make_folder
+from greenroom.packaging.full_disk import NoRoomError, explaining_full_disk
 from greenroom.settings.target import TargetSettings
 from greenroom.units import format_bytes
 
@@ -31,24 +31,8 @@ class Scratch:
     room: int
 
 
-class NoRoomError(GreenroomError):
-    """A place filled up while it was being written to."""
-
-
 class SharedMemoryFullError(NoRoomError):
     """Others use it too, so the room that was there at the start may go. The disk is still to be tried."""
-
-
-@contextmanager
-def explaining_full_disk(place: Path | str, kind: type[NoRoomError] = NoRoomError) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise kind(
-            f"{place} is full ({error.strerror}). Make room there and submit again: finished shards are kept."
-        ) from error
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from greenroom.hub.source import CONFIG
 from greenroom.intake.files import GENERATION_CONFIG, TOKENIZER_CONFIG, VOCABULARIES
 from greenroom.intake.problems import Problems
 from greenroom.jsonfiles import is_plain_utf8, json_object, refuse_lfs_pointer
-from greenroom.packaging.scratch import explaining_full_disk
+from greenroom.packaging.full_disk import explaining_full_disk
 from greenroom.sandbox.templates import render_chat
 
 Tokenizer = transformers.PreTrainedTokenizerBase

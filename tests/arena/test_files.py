@@ -3,7 +3,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from greenroom.arena.files import Imported, csv_lines, import_battles, read_battles
+from greenroom.arena.exports import csv_lines
+from greenroom.arena.files import Imported, import_battles, read_battles
 from greenroom.arena.scoreboard import count_battles, rated_battles
 from greenroom.cli.main import greenroom
 from greenroom.errors import BadInputError

@@ -9,7 +9,8 @@ from pathlib import Path
 import click
 
 from greenroom.arena.battles import exported_battles
-from greenroom.arena.files import csv_lines, import_battles, jsonl_lines
+from greenroom.arena.exports import csv_lines, jsonl_lines
+from greenroom.arena.files import import_battles
 from greenroom.arena.scoreboard import update_ratings
 from greenroom.cli.console import json_option, print_json, print_text, program
 from greenroom.errors import BadInputError

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import click
 
-from greenroom.arena.files import csv_lines
+from greenroom.arena.exports import csv_lines
 from greenroom.arena.leaderboard import CSV_COLUMNS, View, csv_row, leaderboard
 from greenroom.arena.scoreboard import update_ratings
 from greenroom.cli.console import json_option, print_json, print_table, print_text, program

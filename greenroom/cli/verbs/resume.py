@@ -2,8 +2,8 @@
 
 import click
 
-from greenroom.cli.changes import run_soon
 from greenroom.cli.console import json_option, print_json, print_text, program
+from greenroom.cli.hosting.schedules import run_soon
 from greenroom.registry.platform import set_paused
 from greenroom.registry.registry import Registry
 

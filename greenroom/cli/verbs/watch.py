@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from greenroom.cli import options
-from greenroom.cli.changes import run_soon
 from greenroom.cli.console import json_option, print_json, print_table, print_text, program
+from greenroom.cli.hosting.schedules import run_soon
 from greenroom.cli.hub_token import use_hub_token
 from greenroom.errors import BadInputError, TransientError
 from greenroom.registry.platform import last_seen

@@ -10,7 +10,7 @@ from pydantic import Field
 from greenroom.arena import deals
 from greenroom.arena.battle import Battle, to_battle
 from greenroom.arena.battles import BadBattleError, add_battles, exported_battles
-from greenroom.arena.files import jsonl_lines
+from greenroom.arena.exports import jsonl_lines
 from greenroom.conversations.conversation import Conversation, Message
 from greenroom.conversations.records import RecordError
 from greenroom.errors import BadInputError

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from greenroom.arena.files import csv_lines
+from greenroom.arena.exports import csv_lines
 from greenroom.arena.leaderboard import CSV_COLUMNS, View, count_matches, csv_row, leaderboard
 from greenroom.arena.scoreboard import count_battles, rated_battles, update_ratings
 from greenroom.lifecycle.champion import current_champion
