@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.home import home, make_folder
-from greenroom.registry import postgres
+from greenroom.registry import postgres, sqlite
 from greenroom.registry.tables import SCHEMA_VERSION, metadata
 from greenroom.registry.urls import parse_url
 
@@ -33,8 +32,7 @@ class Database:
         if file is None:
             self._engine = postgres.shared_engine(parsed)
         else:
-            self._engine = sa.create_engine("sqlite://" if is_absent else parsed)
-            sa.event.listen(self._engine, "connect", _prepare_sqlite)
+            self._engine = sqlite.new_engine(sa.make_url("sqlite://") if is_absent else parsed, _LOCK_SECONDS)
         if is_absent:
             metadata.create_all(self._engine)
             return
@@ -81,7 +79,7 @@ class Database:
             yield connection
             try:
                 connection.commit()
-            except sa.exc.DBAPIError:
+            except BaseException:
                 # SQLite keeps the transaction, and so the lock, which the pool would hand to the next caller.
                 connection.invalidate()
                 raise
@@ -110,9 +108,3 @@ class Database:
                 raise GreenroomError(
                     f"The registry at {self.name} was written by a newer Greenroom. Upgrade this one."
                 ) from None
-
-
-def _prepare_sqlite(connection: Any, _: object) -> None:
-    connection.isolation_level = None  # We begin transactions ourselves, so that they lock at once.
-    connection.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
-    connection.execute("PRAGMA foreign_keys = ON")

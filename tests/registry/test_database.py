@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from greenroom.errors import TransientError
 from greenroom.registry.database import database_url
-from greenroom.registry.registry import Registry
+from greenroom.registry.registry import RECORDS, Registry
 from greenroom.registry.urls import parse_url
 from tests.support.records import pending
 
@@ -65,3 +65,21 @@ def test_one_of_our_own_writers_holds_up_writers_alone(impatient):
         assert impatient.records() == []
         with pytest.raises(TransientError, match="locked by another process"):
             pending(impatient)
+
+
+@pytest.mark.parametrize("access", ["reading", "writing"])
+def test_an_interrupt_in_a_query_leaves_no_lock_for_the_clean_up_to_wait_for(impatient, monkeypatch, access):
+    def execute(cursor, statement, parameters, context):
+        cursor.execute(statement, parameters)
+        raise KeyboardInterrupt
+
+    pending(impatient)
+    with (
+        pytest.raises(KeyboardInterrupt) as interrupt,
+        monkeypatch.context() as patch,
+        getattr(impatient.database, access)() as connection,
+    ):
+        patch.setattr(connection.dialect, "do_execute", execute)
+        connection.execute(RECORDS)
+    assert interrupt.tb  # It is still held, as it is during a run's clean-up.
+    assert pending(impatient).submission_id == "org-name_v2"
