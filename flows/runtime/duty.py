@@ -25,14 +25,11 @@ def on_duty(submission_id: str, duty: Duty) -> Iterator[Record]:
             flow_runs.label(record, submission_id if duty == "submit" else f"{submission_id} {duty}")
             yield record
         except BaseException as error:
-            if not runs.is_taken_over(registry, submission_id, duty):
-                cause, may_pass = _cause(error)
-                runs.abort(registry, submission_id, duty, cause, may_pass=may_pass)
+            cause, may_pass = _cause(error)
+            runs.abort(registry, submission_id, duty, cause, may_pass=may_pass)
             raise
         finally:
-            if not runs.is_taken_over(registry, submission_id, duty) and runs.end(
-                registry, submission_id, duty
-            ):
+            if runs.end(registry, submission_id, duty):
                 stages.verdict(submission_id)
 
 

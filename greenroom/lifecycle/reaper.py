@@ -11,7 +11,7 @@ from greenroom.lifecycle.cache import Cache
 from greenroom.lifecycle.resumption import Reschedule, resume
 from greenroom.lifecycle.transitions import note_lost_service
 from greenroom.lifecycle.verdict import write_verdict
-from greenroom.registry.record import Duty, Record, Run, now
+from greenroom.registry.record import Record, Run, now
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
@@ -76,31 +76,27 @@ def close_dead_runs(
 ) -> None:
     reaped = reaped or Reaped()
     submission_id = record.submission_id
-    for duty, run in _unfinished(record).items():
+    for duty, run in runs.unfinished(record).items():
         is_lost = runs.is_dead(run) or (run.process is None and not run.flow_run_id and _is_old(run))
         if is_lost:
             cause = f"Its {duty} run was killed, or its machine was lost."
         elif run.process or not run.flow_run_id or not (cause := obituary(run.flow_run_id) or ""):
             continue
         # It may have ended by itself since we read the record.
-        if _unfinished(registry.get(submission_id)).get(duty) != run:
+        if runs.unfinished(registry.get(submission_id)).get(duty) != run:
             continue
         if is_lost and duty == "submit" and resume(registry, record, run, reschedule):
             reaped.note(f"{submission_id}: {cause} It runs again, and attaches to its job.")
             continue
-        if duty != "verdict":
-            runs.abort(registry, submission_id, duty, cause, may_pass=is_lost)
-        if runs.end(registry, submission_id, duty):
+        if duty != "verdict" and not runs.abort(
+            registry, submission_id, duty, cause, may_pass=is_lost, seen=run
+        ):
+            continue
+        if runs.end(registry, submission_id, duty, seen=run):
             write_verdict(registry, submission_id)
         reaped.note(f"{submission_id}: {cause}")
         if is_lost and run.flow_run_id:
             reaped.dead_flow_runs.append(run.flow_run_id)
-
-
-def _unfinished(record: Record) -> dict[Duty, Run]:
-    if record.status == "pending" and not record.runs:
-        return {"submit": Run(flow_run_id=record.flow_run_id, seen_at=record.history[-1].at)}
-    return record.runs
 
 
 def _is_old(run: Run) -> bool:

@@ -55,12 +55,17 @@ def promise(registry: Registry, submission_id: str, duty: Duty, flow_run_id: str
     registry.update(submission_id, change)
 
 
-def end(registry: Registry, submission_id: str, duty: Duty) -> bool:
-    """Close a run. True for exactly one of a submission's runs: the last, which now owes the verdict."""
+def end(registry: Registry, submission_id: str, duty: Duty, *, seen: Run | None = None) -> bool:
+    """Close this process's run, or the one `seen`.
+
+    True for exactly one of a submission's runs: the last, which now owes the verdict.
+    """
     owes_verdict = False
 
     def change(record: Record) -> Record:
         nonlocal owes_verdict
+        if _is_taken_over(record, duty, seen):
+            return record
         run, rest = record.runs.get(duty), record.without_run(duty)
         owes_verdict = bool(run) and not rest.runs and duty != "activate" and record.status != "failed"
         if run and owes_verdict:
@@ -71,9 +76,22 @@ def end(registry: Registry, submission_id: str, duty: Duty) -> bool:
     return owes_verdict
 
 
-def abort(registry: Registry, submission_id: str, duty: Duty, cause: str, *, may_pass: bool = False) -> None:
-    """Clean up after a run that did not finish. `may_pass`: the cause is an outage."""
-    record = registry.get(submission_id)
+def abort(
+    registry: Registry,
+    submission_id: str,
+    duty: Duty,
+    cause: str,
+    *,
+    may_pass: bool = False,
+    seen: Run | None = None,
+) -> bool:
+    """Clean up after this process's run, or the one `seen`, which did not finish.
+
+    `may_pass`: the cause is an outage. False if another run has taken over, whose record this now is.
+    """
+    record, is_ours = registry.get(submission_id), False
+    if _is_taken_over(record, duty, seen):
+        return False
     if duty in ("submit", "activate"):
         try:
             open_target(record.settings).remove(submission_id)
@@ -81,6 +99,11 @@ def abort(registry: Registry, submission_id: str, duty: Duty, cause: str, *, may
             logger.warning("What %s has on the target is left for the reaper: %s", submission_id, error)
 
     def change(record: Record) -> Record:
+        nonlocal is_ours
+        # Removing took time. And a run that the reaper took for dead has failed already.
+        is_ours = not _is_taken_over(record, duty, seen) and duty in unfinished(record)
+        if not is_ours:
+            return record
         if duty == "submit":
             failed = record.moved_to("failed", by=AUTOMATIC, why=cause)
             return failed.changed(error=cause, is_worth_retrying=may_pass, runs={})
@@ -91,11 +114,21 @@ def abort(registry: Registry, submission_id: str, duty: Duty, cause: str, *, may
         return record.with_stage(stage.model_copy(update={"error": cause})).changed(error=f"{duty}: {cause}")
 
     registry.update(submission_id, change)
+    return is_ours
 
 
-def is_taken_over(registry: Registry, submission_id: str, duty: Duty) -> bool:
+def unfinished(record: Record) -> dict[Duty, Run]:
+    """With the submit run that a pending submission waits for."""
+    if record.status == "pending" and not record.runs:
+        return {"submit": Run(flow_run_id=record.flow_run_id, seen_at=record.history[-1].at)}
+    return record.runs
+
+
+def _is_taken_over(record: Record, duty: Duty, seen: Run | None = None) -> bool:
     """Prefect queues a run again as its pod is told to stop, so the second can begin before the first has ended."""
-    run, this = registry.get(submission_id).runs.get(duty), Process.of()
+    run, this = unfinished(record).get(duty), Process.of()
+    if seen:
+        return run != seen
     return bool(run and run.process and (run.process.host, run.process.pid) != (this.host, this.pid))
 
 
@@ -108,8 +141,9 @@ def is_dead(run: Run) -> bool:
 @contextmanager
 def heartbeat(registry: Registry, submission_id: str, duty: Duty) -> Iterator[None]:
     def touched(record: Record) -> Record:
-        run = record.runs.get(duty)
-        return record.with_run(duty, run.model_copy(update={"seen_at": now()})) if run else record
+        if (run := record.runs.get(duty)) is None or _is_taken_over(record, duty):
+            return record
+        return record.with_run(duty, run.model_copy(update={"seen_at": now()}))
 
     def beat() -> None:
         while not stopped.wait(_HEARTBEAT.total_seconds()):

@@ -1,11 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from greenroom.errors import BadInputError
 from greenroom.lifecycle import runs
+from greenroom.lifecycle.reaper import close_dead_runs
+from greenroom.processes import Process
 from greenroom.registry.record import Run
-from tests.support.records import deployed, pending
+from tests.support.records import dead_process, deployed, pending
 
 
 def test_exactly_one_of_the_runs_that_end_at_once_owes_the_verdict(registry):
@@ -55,3 +58,28 @@ def test_a_measure_that_runs_again_clears_its_own_error_alone(registry):
     submission_id = deployed(registry, error="score: the judge died").submission_id
     assert runs.begin(registry, submission_id, "profile", "a run").error == "score: the judge died"
     assert runs.begin(registry, submission_id, "score", "another").error is None
+
+
+@pytest.mark.parametrize("closer", ["itself", "the reaper"])
+def test_a_run_that_begins_while_the_one_before_is_cleaned_up_keeps_the_record(registry, monkeypatch, closer):
+    first = Run(flow_run_id="run", process=Process.of() if closer == "itself" else dead_process())
+    second = {"submit": Run(flow_run_id="run", process=Process(host="another-pod", pid=1, started=0))}
+    record = registry.set(pending(registry).submission_id, runs={"submit": first})
+    target = SimpleNamespace(remove=lambda owner: registry.set(owner, runs=second), survey=dict)
+    monkeypatch.setattr(runs, "open_target", lambda _: target)
+
+    if closer == "itself":
+        assert not runs.abort(registry, record.submission_id, "submit", "drained")
+        assert not runs.end(registry, record.submission_id, "submit")
+    else:
+        close_dead_runs(registry, record)
+
+    record = registry.get(record.submission_id)
+    assert (record.status, record.runs) == ("pending", second)
+
+
+def test_a_run_that_the_reaper_has_failed_does_not_fail_again(registry):
+    submission_id = pending(registry).submission_id
+    assert runs.abort(registry, submission_id, "submit", "silent")
+    assert not runs.abort(registry, submission_id, "submit", "its service is gone")
+    assert [change.why for change in registry.get(submission_id).history] == ["submitted", "silent"]
