@@ -1,12 +1,10 @@
 """Deactivating submissions whose time in the arena is over, and later tearing them down."""
 
 import logging
-from collections.abc import Callable
 from datetime import datetime
 
 from greenroom.errors import GreenroomError
-from greenroom.lifecycle.protection import needed_live, needed_stored
-from greenroom.lifecycle.transitions import deactivate, teardown
+from greenroom.lifecycle.transitions import Retired, retire_unless_spared
 from greenroom.registry.record import AUTOMATIC, Record, now
 from greenroom.registry.registry import Registry
 from greenroom.registry.usage import last_used
@@ -21,13 +19,13 @@ def retire(registry: Registry, settings: ArenaSettings) -> list[str]:
     # Blends go first, since that frees their members.
     for record in sorted(registry.records("deployed"), key=lambda record: record.blend is None):
         if why := _why_deactivate(registry, record, settings):
-            done += _unless_spared(registry, record, deactivate, needed_live(registry), why)
+            done += _unless_spared(registry, record, "inactive", why)
     for record in registry.records("inactive"):
         change, grace = record.history[-1], settings.teardown_after_hours
         # What a person deactivated stays until a person tears it down.
         if change.by == AUTOMATIC and 0 < grace <= _hours_since(change.at):
             why = f"it has been inactive for {grace:g} hours (arena.teardown_after_hours)"
-            done += _unless_spared(registry, record, teardown, needed_stored(registry), why)
+            done += _unless_spared(registry, record, "torndown", why)
     return done
 
 
@@ -46,15 +44,10 @@ def _why_deactivate(registry: Registry, record: Record, settings: ArenaSettings)
     return None
 
 
-def _unless_spared(
-    registry: Registry, seen: Record, transition: Callable[..., Record], needed: dict[str, str], why: str
-) -> list[str]:
-    # Stopping those before it took time, in which it may have been pinned or activated.
-    record = registry.get(seen.submission_id)
-    if record.pinned or record.runs or record.submission_id in needed or record.history != seen.history:
-        return []
+def _unless_spared(registry: Registry, record: Record, status: Retired, why: str) -> list[str]:
     try:
-        status = transition(registry, record.submission_id, by=AUTOMATIC, why=why).status
+        if not retire_unless_spared(registry, record, status, why):
+            return []
     except GreenroomError as error:
         logger.warning("%s could not be retired: %s", record.submission_id, error)
         return []

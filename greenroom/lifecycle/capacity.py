@@ -6,9 +6,9 @@ from datetime import timedelta
 
 from greenroom.errors import BadInputError
 from greenroom.lifecycle.protection import needed_live
-from greenroom.lifecycle.transitions import activate, deactivate, needs_activation
+from greenroom.lifecycle.transitions import activate, needs_activation, retire_unless_spared
 from greenroom.registry.platform import is_paused, last_seen
-from greenroom.registry.record import AUTOMATIC, Record, now
+from greenroom.registry.record import Record, now
 from greenroom.registry.registry import Registry
 from greenroom.triggers.watches import DEFAULT_KEEP, list_watches
 
@@ -41,11 +41,11 @@ def keep_within_limits(registry: Registry, limit: int, *, arriving: int = 0) -> 
     """Deactivate the oldest services beyond the limits, and return their ids."""
     if is_paused(registry):
         return []
-    retired = [_retire(registry, record, why) for record, why in _beyond_their_watch(registry)]
+    retired = _retire(registry, _beyond_their_watch(registry))
     live = _live(registry)
     surplus = max(0, len(live) + arriving - limit)
     why = f"the target keeps {limit} services live (target.max_live_services)"
-    return retired + [_retire(registry, record, why) for record in _retirable(registry, live)[:surplus]]
+    return retired + _retire(registry, [(record, why) for record in _retirable(registry, live)[:surplus]])
 
 
 def _is_worked_on(record: Record) -> bool:
@@ -102,7 +102,10 @@ def _newest_shipped(records: list[Record]) -> Record | None:
     return next((record for record in reversed(records) if record.verdict == "ship"), None)
 
 
-def _retire(registry: Registry, record: Record, why: str) -> str:
-    deactivate(registry, record.submission_id, by=AUTOMATIC, why=why)
-    logger.info("Deactivated %s: %s", record.submission_id, why)
-    return record.submission_id
+def _retire(registry: Registry, chosen: list[tuple[Record, str]]) -> list[str]:
+    retired = []
+    for record, why in chosen:
+        if retire_unless_spared(registry, record, "inactive", why):
+            logger.info("Deactivated %s: %s", record.submission_id, why)
+            retired.append(record.submission_id)
+    return retired

@@ -36,13 +36,13 @@ def promote(
 ) -> Record:
     """With `replacing`, only if that one is still the champion."""
     record = registry.get(submission_id)
-    refuse_unless_shipped(record, force=force)
-    _refuse_unless_deployed(record)
+    _refuse_unless_fit(record, force)
     if (champion := current_champion(registry)) and champion.submission_id == record.submission_id:
         return record
     promotion = Promotion(submission_id=record.submission_id, by=by, why=why, forced=record.verdict != "ship")
 
     def with_it_first(line: Line) -> Line:
+        _refuse_unless_fit(registry.get(record.submission_id), force)  # It may just have been retired.
         if replacing and [p.submission_id for p in line[:1]] != [replacing]:
             raise BadInputError(f"{replacing} is no longer the champion. Look again before you promote.")
         return (promotion, *(p for p in line if p.submission_id != record.submission_id))
@@ -57,19 +57,19 @@ def promote(
 def rollback(registry: Registry, *, by: str, why: str) -> Record:
     """The previous champion returns, and the present one leaves the line: a second rollback goes further back."""
     seen = read_line(registry)
-    record = registry.get(_previous(seen).submission_id)
-    _refuse_unless_deployed(record)
+    previous = _previous(seen).submission_id
 
     def without_first(line: Line) -> Line:
         if line != seen:
             raise BadInputError(
                 "Someone else has just changed the champion. Look again before you roll back."
             )
+        _refuse_unless_deployed(registry.get(previous))
         return line[1:]
 
     change_line(registry, without_first)
     crowning = Crowning(by=by, why=why, replaced=seen[0].submission_id)
-    return _crown(registry, record.submission_id, crowning, ", in a rollback")
+    return _crown(registry, previous, crowning, ", in a rollback")
 
 
 def _previous(line: Line) -> Promotion:
@@ -77,6 +77,11 @@ def _previous(line: Line) -> Promotion:
         found = f"{line[0].submission_id} is the only champion so far" if line else "There is no champion"
         raise BadInputError(f"{found}, so there is none to roll back to. Use `greenroom promote ID`.")
     return line[1]
+
+
+def _refuse_unless_fit(record: Record, force: bool) -> None:
+    refuse_unless_shipped(record, force=force)
+    _refuse_unless_deployed(record)
 
 
 def _refuse_unless_deployed(record: Record) -> None:

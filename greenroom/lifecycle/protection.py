@@ -1,10 +1,20 @@
 """Submissions that others depend on. Nothing automatic removes them, and a person needs --force."""
 
+from greenroom.errors import BadInputError
 from greenroom.registry.registry import Registry
 from greenroom.registry.succession import read_line
 
 _LIVE = ("is the champion", "is the previous champion, which stays live for a rollback")
 _STORED = (*_LIVE, "is one of the last three champions, which keep their artifacts")
+
+
+class NeededError(BadInputError):
+    def __init__(self, submission_id: str, need: str) -> None:
+        super().__init__(submission_id, need)
+        self.submission_id, self.need = submission_id, need
+
+    def __str__(self) -> str:
+        return f"{self.submission_id} {self.need}. Use --force to remove it all the same."
 
 
 def needed_live(registry: Registry) -> dict[str, str]:

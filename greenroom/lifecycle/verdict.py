@@ -3,7 +3,7 @@
 import logging
 
 from greenroom.evaluation.verdict import decide
-from greenroom.lifecycle.protection import needed_live
+from greenroom.lifecycle.protection import NeededError
 from greenroom.lifecycle.transitions import deactivate
 from greenroom.registry.record import AUTOMATIC, Record
 from greenroom.registry.registry import Registry
@@ -27,9 +27,10 @@ def write_verdict(registry: Registry, submission_id: str) -> Record:
         score=record.score,
     )
     registry.set(submission_id, decision=decision)
-    if decision.verdict == "reject" and (need := needed_live(registry).get(submission_id)):
-        logger.warning("%s is rejected, but its service stays: it %s.", submission_id, need)
-    elif decision.verdict == "reject":
-        deactivate(registry, submission_id, by=AUTOMATIC, why="its verdict is reject")
+    if decision.verdict == "reject":
+        try:
+            deactivate(registry, submission_id, by=AUTOMATIC, why="its verdict is reject")
+        except NeededError as error:
+            logger.warning("%s is rejected, but its service stays: it %s.", submission_id, error.need)
     # The run ends last, so that the reaper finishes the work of one that is killed before here.
     return registry.update(submission_id, lambda latest: latest.without_run("verdict"))

@@ -1,6 +1,7 @@
 """Connections to the registry's database, which is brought up to date when it is opened."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +24,7 @@ def database_url() -> str:
 class Database:
     def __init__(self, url: str, *, create: bool = True) -> None:
         """Without `create`, a SQLite file that is not there reads as empty, and stays absent."""
-        parsed = parse_url(url)
+        parsed, self._this_thread = parse_url(url), threading.local()
         backend = parsed.get_backend_name()
         # For messages: a password can stand after the `?` too.
         self.name = str(parsed.set(drivername=backend, query={}))
@@ -43,6 +44,15 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
+        """Inside `writing` this is that transaction, so a change can depend on anything that it reads."""
+        if transaction := getattr(self._this_thread, "transaction", None):
+            yield transaction
+            return
+        with self._connected() as connection:
+            yield connection
+
+    @contextmanager
+    def _connected(self) -> Iterator[sa.Connection]:
         try:
             with self._engine.connect() as connection:
                 if connection.dialect.name == "postgresql":
@@ -71,12 +81,16 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         """A transaction beside which no other writes, so what it has read stays as it was read."""
-        with self.reading() as connection:
+        with self._connected() as connection:
             if connection.dialect.name == "sqlite":
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
                 postgres.begin_writing(connection, _LOCK_SECONDS)
-            yield connection
+            try:
+                self._this_thread.transaction = connection
+                yield connection
+            finally:
+                self._this_thread.transaction = None
             try:
                 connection.commit()
             except BaseException:

@@ -1,11 +1,13 @@
 """The target as processes of this machine. A folder for each owner holds their specs and identities."""
 
+import fcntl
+import os
 import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -103,10 +105,13 @@ class LocalTarget:
         pass
 
     def remove(self, owner: str) -> None:
-        for started in self._started(owner).values():
-            started.process.stop_group(_GRACE_SECONDS)
-            remove_scratch(owner, started.shared_memory)
-        shutil.rmtree(self._owners / owner, ignore_errors=True)
+        with _turn_to_remove(self._owners / owner) as is_there:
+            if not is_there:
+                return
+            for started in self._started(owner).values():
+                started.process.stop_group(_GRACE_SECONDS)
+                remove_scratch(owner, started.shared_memory)
+            shutil.rmtree(self._owners / owner, ignore_errors=True)
 
     def survey(self) -> dict[str, Presence]:
         found = {}
@@ -165,3 +170,22 @@ class LocalTarget:
     def _started(self, owner: str) -> dict[str, Started]:
         found = {kind: read_started(self._owners / owner / f"{kind}.process") for kind in _KINDS}
         return {kind: started for kind, started in found.items() if started}
+
+
+@contextmanager
+def _turn_to_remove(folder: Path) -> Iterator[bool]:
+    """Yields whether it is still there. Else a retirement could delete the folder of the activation after it."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except FileNotFoundError:
+        yield False
+        return
+    try:
+        with suppress(OSError):  # Some network file systems lock no folder.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        is_there = False
+        with suppress(FileNotFoundError):
+            is_there = os.path.samestat(os.fstat(descriptor), folder.stat())
+        yield is_there
+    finally:
+        os.close(descriptor)

@@ -6,7 +6,9 @@ from greenroom.arena import retirement
 from greenroom.arena.blends import make_blend
 from greenroom.arena.promotion import promote_challenger
 from greenroom.arena.scoreboard import update_ratings
-from greenroom.lifecycle.champion import promote, rollback
+from greenroom.errors import BadInputError
+from greenroom.lifecycle.capacity import keep_within_limits
+from greenroom.lifecycle.champion import current_champion, promote, rollback
 from greenroom.lifecycle.transitions import deactivate
 from greenroom.registry.record import now
 from greenroom.registry.usage import note_use
@@ -95,3 +97,48 @@ def test_promotion_is_automatic_only_if_set_and_confident_and_a_rollback_holds(r
     assert f"it leads {champion} by 2" in registry.get(better).crowning.why
     rollback(registry, **WHO)
     assert challenge(registry, auto_promote=True) is None
+
+
+@pytest.fixture
+def just_before_the_next_write(registry, monkeypatch):
+    def arrange(other_change):
+        def writing():
+            monkeypatch.setattr(registry.database, "writing", real)
+            other_change()
+            return real()
+
+        real = registry.database.writing
+        monkeypatch.setattr(registry.database, "writing", writing)
+
+    return arrange
+
+
+@pytest.mark.parametrize("retirer", ["the arena", "the limit"])
+@pytest.mark.parametrize("rescue", ["promotion", "pin", "blend"])
+def test_one_that_is_wanted_at_the_last_instant_stays(
+    registry, new, just_before_the_next_write, retirer, rescue
+):
+    veteran, other = new("veteran"), new("other", pinned=True)
+    fight(registry, veteran, other, 10, 10)
+    settings = set_arena(registry, retire_after_battles=20)
+    update_ratings(registry)
+    rescues = {
+        "promotion": lambda: promote(registry, veteran, **WHO),
+        "pin": lambda: registry.set(veteran, pinned=True),
+        "blend": lambda: make_blend(registry, [veteran, other], by="a test"),
+    }
+    just_before_the_next_write(rescues[rescue])
+
+    retired = (
+        retirement.retire(registry, settings) if retirer == "the arena" else keep_within_limits(registry, 1)
+    )
+
+    assert (retired, registry.get(veteran).status) == ([], "deployed")
+
+
+def test_one_that_is_retired_at_the_last_instant_is_not_promoted(registry, new, just_before_the_next_write):
+    veteran = new("veteran")
+    just_before_the_next_write(lambda: deactivate(registry, veteran, **WHO))
+    with pytest.raises(BadInputError, match="must be deployed"):
+        promote(registry, veteran, **WHO)
+    assert current_champion(registry) is None

@@ -62,7 +62,7 @@ def test_a_reader_gives_up_too(impatient):
 
 def test_one_of_our_own_writers_holds_up_writers_alone(impatient):
     with impatient.database.writing():
-        assert impatient.records() == []
+        assert Registry.open().records() == []
         with pytest.raises(TransientError, match="locked by another process"):
             pending(impatient)
 
@@ -83,3 +83,9 @@ def test_an_interrupt_in_a_query_leaves_no_lock_for_the_clean_up_to_wait_for(imp
         connection.execute(RECORDS)
     assert interrupt.tb  # It is still held, as it is during a run's clean-up.
     assert pending(impatient).submission_id == "org-name_v2"
+
+
+def test_a_read_inside_a_write_is_part_of_its_transaction(registry):
+    with registry.database.writing() as outer, registry.database.reading() as inner:
+        assert inner is outer
+    assert registry.records() == []
