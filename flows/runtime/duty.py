@@ -1,5 +1,6 @@
 """A flow run's time with a submission: however it ends, the record is true and nothing is left behind."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.lifecycle import runs
 from greenroom.registry.record import Duty, Record
+from greenroom.registry.registry import Registry
 
 
 @contextmanager
@@ -25,12 +27,28 @@ def on_duty(submission_id: str, duty: Duty) -> Iterator[Record]:
             flow_runs.label(record, submission_id if duty == "submit" else f"{submission_id} {duty}")
             yield record
         except BaseException as error:
-            cause, may_pass = _cause(error)
-            runs.abort(registry, submission_id, duty, cause, may_pass=may_pass)
+            _abort(registry, submission_id, duty, error)
+            _end(registry, submission_id, duty)
             raise
-        finally:
-            if runs.end(registry, submission_id, duty):
-                stages.verdict(submission_id)
+        _end(registry, submission_id, duty)
+
+
+def _abort(registry: Registry, submission_id: str, duty: Duty, error: BaseException) -> None:
+    """If this fails the run stays on the record, and the reaper takes the cause from Prefect."""
+    # A signal can land anywhere, and the frames that it left may hold a lock that we need.
+    traceback.clear_frames(error.__traceback__)
+    cause, may_pass = _cause(error)
+    try:
+        runs.abort(registry, submission_id, duty, cause, may_pass=may_pass)
+    except TransientError as outage:
+        if str(outage) == cause:
+            raise
+        raise TransientError(f"{cause} That could not be recorded: {outage}") from error
+
+
+def _end(registry: Registry, submission_id: str, duty: Duty) -> None:
+    if runs.end(registry, submission_id, duty):
+        stages.verdict(submission_id)
 
 
 def _cause(error: BaseException) -> tuple[str, bool]:

@@ -1,5 +1,6 @@
 """Asking Prefect about flow runs, and telling it what it cannot know by itself."""
 
+import re
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,7 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.states import AwaitingRetry, Crashed, Pending
 
+from greenroom.lifecycle.reaper import Ending
 from greenroom.registry.record import Record, now
 from greenroom.users import current_user
 
@@ -23,6 +25,7 @@ _LEASE_LABEL = "greenroom.slot-lease"
 # A run that a worker has taken, and that has not reached its own code after this long, never will.
 _LONGEST_START = timedelta(minutes=15)
 _STARTING = (StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
+_PREFECTS_PREAMBLE = re.compile(r"^Flow run encountered an exception: (TransientError: )?")
 
 
 def current() -> FlowRun:
@@ -99,6 +102,18 @@ def obituary(flow_run_id: str) -> str | None:
     if state and state.type in _STARTING and now() - state.timestamp > _LONGEST_START:
         return "Its run was lost while it was starting."
     return None
+
+
+def post_mortem(flow_run_id: str) -> Ending:
+    """How a flow run ended whose process has gone without closing it in the registry."""
+    state = None
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        state = client.read_flow_run(UUID(flow_run_id)).state
+    if state and state.is_failed() and state.message:
+        return Ending(f"could not record its end. {_PREFECTS_PREAMBLE.sub('', state.message)}")
+    if state and (state.is_cancelling() or state.is_cancelled()):
+        return Ending("was cancelled.", may_pass=False)
+    return Ending("was killed, or its machine was lost.")
 
 
 def reschedule(flow_run_id: str) -> bool:

@@ -13,7 +13,7 @@ def reconcile(registry: Registry, settings: Settings) -> list[str]:
     """Put right what killed runs left, unless automatic changes are paused. Returns what was mended."""
     if is_paused(registry):
         return []
-    reaped = reaper.reap(registry, settings, flow_runs.obituary, flow_runs.reschedule)
+    reaped = reaper.reap(registry, settings, flow_runs.obituary, flow_runs.reschedule, flow_runs.post_mortem)
     for flow_run_id in reaped.dead_flow_runs:
         flow_runs.mark_crashed(UUID(flow_run_id), "Its process was killed, or its machine was lost.")
     return reaped.mended

@@ -25,6 +25,19 @@ logger = logging.getLogger(__name__)
 Obituary = Callable[[str], str | None]
 
 
+@dataclass(frozen=True)
+class Ending:
+    """How a run ended that did not say so itself."""
+
+    # Worded to follow "Its submit run". This is all that we know without Prefect.
+    how: str = "was killed, or could not reach the registry to say how it ended."
+    may_pass: bool = True
+
+
+# Given a flow run whose process has gone.
+PostMortem = Callable[[str], Ending]
+
+
 @dataclass
 class Reaped:
     mended: list[str] = field(default_factory=list)
@@ -36,12 +49,16 @@ class Reaped:
 
 
 def reap(
-    registry: Registry, settings: Settings, obituary: Obituary, reschedule: Reschedule = lambda _: False
+    registry: Registry,
+    settings: Settings,
+    obituary: Obituary,
+    reschedule: Reschedule = lambda _: False,
+    post_mortem: PostMortem = lambda _: Ending(),
 ) -> Reaped:
     reaped, busy = Reaped(), registry.busy()
     for record in busy:
         with _going_on(record.submission_id):
-            close_dead_runs(registry, record, obituary, reaped, reschedule)
+            close_dead_runs(registry, record, obituary, reaped, reschedule, post_mortem)
     # A submission stays on the target and in the store that it began with, whatever the blocks say now.
     in_use = [settings, *(record.settings for record in (*busy, *registry.records("deployed")))]
     for each in {each.target.model_dump_json(): each for each in in_use}.values():
@@ -73,13 +90,16 @@ def close_dead_runs(
     obituary: Obituary = lambda _: None,
     reaped: Reaped | None = None,
     reschedule: Reschedule = lambda _: False,
+    post_mortem: PostMortem = lambda _: Ending(),
 ) -> None:
     reaped = reaped or Reaped()
     submission_id = record.submission_id
     for duty, run in runs.unfinished(record).items():
         is_lost = runs.is_dead(run) or (run.process is None and not run.flow_run_id and _is_old(run))
+        may_pass = False
         if is_lost:
-            cause = f"Its {duty} run was killed, or its machine was lost."
+            ending = post_mortem(run.flow_run_id) if run.flow_run_id else Ending()
+            cause, may_pass = f"Its {duty} run {ending.how}", ending.may_pass
         elif run.process or not run.flow_run_id or not (cause := obituary(run.flow_run_id) or ""):
             continue
         # It may have ended by itself since we read the record.
@@ -89,7 +109,7 @@ def close_dead_runs(
             reaped.note(f"{submission_id}: {cause} It runs again, and attaches to its job.")
             continue
         if duty != "verdict" and not runs.abort(
-            registry, submission_id, duty, cause, may_pass=is_lost, seen=run
+            registry, submission_id, duty, cause, may_pass=may_pass, seen=run
         ):
             continue
         if runs.end(registry, submission_id, duty, seen=run):

@@ -1,28 +1,75 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
+from uuid import uuid4
 
 import pytest
+from prefect import states
 
-from greenroom.errors import GreenroomError
-from greenroom.flows.runtime import duty
+from greenroom.errors import GreenroomError, TransientError
+from greenroom.flows.runtime import duty, flow_runs, reaping
 from greenroom.processes import Process
 from greenroom.registry.record import Run
-from tests.support.records import pending
+from greenroom.settings import Settings
+from tests.support.records import dead_process, pending
 
 IN_ANOTHER_POD = {"submit": Run(flow_run_id="run", process=Process(host="another-pod", pid=1, started=0))}
 
 
-@pytest.mark.parametrize(("successor", "status"), [({}, "failed"), (IN_ANOTHER_POD, "pending")])
-def test_a_drained_run_leaves_the_submission_to_a_successor_that_has_begun(
-    registry, monkeypatch, successor, status
-):
+@pytest.fixture(autouse=True)
+def _without_prefect(registry, monkeypatch):
     monkeypatch.setattr(duty, "open_registry", lambda: registry)
     monkeypatch.setattr(duty, "logging_to_run", nullcontext)
-    monkeypatch.setattr(duty.flow_runs, "current", lambda: SimpleNamespace(id="run"))
-    monkeypatch.setattr(duty.flow_runs, "label", lambda *_: None)
+    monkeypatch.setattr(flow_runs, "current", lambda: SimpleNamespace(id="run"))
+    monkeypatch.setattr(flow_runs, "label", lambda *_: None)
+
+
+@pytest.mark.parametrize(("successor", "status"), [({}, "failed"), (IN_ANOTHER_POD, "pending")])
+def test_a_drained_run_leaves_the_submission_to_a_successor_that_has_begun(registry, successor, status):
     submission_id = pending(registry).submission_id
     with pytest.raises(GreenroomError, match="stopped"), duty.on_duty(submission_id, "submit") as record:
         registry.set(submission_id, runs=record.runs | successor)
         raise GreenroomError("stopped")
     record = registry.get(submission_id)
     assert (record.status, record.runs) == (status, successor)
+
+
+def test_a_run_that_cannot_record_its_failure_stays_for_the_reaper_and_tells_both_causes(
+    registry, monkeypatch
+):
+    monkeypatch.setattr(duty.runs, "abort", Mock(side_effect=TransientError("It is locked.")))
+    submission_id = pending(registry).submission_id
+    with (
+        pytest.raises(TransientError, match=r"No room\..*It is locked"),
+        duty.on_duty(submission_id, "submit"),
+    ):
+        raise GreenroomError("No room.")
+    assert list(registry.get(submission_id).runs) == ["submit"]
+
+
+@pytest.mark.parametrize(
+    ("state", "error", "is_worth_retrying"),
+    [
+        (
+            states.Failed(message="Flow run encountered an exception: TransientError: It is locked."),
+            "Its submit run could not record its end. It is locked.",
+            True,
+        ),
+        (states.Cancelled(), "Its submit run was cancelled.", False),
+        (states.Running(), "Its submit run was killed, or its machine was lost.", True),
+    ],
+    ids=["locked-out", "cancelled", "killed"],
+)
+def test_the_reaper_records_the_cause_that_prefect_knows(
+    registry, monkeypatch, state, error, is_worth_retrying
+):
+    client = SimpleNamespace(read_flow_run=lambda _: SimpleNamespace(state=state))
+    monkeypatch.setattr(flow_runs, "get_client", lambda **_: nullcontext(client))
+    monkeypatch.setattr(flow_runs, "mark_crashed", Mock())
+    run = Run(flow_run_id=str(uuid4()), process=dead_process())
+    submission_id = registry.set(pending(registry).submission_id, runs={"submit": run}).submission_id
+
+    reaping.reconcile(registry, Settings())
+
+    record = registry.get(submission_id)
+    assert (record.status, record.error, record.is_worth_retrying) == ("failed", error, is_worth_retrying)
