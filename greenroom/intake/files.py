@@ -18,14 +18,9 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATES = ("chat_template.jinja", "chat_template.json")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
-TOKENIZER_FILES = (
-    *VOCABULARIES,
-    "merges.txt",
-    TOKENIZER_CONFIG,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    *TEMPLATES,
-)
+# Those that decide the tokens of a text, and never hold a chat template.
+VOCABULARY_FILES = (*VOCABULARIES, "merges.txt", "added_tokens.json")
+TOKENIZER_FILES = (*VOCABULARY_FILES, TOKENIZER_CONFIG, "special_tokens_map.json", *TEMPLATES)
 # vLLM does not start a model that also reads images without its processor's files.
 _COMPANIONS = (*TOKENIZER_FILES, GENERATION_CONFIG, "preprocessor_config.json", "processor_config.json")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")

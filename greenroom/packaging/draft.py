@@ -24,7 +24,7 @@ class Receipt(Value):
     # Of the downloads so far that the listing had no hash for: a rerun does not see all of them again.
     source_digests: dict[str, str]
     state_sha256: str
-    # The state is that of one tokenizer's and one chat template's tokens, which the weights' key leaves out.
+    # The state is that of one tokenizer's and one chat template's tokens, which the weights' key may leave out.
     companions_key: str
     damage: Damage | None
 

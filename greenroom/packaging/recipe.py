@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from greenroom.digests import key_of
+from greenroom.intake.files import VOCABULARY_FILES
 from greenroom.intake.original import Original
 from greenroom.quantization.profiles import QUANTIZER_VERSION, Profile
 
@@ -24,7 +25,9 @@ class Recipe(Original):
     @property
     def weights_key(self) -> str:
         """By content alone, so a folder is cached too, and a new chat template quantizes nothing."""
-        return key_of(self._digests(self.inputs.keys() - self.companions), self.profile, QUANTIZER_VERSION)
+        # q4 calibrates on tokens, so what the text is cut into decides its weights too.
+        left_out = set(self.companions).difference(VOCABULARY_FILES if self.profile == "q4" else ())
+        return key_of(self._digests(self.inputs.keys() - left_out), self.profile, QUANTIZER_VERSION)
 
     @property
     def artifact_key(self) -> str:

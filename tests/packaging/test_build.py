@@ -127,6 +127,17 @@ def test_a_draft_of_another_chat_template_is_not_taken_up(hub, home, tmp_path, m
     workshop.assert_is_like_a_plain_run(workshop.build("q4"), "q4")
 
 
+@pytest.mark.parametrize("profile", ["s0", "q4"])
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_of_a_tokenizers_files_only_the_vocabulary_decides_weights_and_only_q4s(workshop, profile, name):
+    before = workshop.recipe(profile)
+    workshop.hub.push(workshop.repo, {name: (workshop.model / name).read_bytes() + b" "})
+    after = workshop.recipe(profile)
+
+    assert after.artifact_key != before.artifact_key
+    assert (after.weights_key != before.weights_key) == ((profile, name) == ("q4", "tokenizer.json"))
+
+
 def test_a_build_that_failed_at_the_very_end_moves_no_weights_again(workshop, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr("greenroom.packaging.draft.write_manifest", None)
