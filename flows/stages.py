@@ -23,11 +23,12 @@ logger = logging.getLogger(__name__)
 
 @stage("preflight")
 def preflight(submission: Submission, settings: Settings, submission_id: str | None = None) -> Recipe:
+    """With no id it is for the package flow, which serves nothing."""
     # This brings in torch, which would delay the start of every other flow by seconds.
     from greenroom.preflight.check import check_submission
 
     try:
-        plan = check_submission(submission, settings)
+        plan = check_submission(submission, settings, will_serve=submission_id is not None)
     except DeadlineError as error:  # A Hub that hangs is an outage like any other.
         raise TransientError(str(error)) from error
     for warning in plan.findings.warnings:

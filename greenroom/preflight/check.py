@@ -32,25 +32,31 @@ class Plan(Value):
     findings: Findings
 
 
-def check_submission(submission: Submission, settings: Settings) -> Plan:
-    """Pin the commit and check everything that can be checked without weights."""
+def check_submission(submission: Submission, settings: Settings, *, will_serve: bool = True) -> Plan:
+    """Pin the commit and check everything that can be checked without weights.
+
+    Without `will_serve`, what only a service and its measures use is left out.
+    """
     return within(
         settings.hub.preflight_deadline,
         f"the config, tokenizer and headers of {submission.repo_id} (hub.preflight_deadline)",
-        lambda: _check(submission, settings),
+        lambda: _check(submission, settings, will_serve),
     )
 
 
-def _check(submission: Submission, settings: Settings) -> Plan:
+def _check(submission: Submission, settings: Settings, will_serve: bool) -> Plan:
     source = pin(submission.model_repo, submission.revision, submission.subfolder)
     model = inspect_model(source, submission.profile)
     problems, tokenizer = model.problems, model.tokenizer
     reward_model = submission.reward_model or DEFAULT_REWARD_MODEL
-    problems.add(*reward_problems(reward_model), *evaluation_problems(settings.evaluation))
+    if submission.reward_model or (will_serve and submission.generation_params.uses_reward_model):
+        problems.add(*reward_problems(reward_model))
+    if will_serve:
+        problems.add(*evaluation_problems(settings.evaluation))
     context = context_length(model.skeleton) if model.skeleton else None
     generation = problems.attempt(submission.generation_params.fitted_to, context)
     formatter = submission.formatter or (None if getattr(tokenizer, "chat_template", None) else Formatter())
-    if tokenizer is not None:
+    if tokenizer is not None and will_serve:
         most_tokens = generation.max_input_tokens if generation else _REHEARSAL_TOKENS
         problems.attempt(lambda: PromptBuilder(tokenizer, formatter, most_tokens).build(_REHEARSAL))
     problems.raise_any(submission.repo_id)

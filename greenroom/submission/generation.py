@@ -33,6 +33,11 @@ class GenerationParams(Typed):
         None, ge=1, description=f"Longest reply. Empty: {DEFAULT_OUTPUT_TOKENS}, or what the model allows."
     )
 
+    @property
+    def uses_reward_model(self) -> bool:
+        """A service that never has candidates to choose among loads none."""
+        return self.best_of > 1 and self.temperature > 0
+
     def fitted_to(self, context: int | None) -> "Generation":
         """Fill in the token limits: a default shrinks to fit `context`, a given value is refused."""
         inputs, outputs = self.max_input_tokens, self.max_output_tokens
@@ -68,11 +73,6 @@ class Generation(GenerationParams):
 
     max_input_tokens: int = Field(DEFAULT_INPUT_TOKENS, ge=1)
     max_output_tokens: int = Field(DEFAULT_OUTPUT_TOKENS, ge=1)
-
-    @property
-    def uses_reward_model(self) -> bool:
-        """A service that never has candidates to choose among loads none."""
-        return self.best_of > 1 and self.temperature > 0
 
     @property
     def tokens_of_one_chat(self) -> int:

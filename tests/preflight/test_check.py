@@ -380,6 +380,20 @@ def test_wrong_settings_are_told_together(hub, check, tiny_model):
         check(tiny_model, reward_model=str(tiny_model))
 
 
+def test_what_will_not_be_used_need_not_be_there(hub, tiny_model, tiny_judge, monkeypatch):
+    monkeypatch.setattr("greenroom.preflight.check.DEFAULT_REWARD_MODEL", "org/absent")
+    submission, settings = (
+        Submission(model_repo=str(tiny_model)),
+        Settings(evaluation={"judge": "org/absent"}),
+    )
+    with pytest.raises(BadInputError, match=r"(?s)reward model.*judge"):
+        check_submission(submission, settings)
+    assert check_submission(submission, settings, will_serve=False)
+
+    alone = Submission(model_repo=str(tiny_model), generation_params={"best_of": 1})
+    assert check_submission(alone, Settings(evaluation={"judge": str(tiny_judge)}))
+
+
 def test_the_deadline_names_what_was_awaited(hub, check):
     hub.fail("preflight/silent", hold=threading.Event())
     with pytest.raises(DeadlineError, match=r"0\.2 s of waiting for the config.* of preflight/silent"):
