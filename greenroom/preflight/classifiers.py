@@ -25,9 +25,8 @@ def classifier_problems(location: str, role: str, *, may_embed: bool = False) ->
     if may_embed and isinstance(architectures, list) and is_embedding_model(list(map(str, architectures))):
         return []
     if architectures and "ForSequenceClassification" not in str(architectures):
-        return [
-            f"The {role} {location} is not a sequence classifier (it is {architectures}). Name one that is."
-        ]
+        kinds = "a sequence classifier" + " or an embedding model" * may_embed
+        return [f"The {role} {location} is not {kinds} (it is {architectures}). Name one that is."]
     return []
 
 

@@ -13,8 +13,10 @@ def ending(text: str, tokens: int = LAST_TOKENS) -> str:
 
 
 def is_embedding_model(architectures: Sequence[str] | None) -> bool:
-    """A model with no head, such as BertModel, which scores by relevance. Any other must be a classifier."""
-    return any(name.endswith("Model") and "Head" not in name for name in architectures or ())
+    """An encoder such as BertModel, which scores by relevance. Any other must be a classifier."""
+    # Many, as all-mpnet-base-v2, still name the head that they were pretrained with.
+    bare = ("Model", "ForMaskedLM", "ForPreTraining")
+    return any(name.endswith(bare) and "Head" not in name for name in architectures or ())
 
 
 class RewardModel(Protocol):

@@ -3,11 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
+from greenroom.preflight.classifiers import reward_problems
 from greenroom.serving.classifier import Classifier
 from greenroom.serving.loading import load_reward_model
-from greenroom.serving.relevance import last_line_said
+from greenroom.serving.relevance import Relevance, last_line_said
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
+from tests.support.tiny_models import make_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -24,6 +27,18 @@ def test_the_last_line_is_found_without_speaker_or_markup(context):
 
 def test_a_model_with_a_head_is_a_classifier(tiny_reward_model):
     assert isinstance(load_reward_model(str(tiny_reward_model), torch.device("cpu"), None), Classifier)
+
+
+def test_an_embedding_model_that_names_its_pretraining_head_is_one_all_the_same(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.MPNetConfig(vocab_size=384, **sizes)
+    transformers.MPNetForMaskedLM(config).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+
+    assert reward_problems(str(tmp_path)) == []
+    reward = load_reward_model(str(tmp_path), torch.device("cpu"), None)
+    assert isinstance(reward, Relevance)
+    assert len(asyncio.run(reward.score("Jo: Hello.", ["Hi.", "No."]))) == 2
 
 
 @pytest.mark.real_model
