@@ -44,7 +44,11 @@ logger = logging.getLogger(__name__)
 @click.option(
     "--calibration", type=click.Path(path_type=Path), help="Conversations for q4. Default: our own."
 )
-@click.option("--no-damage", is_flag=True, help="Do not measure the damage.")
+@click.option(
+    "--no-damage",
+    is_flag=True,
+    help="Do not measure the damage. With s0 or fp8, also skip the slower checks, which `check` makes.",
+)
 @json_option
 def command(
     model: str, out: Path, device: str, calibration: Path | None, no_damage: bool, as_json: bool, **typed: str
