@@ -25,7 +25,7 @@ class _Connection(sqlite3.Connection):
         # Not a WeakSet: an interrupt that lands in its callback is lost.
         self._cursors: list[sqlite3.Cursor] = []
 
-    def cursor(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def cursor(self, *arguments: Any) -> Any:
         self._cursors.append(cursor := super().cursor(*arguments))
         return cursor
 
