@@ -35,8 +35,9 @@ def on_duty(submission_id: str, duty: Duty) -> Iterator[Record]:
 
 def _abort(registry: Registry, submission_id: str, duty: Duty, error: BaseException) -> None:
     """If this fails the run stays on the record, and the reaper takes the cause from Prefect."""
-    # A signal can land anywhere, and the frames that it left may hold a lock that we need.
-    traceback.clear_frames(error.__traceback__)
+    if not isinstance(error, Exception):
+        # A signal can land anywhere, and the frames that it left may hold a lock that we need.
+        traceback.clear_frames(error.__traceback__)
     cause, may_pass = _cause(error)
     try:
         runs.abort(registry, submission_id, duty, cause, may_pass=may_pass)

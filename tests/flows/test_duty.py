@@ -73,3 +73,16 @@ def test_the_reaper_records_the_cause_that_prefect_knows(
 
     record = registry.get(submission_id)
     assert (record.status, record.error, record.is_worth_retrying) == ("failed", error, is_worth_retrying)
+
+
+def test_a_transaction_that_a_signal_left_open_does_not_hold_up_the_clean_up(registry, monkeypatch):
+    def interrupted_on_entering():
+        transaction = registry.database.writing()
+        transaction.__enter__()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(flow_runs, "is_cancelled", lambda: True)
+    submission_id = pending(registry).submission_id
+    with pytest.raises(KeyboardInterrupt), duty.on_duty(submission_id, "submit"):
+        interrupted_on_entering()
+    assert registry.get(submission_id).error == "The run was cancelled."
