@@ -16,11 +16,12 @@ _ENCODING_BY_MARK = {
 def read_text(path: Path, *, max_bytes: int) -> str:
     """The file's text, without a byte-order mark and with `\\n` ending every line."""
     try:
+        size = path.stat().st_size  # Of a pipe it is 0, and only reading tells.
         with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+            data = file.read(max_bytes + 1) if size <= max_bytes else b""
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(data) > max_bytes:
+    if max(size, len(data)) > max_bytes:
         raise BadInputError(f"{path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
     encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if data.startswith(mark)), "utf-8-sig")
     try:

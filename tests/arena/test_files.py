@@ -1,4 +1,6 @@
 import json
+import os
+import tracemalloc
 
 import pytest
 from click.testing import CliRunner
@@ -59,6 +61,9 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(file, content):
         ('{"winner": "x", "loser": "y", "winner": "y"}', "line 1: the key 'winner' is given twice"),
         ('{"winner": "x", "loser": "y", "Winner": "y"}', "line 1: the key 'Winner' is given twice"),
         ('{"winner": ["x"], "loser": "y"}', "winner should be text"),
+        pytest.param(CLEAN + "x" * 201 + ",y", "line 4: winner should be text of up to 200", id="long id"),
+        pytest.param(CLEAN + "x" * 1_000_001, r"line 4: .*limit \(1000000\)", id="long cell"),
+        pytest.param("A title\n" * 21 + CLEAN, "with a header that we know", id="late header"),
         ('{"winner": "org-a_v1", "loser": "org-b_v1"}\n{"winner": ', "line 2: this is not valid JSON"),
     ],
 )
@@ -66,6 +71,17 @@ def test_a_bad_file_names_its_line_and_counts_nothing(registry, two, file, conte
     with pytest.raises(BadInputError, match=message):
         import_battles(registry, file(content))
     assert count_battles(registry) == 0
+
+
+def test_a_file_over_the_limit_is_refused_in_little_memory(file):
+    os.truncate(path := file(CLEAN), 500_000_001)
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInputError, match="limit of 500,000,000 bytes"):
+            read_battles(path)
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_file_counts_once_though_its_rows_repeat_and_ties_never_do(registry, two, file):
