@@ -101,8 +101,10 @@ class _Matcher:
 
     def _matches(self, pattern: str, module: str) -> bool:
         if pattern not in self._compiled:
-            if len(pattern) > _MAX_PATTERN_CHARACTERS or _COUNTED_REPEAT.search(pattern):
-                raise regex.error("it is too long, or repeats too often")
+            if len(pattern) > _MAX_PATTERN_CHARACTERS:
+                raise regex.error(f"it is over the limit of {_MAX_PATTERN_CHARACTERS:,} characters")
+            if _COUNTED_REPEAT.search(pattern):
+                raise regex.error("it repeats too often")
             self._compiled[pattern] = regex.compile(rf"(?:^|\.)(?:{pattern})$")
         if time.thread_time() > self._end:
             raise TimeoutError(f"matching takes over {_MAX_PATTERN_SECONDS} s")

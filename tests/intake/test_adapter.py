@@ -168,7 +168,7 @@ REFUSED = {
     "wordy-alpha": (setting(lora_alpha="big"), "lora_alpha: should be a valid number"),
     "half-dora": (setting(use_dora=True), "do not match its config"),
     "bad-pattern": (setting(alpha_pattern={"(": 1}), "cannot be used"),
-    "long-pattern": (setting(alpha_pattern={"a" * 1001: 1}), "1,?000"),
+    "long-pattern": (setting(alpha_pattern={"a" * 1001: 1}), "limit of 1,000"),
     "huge-pattern": (setting(alpha_pattern={"(a{99999}){99999}": 1}), "repeats too often"),
     "slow-pattern": (
         setting(alpha_pattern={r"(.*)(.*)(.*)(.*)(.*)(.*)(.*)(.*)\1\2\3\4\5\6\7\8[!?]": 1}),
