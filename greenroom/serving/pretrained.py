@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from greenroom.errors import BadInputError, TransientError, describe
 from greenroom.hub.failures import explaining_hub_errors
-from greenroom.serving.layout import lay_out_for_inference
+from greenroom.serving.column_order import lay_out_for_inference
 
 
 def load_tokenizer_and_model(auto_model: Any, name: str, device: torch.device) -> tuple[Any, Any]:

@@ -64,12 +64,12 @@ class SharedCache:
         # Heads that share keys become rows of one head, so that the keys are read once.
         group, size = query.shape[1] // key.shape[1], query.shape[3]
         outputs, end = [], self._start
-        for block in query.split(_QUERIES_AT_A_TIME, dim=2):
+        for block in query.split(_QUERIES_AT_A_TIME, 2) if query.shape[2] > _QUERIES_AT_A_TIME else [query]:
             start, end = end, end + block.shape[2]
             output = scaled_dot_product_attention(
                 block.reshape(1, key.shape[1], -1, size),
-                keys[:, :, :end],
-                values[:, :, :end],
+                keys.narrow(2, 0, end),
+                values.narrow(2, 0, end),
                 attn_mask=self._mask(start, end, window, group, query.dtype),
                 scale=scale,
             )
@@ -85,7 +85,7 @@ class SharedCache:
                 grown[:, :, :start] = buffer[:, :, :start]
             buffer = layers[layer] = grown
         buffer[:, :, start:end] = new
-        return buffer[:, :, :end]
+        return buffer
 
     def _mask(self, start: int, end: int, window: int | None, group: int, dtype: torch.dtype) -> torch.Tensor:
         if (start, window, group) not in self._masks:

@@ -1,6 +1,7 @@
 """Loading a model folder for inference."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 
 from greenroom.devices import fastest_dtype
 from greenroom.errors import BadInputError
+from greenroom.serving.column_order import lay_out_for_inference
 from greenroom.serving.embedded.kernels.layers import put_on_kernels
 from greenroom.serving.folder import weight_bytes
-from greenroom.serving.layout import lay_out_for_inference
 
 # Up to this size float32 is affordable, and with it batching does not change a greedy reply.
 _SMALL_MODEL_BYTES = 512 * 2**20
@@ -26,8 +27,10 @@ class Vocabulary:
     special_tokens: dict[int, str]
 
 
-def load_model(folder: Path, device: torch.device, *, exact: bool = False) -> PreTrainedModel:
-    """`exact` leaves out the kernels that round their input."""
+def load_model(
+    folder: Path, device: torch.device, *, exact: bool = False, sample: Sequence[int] = ()
+) -> PreTrainedModel:
+    """`exact` leaves out the kernels that round their input. The fastest of those need a `sample` of text."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     result: Any = AutoModelForCausalLM.from_pretrained(
         folder,
@@ -44,7 +47,7 @@ def load_model(folder: Path, device: torch.device, *, exact: bool = False) -> Pr
             "Serve a complete causal language model."
         )
     loaded: PreTrainedModel = model.to(device)
-    put_on_kernels(loaded, exact=exact)
+    put_on_kernels(loaded, exact=exact, sample=sample)
     lay_out_for_inference(loaded)
     return loaded
 

@@ -99,6 +99,10 @@ def _attention(
         raise NotImplementedError("attention with a bias, a soft cap or sinks")
     layer = packed.layer
     packed.layer += 1
+    if len(packed.caches) == 1:
+        return packed.caches[0].attend(layer, query, key, value, scaling, packed.windows[layer]).transpose(
+            1, 2
+        ), None
     parts = (tensor.split_with_sizes(packed.lengths, dim=2) for tensor in (query, key, value))
     outputs = [
         cache.attend(layer, q, k, v, scaling, packed.windows[layer]).transpose(1, 2)

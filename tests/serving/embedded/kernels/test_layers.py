@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from greenroom.quantization.codes import pack_nibbles
 from greenroom.quantization.schemes import Scheme
 from greenroom.serving.embedded.kernels import layers
+from greenroom.serving.embedded.kernels.audition import sample_tokens
 from greenroom.serving.embedded.kernels.choice import integer_product
 from greenroom.serving.embedded.kernels.stack import Stack, StackedLinear
 from greenroom.serving.embedded.model import load_model
@@ -43,7 +44,7 @@ def test_weights_stay_quantized_on_a_kernel_and_without_one_if_memory_is_short(
 
 @pytest.mark.real_model
 @torch.inference_mode()
-def test_the_kernels_add_little_to_a_real_models_divergence(tmp_path, request):
+def test_the_kernels_add_little_to_a_real_models_divergence(tmp_path, request, caplog):
     """A trained model has outliers in its activations, which a random one lacks."""
     source = Path(
         snapshot_download(
@@ -54,16 +55,21 @@ def test_the_kernels_add_little_to_a_real_models_divergence(tmp_path, request):
     messages = [
         {"role": "user" if m["sender"] == "User" else "assistant", "content": m["message"]} for m in chat
     ]
-    tokens = AutoTokenizer.from_pretrained(source).apply_chat_template(messages, return_tensors="pt")
-    tokens = tokens["input_ids"][:, :192]
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokens = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"][:, :192]
+    sample = sample_tokens(tokenizer, context=None)
 
     folder = make_artifact(source, tmp_path / "s0")
     exact = load_model(folder, CPU, exact=True)
-    assert divergence(exact(tokens).logits, load_model(folder, CPU)(tokens).logits) < MOST_ADDED_KL / 10
+    expected = exact(tokens).logits
+    assert divergence(expected, load_model(folder, CPU)(tokens).logits) < MOST_ADDED_KL / 10
+    with caplog.at_level("INFO", "greenroom"):
+        assert divergence(expected, load_model(folder, CPU, sample=sample)(tokens).logits) < MOST_ADDED_KL
+    assert ("rounded to 8 bits" in caplog.text) == bool(torch.cpu.get_capabilities().get("avx2"))
     request.getfixturevalue("in_bfloat16")
-    narrow = load_model(folder, CPU)(tokens).logits
+    narrow = load_model(folder, CPU, sample=sample)(tokens).logits
     assert narrow.dtype == torch.bfloat16
-    assert divergence(exact(tokens).logits, narrow) < MOST_ADDED_KL
+    assert divergence(expected, narrow) < MOST_ADDED_KL
 
     # GPTQ would take a minute, and the kernel cannot tell its codes from plainly rounded ones.
     products = {}
