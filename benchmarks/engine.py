@@ -4,7 +4,8 @@
 
 MODEL is a Hub id, which is served as `s0`. FILE is the same model in Q8_0, and PROGRAM a native build.
 Every prompt has 512 tokens and is used once on each side; every candidate has 64.
-transformers runs in two dtypes and llama-server with two cache layouts; the faster of each counts.
+The sides take turns, so that a machine's drift meets them alike. transformers runs in float32 and, where the CPU
+has it, bfloat16, and llama-server with two cache layouts; the faster of each counts.
 """
 
 import argparse
@@ -12,23 +13,31 @@ import asyncio
 import itertools
 import json
 import socket
+import statistics
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
-import psutil
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.processes import THREADS
+from greenroom.devices import fastest_dtype
 from tests.serving.running import make_artifact, running_service, wait_for
 from tests.support.requirements import shared_data
 
 PROMPT_TOKENS, NEW_TOKENS, CANDIDATES = 512, 64, 8
+WARM_UP = 32, 2
+RATIOS = (
+    ("transformers", "ours, 1 client", "3"),
+    ("llama-server, 1 client", "ours, 1 client", "1.25"),
+    ("llama-server, 8 clients", "ours, 8 clients", "1.25"),
+    ("ours, 1 client", "ours, 1 candidate", "2 at most"),
+)
 
 
 def download(model):
@@ -97,29 +106,29 @@ def llama_server(program, gguf, slots, cache_layout):
         process.wait()
 
 
-async def requests_per_second(url, prompts, clients, rounds, candidates):
-    async def ask(prompt, tokens=NEW_TOKENS):
+def over_http(url, prompts, clients, candidates=CANDIDATES):
+    """A function that sends one request from each client at once, and returns the seconds for a request."""
+
+    async def ask(http, prompt, tokens):
         answer = await http.post("/v1/completions", json=body_for(prompt, candidates, tokens))
         choices = answer.raise_for_status().json()["choices"]
         assert [choice["finish_reason"] for choice in choices] == ["length"] * candidates
 
-    async def client():
-        for _ in range(rounds):
-            await ask(next(prompts))
+    async def seconds(prompt_tokens, tokens):
+        sent = [next(prompts)[:prompt_tokens] for _ in range(clients)]
+        async with httpx.AsyncClient(base_url=url, timeout=900, trust_env=False) as http:
+            began = time.monotonic()
+            await asyncio.gather(*(ask(http, prompt, tokens) for prompt in sent))
+            return (time.monotonic() - began) / clients
 
-    async with httpx.AsyncClient(base_url=url, timeout=900, trust_env=False) as http:
-        await ask(next(prompts)[:32], tokens=2)
-        began = time.monotonic()
-        await asyncio.gather(*(client() for _ in range(clients)))
-        return clients * rounds / (time.monotonic() - began)
+    return lambda *size: asyncio.run(seconds(*size))
 
 
-def by_transformers(source, prompts):
-    """The rate in its fastest dtype, and that dtype."""
-    torch.set_num_threads(THREADS)
+def by_transformers(source, dtype):
+    model, prompts = AutoModelForCausalLM.from_pretrained(source, dtype=dtype), distinct_prompts(source)
 
-    def seconds(model, prompt, tokens):
-        ids, began = torch.tensor([prompt]), time.monotonic()
+    def seconds(prompt_tokens, tokens):
+        ids, began = torch.tensor([next(prompts)[:prompt_tokens]]), time.monotonic()
         sampling = {"do_sample": True, "top_k": 40, "top_p": 1.0, "temperature": 1.0}
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         model.generate(
@@ -127,12 +136,49 @@ def by_transformers(source, prompts):
         )
         return time.monotonic() - began
 
-    rates = {}
-    for dtype in (torch.float32, torch.bfloat16):
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-        seconds(model, next(prompts)[:32], 2)
-        rates[dtype] = 1 / seconds(model, next(prompts), NEW_TOKENS)
-    return max(rates.values()), max(rates, key=rates.get)
+    return seconds
+
+
+def start_sides(servers, source, program, gguf):
+    """For each side, its set-ups by name."""
+    url, _ = servers.enter_context(our_service(source))
+    prompts = distinct_prompts(source)
+    # Without native bfloat16, transformers is several times slower in it.
+    dtypes = {torch.float32, fastest_dtype(torch.device("cpu"))}
+
+    def llama(clients):
+        set_ups = {}
+        for layout in ("--no-kv-unified", "--kv-unified"):
+            peer, _ = servers.enter_context(llama_server(program, gguf, clients * CANDIDATES, layout))
+            set_ups[layout] = over_http(peer, distinct_prompts(source), clients)
+        return set_ups
+
+    return {
+        "transformers": {str(dtype): by_transformers(source, dtype) for dtype in dtypes},
+        "ours, 1 candidate": {"s0": over_http(url, prompts, 1, candidates=1)},
+        "ours, 1 client": {"s0": over_http(url, prompts, 1)},
+        "llama-server, 1 client": llama(1),
+        "ours, 8 clients": {"s0": over_http(url, prompts, 8)},
+        "llama-server, 8 clients": llama(8),
+    }
+
+
+def take_turns(sides, rounds):
+    """Each side's seconds in each round. After the first, it keeps only its faster set-up."""
+    for set_ups in sides.values():
+        for seconds in set_ups.values():
+            seconds(*WARM_UP)
+    results = {side: [] for side in sides}
+    for number in range(rounds):
+        for side in reversed(sides) if number % 2 else sides:
+            found = {name: seconds(PROMPT_TOKENS, NEW_TOKENS) for name, seconds in sides[side].items()}
+            print(
+                f"round {number + 1}  {side:24}", *(f"{n} {s:.2f} s " for n, s in found.items()), flush=True
+            )
+            fastest = min(found, key=found.get)
+            sides[side] = {fastest: sides[side][fastest]}
+            results[side].append(found[fastest])
+    return results
 
 
 def main():
@@ -140,38 +186,23 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--gguf", required=True)
-    parser.add_argument("--rounds", type=int, default=3, help="Requests of a lone client.")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    source = download(options.model)
+    torch.set_num_threads(THREADS)
+    with ExitStack() as servers:
+        sides = start_sides(servers, download(options.model), options.llama_server, options.gguf)
+        results = take_turns(sides, options.rounds)
 
-    def measure(name, url, process, prompts, clients, candidates=CANDIDATES):
-        rate = asyncio.run(
-            requests_per_second(url, prompts, clients, -(-options.rounds // clients), candidates)
-        )
-        memory = psutil.Process(process.pid).memory_info().rss / 1e9
-        print(
-            f"{name:30}{clients} clients, {candidates} candidates  {1 / rate:6.2f} s a request  {memory:.2f} GB"
-        )
-        return rate
+    print("\nSeconds for a request, and ratios within a round: the median (lowest to highest)")
+    for side, seconds in results.items():
+        print(f"{side:48}{spread(seconds)}")
+    for slower, faster, target in RATIOS:
+        ratios = [one / other for one, other in zip(results[slower], results[faster], strict=True)]
+        print(f"{f'{slower} / {faster}':48}{spread(ratios)}  target {target}")
 
-    with our_service(source) as service:
-        prompts = distinct_prompts(source)
-        ours = {clients: measure("greenroom", *service, prompts, clients) for clients in (1, 8)}
-        single = measure("greenroom", *service, prompts, 1, candidates=1)
-    llama = dict.fromkeys(ours, 0)
-    for clients, layout in itertools.product(ours, ("--no-kv-unified", "--kv-unified")):
-        with llama_server(options.llama_server, options.gguf, clients * CANDIDATES, layout) as server:
-            rate = measure(f"llama-server {layout}", *server, distinct_prompts(source), clients)
-        llama[clients] = max(llama[clients], rate)
-    plain, dtype = by_transformers(source, distinct_prompts(source))
-    print(f"transformers, {dtype}: {1 / plain:.2f} s a request")
 
-    print(f"\nagainst transformers              {ours[1] / plain:5.2f}x   target 3")
-    for clients in ours:
-        print(
-            f"against llama-server, {clients} clients   {ours[clients] / llama[clients]:5.2f}x   target 1.25"
-        )
-    print(f"8 candidates against 1            {single / ours[1]:5.2f}x   target 2 at most")
+def spread(values):
+    return f"{statistics.median(values):5.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 if __name__ == "__main__":
