@@ -31,10 +31,6 @@ def build_skeleton(config: dict[str, Any]) -> transformers.PreTrainedModel:
     return skeleton
 
 
-def context_length(skeleton: transformers.PreTrainedModel) -> int | None:
-    return getattr(skeleton.config.get_text_config(), "max_position_embeddings", None)
-
-
 def embedding_rows(skeleton: transformers.PreTrainedModel) -> int:
     return int(skeleton.get_input_embeddings().get_parameter("weight").shape[0])
 

@@ -2,8 +2,8 @@
 
 from greenroom.conversations.conversation import Conversation, Message
 from greenroom.hub.pin import pin
+from greenroom.model_config import context_length
 from greenroom.packaging.recipe import Recipe
-from greenroom.preflight.architecture import context_length
 from greenroom.preflight.classifiers import reward_problems
 from greenroom.preflight.evaluation import evaluation_problems
 from greenroom.preflight.findings import Estimate, Findings
@@ -53,7 +53,7 @@ def _check(submission: Submission, settings: Settings, will_serve: bool) -> Plan
         problems.add(*reward_problems(reward_model))
     if will_serve:
         problems.add(*evaluation_problems(settings.evaluation))
-    context = context_length(model.skeleton) if model.skeleton else None
+    context = context_length(model.skeleton.config.to_dict()) if model.skeleton else None
     generation = problems.attempt(submission.generation_params.fitted_to, context)
     formatter = submission.formatter or (None if getattr(tokenizer, "chat_template", None) else Formatter())
     if tokenizer is not None and will_serve:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.errors import BadInputError
+from greenroom.model_config import context_length
 from greenroom.sandbox.templates import TemplateRefusedError, render_chat
 
 Chat = Sequence[dict[str, str]]
@@ -51,7 +52,7 @@ def tokenize(folder: Path, chats: Sequence[Chat], max_tokens: int) -> list[list[
     import transformers  # Takes seconds, which the 8-bit profiles need not spend.
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    context = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings") or max_tokens
+    context = context_length(json.loads((folder / "config.json").read_bytes())) or max_tokens
     return [_tokens(tokenizer, chat)[: min(max_tokens, context)] for chat in chats]
 
 

@@ -7,9 +7,8 @@ from urllib.request import url2pathname
 
 from greenroom.errors import BadInputError
 from greenroom.intake.files import VOCABULARIES
+from greenroom.model_config import context_length
 from greenroom.quantization.weight_files import weight_files
-
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
 def find_folder(location: str, *, with_weights: bool = True) -> Path:
@@ -33,10 +32,7 @@ def weight_bytes(folder: Path) -> int:
 
 
 def read_context(folder: Path) -> int | None:
-    """The most tokens that the model takes, if its config says."""
     try:
-        config = json.loads((folder / "config.json").read_bytes())
-        config = config.get("text_config") or config
-        return next((int(config[key]) for key in _CONTEXT_KEYS if config.get(key)), None)
+        return context_length(json.loads((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise BadInputError(f"Cannot read {folder / 'config.json'} ({error}). Restore the file.") from None

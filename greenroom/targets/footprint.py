@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from greenroom.errors import BadInputError
+from greenroom.model_config import context_length, text_section
 from greenroom.quantization.profiles import Profile
 from greenroom.submission.generation import Generation
 from greenroom.units import format_bytes
@@ -34,7 +35,7 @@ class Footprint:
         cls, config: Mapping[str, Any], weight_bytes: int, generation: Generation, profile: Profile
     ) -> Self:
         """From a config.json, before or after quantization."""
-        text = config.get("text_config") or config
+        text = text_section(config)
 
         def size(*names: str, default: int = 1) -> int:
             return next((text[name] for name in names if isinstance(text.get(name), int)), 0) or default
@@ -43,7 +44,7 @@ class Footprint:
         key_value_heads = size("num_key_value_heads", default=heads)
         head_width = size("head_dim", default=width // heads)
         one_prompt = generation.max_input_tokens + generation.max_output_tokens
-        longest = size("max_position_embeddings", "n_positions", "seq_length", default=one_prompt)
+        longest = context_length(config) or one_prompt
         context = max(one_prompt, min(longest, _LEAST_CONTEXT))
         values = 2 * size("num_hidden_layers", "n_layer") * key_value_heads * head_width
         columns = (heads * head_width, size("moe_intermediate_size", "intermediate_size", default=4 * width))

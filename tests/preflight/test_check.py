@@ -139,6 +139,7 @@ BROKEN = {
         "limit of 2,000 shards",
     ),
     "huge-config": (lambda f: {"config.json": b" " * 10_000_001}, "larger than the limit of 10,000,000"),
+    "huge-index": (lambda f: {INDEX: b" " * 100_000_001}, "larger than the limit of 100,000,000"),
     "nested-config": (lambda f: {"config.json": b"[" * 100_000}, "not valid JSON"),
     "no-config": (lambda f: {"config.json": None}, "has no config.json"),
     "no-index": (lambda f: {INDEX: None}, "has shards, but no model.safetensors.index.json"),

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,6 @@ from greenroom.cli.console import json_option, print_json, print_text
 from greenroom.cli.interrupts import interrupt_once
 from greenroom.cli.output_folder import becoming
 from greenroom.cli.progress import showing_progress
-from greenroom.conversations.conversation import Conversation
 from greenroom.conversations.files import read_conversations
 from greenroom.errors import BadInputError
 from greenroom.hub.folder import FolderSource
@@ -62,7 +62,7 @@ def command(
         raise BadInputError(f"The profile none quantizes nothing. Choose from: {', '.join(MAX_DAMAGE_KL)}.")
     if calibration and profile != "q4":
         raise BadInputError(f"{profile} uses no calibration text. Add --profile q4, or drop --calibration.")
-    chats = [_as_chat(each) for each in read_conversations(calibration)] if calibration else None
+    chats = [each.as_chat() for each in read_conversations(calibration)] if calibration else None
     with showing_progress(), becoming(out) as (downloads, built):
         source = pin(submission.model_repo, submission.revision, submission.subfolder)
         chosen = _choose_device(device)
@@ -126,7 +126,7 @@ def _quantize(
     built: Path,
     profile: Profile,
     device: "torch.device",
-    chats: list[Chat] | None,
+    chats: Sequence[Chat] | None,
     no_damage: bool,
 ) -> Damage | None:
     from greenroom.quantization.quantize import quantize_folder
@@ -140,11 +140,3 @@ def _quantize(
     if damage.kl > MAX_DAMAGE_KL[profile]:
         logger.warning("The damage is above %s, the default gate for %s", MAX_DAMAGE_KL[profile], profile)
     return damage
-
-
-def _as_chat(conversation: Conversation) -> Chat:
-    setting = "\n\n".join(filter(None, (conversation.memory, conversation.prompt)))
-    return [{"role": "system", "content": setting}] * bool(setting) + [
-        {"role": "assistant" if conversation.is_from_bot(message) else "user", "content": message.message}
-        for message in conversation.chat_history
-    ]
