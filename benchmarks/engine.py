@@ -1,9 +1,9 @@
-"""The embedded engine beside `transformers.generate` and llama.cpp's server, on the same prompts and threads.
+"""The embedded engine beside `transformers.generate` and llama.cpp's server, on like prompts and the same threads.
 
     .venv/bin/python -m benchmarks.engine MODEL --llama-server PROGRAM --gguf FILE
 
 MODEL is a Hub id, which is served as `s0`. FILE is the same model in Q8_0, and PROGRAM a native build.
-Every prompt has 512 tokens and is used once on each side; every candidate has 64.
+Every prompt has 512 tokens, and no server meets one twice; every candidate has 64.
 The sides take turns, so that a machine's drift meets them alike. transformers runs in float32 and, where the CPU
 has it, bfloat16, and llama-server with two cache layouts; the faster of each counts.
 """
@@ -111,8 +111,10 @@ def over_http(url, prompts, clients, candidates=CANDIDATES):
 
     async def ask(http, prompt, tokens):
         answer = await http.post("/v1/completions", json=body_for(prompt, candidates, tokens))
-        choices = answer.raise_for_status().json()["choices"]
-        assert [choice["finish_reason"] for choice in choices] == ["length"] * candidates
+        found = answer.raise_for_status().json()
+        assert [choice["finish_reason"] for choice in found["choices"]] == ["length"] * candidates
+        # llama-server counts one candidate's tokens.
+        assert found["usage"]["completion_tokens"] in (tokens, tokens * candidates)
 
     async def seconds(prompt_tokens, tokens):
         sent = [next(prompts)[:prompt_tokens] for _ in range(clients)]
@@ -164,21 +166,25 @@ def start_sides(servers, source, program, gguf):
 
 
 def take_turns(sides, rounds):
-    """Each side's seconds in each round. After the first, it keeps only its faster set-up."""
+    """Each side's seconds in each round, in the set-up whose median is the lowest."""
     for set_ups in sides.values():
         for seconds in set_ups.values():
             seconds(*WARM_UP)
-    results = {side: [] for side in sides}
+    results = {side: {name: [] for name in set_ups} for side, set_ups in sides.items()}
     for number in range(rounds):
         for side in reversed(sides) if number % 2 else sides:
             found = {name: seconds(PROMPT_TOKENS, NEW_TOKENS) for name, seconds in sides[side].items()}
             print(
                 f"round {number + 1}  {side:24}", *(f"{n} {s:.2f} s " for n, s in found.items()), flush=True
             )
-            fastest = min(found, key=found.get)
-            sides[side] = {fastest: sides[side][fastest]}
-            results[side].append(found[fastest])
-    return results
+            for name, seconds in found.items():
+                results[side][name].append(seconds)
+            # One that is this far behind is not so by chance, and would only cost time.
+            sides[side] = {n: sides[side][n] for n, s in found.items() if s < 1.5 * min(found.values())}
+    return {
+        side: min((each for each in set_ups.values() if len(each) == rounds), key=statistics.median)
+        for side, set_ups in results.items()
+    }
 
 
 def main():

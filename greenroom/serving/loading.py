@@ -91,13 +91,12 @@ def _load_engine(
 ) -> Engine:
     # Model code takes seconds to import, which a front before another engine is spared.
     from greenroom.serving.embedded.engine import EmbeddedEngine, Limits
-    from greenroom.serving.embedded.kernels.audition import sample_tokens
     from greenroom.serving.embedded.model import load_model, read_vocabulary
     from greenroom.serving.embedded.packed import choose_runner
 
-    limits = Limits(read_context(folder))
-    model = load_model(folder, device, exact=spec.exact, sample=sample_tokens(tokenizer, limits.context))
+    model = load_model(folder, device, exact=spec.exact)
     logger.info("Loaded %s on %s, in %s.", folder, device, str(model.dtype).removeprefix("torch."))
+    limits = Limits(read_context(folder))
     limits = replace(
         limits,
         cache_tokens=max(limits.cache_tokens, spec.generation.tokens_of_one_chat),

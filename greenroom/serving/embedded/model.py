@@ -1,7 +1,6 @@
 """Loading a model folder for inference."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,10 +26,8 @@ class Vocabulary:
     special_tokens: dict[int, str]
 
 
-def load_model(
-    folder: Path, device: torch.device, *, exact: bool = False, sample: Sequence[int] = ()
-) -> PreTrainedModel:
-    """`exact` leaves out the kernels that round their input. The fastest of those need a `sample` of text."""
+def load_model(folder: Path, device: torch.device, *, exact: bool = False) -> PreTrainedModel:
+    """`exact` leaves out the kernels that round their input."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     result: Any = AutoModelForCausalLM.from_pretrained(
         folder,
@@ -47,7 +44,7 @@ def load_model(
             "Serve a complete causal language model."
         )
     loaded: PreTrainedModel = model.to(device)
-    put_on_kernels(loaded, exact=exact, sample=sample)
+    put_on_kernels(loaded, exact=exact)
     lay_out_for_inference(loaded)
     return loaded
 

@@ -11,13 +11,7 @@ from greenroom.quantization.codes import decode
 from greenroom.quantization.schemes import Scheme
 from greenroom.serving.embedded.kernels.exact import fits_in_half, half_product
 from greenroom.serving.embedded.kernels.int4 import int4_product
-from greenroom.serving.embedded.kernels.int8 import (
-    avx2_one_digit,
-    avx2_two_digits,
-    vnni_one_digit,
-    vnni_two_digits,
-)
-from greenroom.serving.embedded.kernels.mixing import Weights, mixed_product
+from greenroom.serving.embedded.kernels.int8 import avx2_product, vnni_product
 from greenroom.serving.embedded.kernels.stack import Product
 
 logger = logging.getLogger(__name__)
@@ -38,31 +32,10 @@ class Kernel:
 
 # The faster comes first.
 KERNELS = (
-    Kernel(vnni_two_digits, bits=8, has_groups=False, needs="avx512_vnni", most_error=1e-3),
-    Kernel(avx2_two_digits, bits=8, has_groups=False, needs="avx2", most_error=1e-3),
+    Kernel(vnni_product, bits=8, has_groups=False, needs="avx512_vnni", most_error=1e-3),
+    Kernel(avx2_product, bits=8, has_groups=False, needs="avx2", most_error=1e-3),
     Kernel(int4_product, bits=4, has_groups=True, needs="avx2", most_error=1e-2),
 )
-ONE_DIGIT_KERNELS = {"avx512_vnni": vnni_one_digit, "avx2": avx2_one_digit}
-# These kernels are private to torch: one may vanish or change in a release, or refuse a shape.
-_UNUSABLE = (AttributeError, RuntimeError, TypeError)
-
-
-def can_take_one_digit(packed: Tensor, scheme: Scheme) -> bool:
-    return scheme == Scheme(8) and any(_has(feature, packed) for feature in ONE_DIGIT_KERNELS)
-
-
-def one_digit_product(weights: Weights, input_energy: Tensor) -> Product | None:
-    """It runs. Whether it is close enough shows only in the whole model's output."""
-    for feature, kernel in ONE_DIGIT_KERNELS.items():
-        if _has(feature, input_energy):
-            try:
-                product = mixed_product(weights, input_energy, kernel)
-                product(input_energy[None])
-            except _UNUSABLE as error:
-                logger.debug("%s cannot be used: %s", kernel.__name__, error)
-            else:
-                return product
-    return None
 
 
 def integer_product(packed: Tensor, scales: Tensor, scheme: Scheme) -> Product | None:
@@ -90,11 +63,12 @@ def _has(feature: str, weight: Tensor) -> bool:
 def _tried(
     make: Callable[..., Product], stored: tuple[Tensor, ...], first_rows: Tensor, most_error: float
 ) -> Product | None:
+    """These kernels are private to torch: one may vanish or change in a release, or refuse a shape."""
     rows = torch.randn(2, first_rows.shape[1], generator=torch.Generator().manual_seed(0))
     try:
         product = make(*stored)
         found = product(rows)[:, : len(first_rows)]
-    except _UNUSABLE as error:
+    except (AttributeError, RuntimeError, TypeError) as error:
         logger.debug("%s cannot be used: %s", make.__name__, error)
         return None
     expected = rows @ first_rows.T

@@ -18,9 +18,7 @@ class Stack:
     def part(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
         if inputs is not self._input or index not in self._unclaimed:
             rows = self.product(inputs.flatten(0, -2))
-            whole = (rows if rows.dtype == inputs.dtype else rows.to(inputs.dtype)).view(
-                *inputs.shape[:-1], -1
-            )
+            whole = rows.view(*inputs.shape[:-1], -1).to(inputs.dtype)
             if len(self._widths) == 1:
                 return whole
             self._unclaimed = dict(enumerate(whole.split_with_sizes(self._widths, -1)))

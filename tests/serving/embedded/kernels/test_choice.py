@@ -8,7 +8,7 @@ from greenroom.quantization.schemes import Scheme
 from greenroom.serving.embedded.kernels import choice
 from greenroom.serving.embedded.kernels.exact import decoding_product
 from greenroom.serving.embedded.kernels.int4 import int4_product
-from greenroom.serving.embedded.kernels.int8 import avx2_two_digits, vnni_two_digits
+from greenroom.serving.embedded.kernels.int8 import avx2_product, vnni_product
 from greenroom.serving.embedded.kernels.stack import Stack, StackedLinear
 
 S0, Q4 = Scheme(8), Scheme(4, 32)
@@ -26,8 +26,8 @@ def stored(scheme, rows=48, columns=128):
 @pytest.mark.parametrize(
     ("make", "scheme", "bits"),
     [
-        (vnni_two_digits, S0, 16),
-        *[(avx2_two_digits, S0, 13.9), (int4_product, Q4, 7)] * ON_X86,
+        (vnni_product, S0, 16),
+        *[(avx2_product, S0, 13.9), (int4_product, Q4, 7)] * ON_X86,
         (lambda *weights: decoding_product(*weights, S0), S0, 20),
         (lambda *weights: decoding_product(*weights, Q4), Q4, 20),
     ],
@@ -50,14 +50,14 @@ def _gone(packed, scales):
     return torch.ops.quantized.no_such_kernel(packed)
 
 
-@pytest.mark.parametrize("broken", [_gone, lambda packed, scales: vnni_two_digits(packed, scales * 1.01)])
+@pytest.mark.parametrize("broken", [_gone, lambda packed, scales: vnni_product(packed, scales * 1.01)])
 def test_a_kernel_that_is_gone_or_wrong_gives_way_to_the_next(monkeypatch, broken):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": True})
     weights, rows, sound = stored(S0), torch.randn(2, 128), choice.KERNELS[0]
     monkeypatch.setattr(choice, "KERNELS", [replace(sound, make=broken)])
     assert choice.integer_product(*weights, S0) is None
     choice.KERNELS.append(sound)
-    assert torch.equal(choice.integer_product(*weights, S0)(rows), vnni_two_digits(*weights)(rows))
+    assert torch.equal(choice.integer_product(*weights, S0)(rows), vnni_product(*weights)(rows))
 
 
 def test_only_weights_that_16_bits_can_hold_are_narrowed():

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from greenroom.quantization.codes import pack_nibbles
 from greenroom.quantization.schemes import Scheme
 from greenroom.serving.embedded.kernels import layers
-from greenroom.serving.embedded.kernels.audition import sample_tokens
 from greenroom.serving.embedded.kernels.choice import integer_product
 from greenroom.serving.embedded.kernels.stack import Stack, StackedLinear
 from greenroom.serving.embedded.model import load_model
@@ -42,34 +41,44 @@ def test_weights_stay_quantized_on_a_kernel_and_without_one_if_memory_is_short(
         assert divergence(expected, loaded(tokens).logits) < bound
 
 
-@pytest.mark.real_model
-@torch.inference_mode()
-def test_the_kernels_add_little_to_a_real_models_divergence(tmp_path, request, caplog):
-    """A trained model has outliers in its activations, which a random one lacks."""
-    source = Path(
-        snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-        )
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """As `s0`. A trained model has outliers in its activations, which a random one lacks."""
+    source = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
     )
+    return make_artifact(Path(source), tmp_path_factory.mktemp("trained") / "s0")
+
+
+@pytest.fixture(scope="module")
+def chats(trained):
+    """Rounding harms a very short chat, and one in another script, twice as much as a usual one."""
     chat = json.loads(shared_data("persona_chats.jsonl").read_text().splitlines()[0])["chat_history"]
-    messages = [
+    usual = [
         {"role": "user" if m["sender"] == "User" else "assistant", "content": m["message"]} for m in chat
     ]
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    tokens = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"][:, :192]
-    sample = sample_tokens(tokenizer, context=None)
+    odd = [[{"role": "user", "content": text}] for text in ("Hi", "今天天气很好。我想去公园散步。")]
+    tokenizer = AutoTokenizer.from_pretrained(trained)
+    return [
+        tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"][:, :192]
+        for messages in (usual, *odd)
+    ]
 
-    folder = make_artifact(source, tmp_path / "s0")
-    exact = load_model(folder, CPU, exact=True)
-    expected = exact(tokens).logits
-    assert divergence(expected, load_model(folder, CPU)(tokens).logits) < MOST_ADDED_KL / 10
-    with caplog.at_level("INFO", "greenroom"):
-        assert divergence(expected, load_model(folder, CPU, sample=sample)(tokens).logits) < MOST_ADDED_KL
-    assert ("rounded to 8 bits" in caplog.text) == bool(torch.cpu.get_capabilities().get("avx2"))
+
+def most_added(expected, model, chats):
+    return max(divergence(logits, model(chat).logits) for logits, chat in zip(expected, chats, strict=True))
+
+
+@pytest.mark.real_model
+@torch.inference_mode()
+def test_the_kernels_add_little_to_a_real_models_divergence(trained, chats, request):
+    exact = load_model(trained, CPU, exact=True)
+    expected = [exact(chat).logits for chat in chats]
+    assert most_added(expected, load_model(trained, CPU), chats) < MOST_ADDED_KL / 10
     request.getfixturevalue("in_bfloat16")
-    narrow = load_model(folder, CPU, sample=sample)(tokens).logits
+    narrow = load_model(trained, CPU)
     assert narrow.dtype == torch.bfloat16
-    assert divergence(expected, narrow) < MOST_ADDED_KL
+    assert most_added(expected, narrow, chats) < MOST_ADDED_KL
 
     # GPTQ would take a minute, and the kernel cannot tell its codes from plainly rounded ones.
     products = {}
@@ -80,8 +89,8 @@ def test_the_kernels_add_little_to_a_real_models_divergence(tmp_path, request, c
             codes = (groups / scales[..., None]).round().clamp(-8, 7)
             layer.weight.copy_((codes * scales[..., None]).flatten(1))
             products[name] = integer_product(pack_nibbles(codes.flatten(1)), scales, Scheme(4, 64))
-    expected = exact(tokens).logits
+    expected = [exact(chat).logits for chat in chats]
     for name, product in products.items():
         if product:
             exact.model.set_submodule(name, StackedLinear(Stack(product, [1]), 0, None))
-    assert divergence(expected, exact(tokens).logits) < MOST_ADDED_KL
+    assert most_added(expected, exact, chats) < MOST_ADDED_KL
