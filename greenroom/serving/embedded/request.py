@@ -84,7 +84,8 @@ class Request:
         outputs = [candidate.tokens for candidate in self.live]
         logits = logits.expand(len(self.live), -1)
         logits = sampler.adjust(logits, self._sampling, self.prompt, outputs, self._barred_until_min_tokens)
-        tokens = sampler.draw(logits, self._sampling, [c.chance.random() for c in self.live]).tolist()
+        keys = [candidate.chance.getrandbits(sampler.KEY_BITS) for candidate in self.live]
+        tokens = sampler.draw(logits, self._sampling, keys).tolist()
         deltas = [self._extend(candidate, token) for candidate, token in zip(self.live, tokens, strict=True)]
         self.live = [c for c, delta in zip(self.live, deltas, strict=True) if not delta.finish_reason]
         return deltas

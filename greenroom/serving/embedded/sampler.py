@@ -8,6 +8,9 @@ from greenroom.serving.engine import Sampling
 
 # Below this, dividing by the temperature overflows, and the outcome is the likeliest token anyway.
 _GREEDY_BELOW = 1e-5
+KEY_BITS = 62
+# SplitMix64's, as signed numbers.
+_MULTIPLIERS = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
 def adjust(
@@ -34,22 +37,35 @@ def adjust(
     return logits
 
 
-def draw(logits: torch.Tensor, sampling: Sampling, uniforms: Sequence[float]) -> torch.Tensor:
-    """A token for each row. Its own number from [0, 1) is the only chance in it, so seeds hold in a batch."""
+def draw(logits: torch.Tensor, sampling: Sampling, keys: Sequence[int]) -> torch.Tensor:
+    """A token for each row. The row's key, of `KEY_BITS` random bits, is the only chance in it.
+
+    The tokens race, each at the speed of its weight. Rounding then changes the winner only of a close race,
+    where with one number against the running sum of the weights, every earlier token's error would count.
+    """
     if sampling.temperature < _GREEDY_BELOW:
         return logits.argmax(-1)
-    tokens = None
+    vocabulary = logits.shape[-1]
     if sampling.top_k > 0 or sampling.top_p < 1:
-        vocabulary = logits.shape[-1]
         logits, tokens = logits.topk(sampling.top_k if 0 < sampling.top_k < vocabulary else vocabulary)
+    else:
+        tokens = torch.arange(vocabulary, device=logits.device).expand_as(logits)
     # Relative to the likeliest token, which weighs 1.
-    weights = ((logits - logits.amax(-1, keepdim=True)) / sampling.temperature).exp()
+    weights = ((logits - logits.amax(-1, keepdim=True)) / sampling.temperature).exp_()
     if sampling.min_p:
-        weights = weights * (weights >= sampling.min_p)
+        weights *= weights >= sampling.min_p
     if sampling.top_p < 1:
         running = weights.cumsum(-1)
         weights[:, 1:] *= running[:, :-1] < sampling.top_p * running[:, -1:]
-    running = weights.cumsum(-1, dtype=torch.float64)
-    chosen = torch.searchsorted(running, running.new_tensor(uniforms)[:, None] * running[:, -1:], right=True)
-    chosen = chosen.clamp(max=running.shape[-1] - 1)
-    return (chosen if tokens is None else tokens.gather(-1, chosen))[:, 0]
+    winners = weights.div_(_distances(tokens, keys)).argmax(-1, keepdim=True)
+    return tokens.gather(-1, winners)[:, 0]
+
+
+def _distances(tokens: torch.Tensor, keys: Sequence[int]) -> torch.Tensor:
+    """Exponentially distributed: a hash of the key and the token, so that the tokens' order plays no part."""
+    bits = tokens + tokens.new_tensor(keys)[:, None]
+    for multiplier in _MULTIPLIERS:
+        bits *= multiplier
+        bits ^= bits >> 32  # Which also clears the sign.
+    uniform = bits.float().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_()

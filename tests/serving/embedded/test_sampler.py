@@ -2,11 +2,17 @@ import random
 
 import pytest
 import torch
+from scipy.stats import chisquare
 
-from greenroom.serving.embedded.sampler import adjust, draw
+from greenroom.serving.embedded.sampler import KEY_BITS, adjust, draw
 from greenroom.serving.engine import Sampling
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
+
+
+def keys(count):
+    rng = random.Random(0)
+    return [rng.getrandbits(KEY_BITS) for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -27,12 +33,29 @@ PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
     ],
 )
 def test_tokens_follow_the_distribution(settings, weights):
-    rng, draws = random.Random(0), 20_000
+    draws = 20_000
     logits = PROBABILITIES.log().expand(draws, -1)
-    tokens = draw(logits, Sampling(**settings), [rng.random() for _ in range(draws)])
+    tokens = draw(logits, Sampling(**settings), keys(draws))
     expected = torch.tensor(weights) / sum(weights)
     standard_error = (expected * (1 - expected) / draws).sqrt()
     assert ((tokens.bincount(minlength=5) / draws - expected).abs() <= 4 * standard_error).all()
+
+
+def test_a_long_tail_of_tokens_gets_its_share():
+    draws, weights = 20_000, 1 / torch.arange(1, 501)
+    counts = draw(weights.log().expand(draws, -1), Sampling(), keys(draws)).bincount(minlength=500)
+    assert chisquare(counts, weights.double() / weights.double().sum() * draws).pvalue > 0.001
+
+
+@pytest.mark.parametrize("top_k", [0, 40])
+def test_rounding_seldom_changes_a_seeded_token(top_k):
+    """Drawn against the running sum of the weights, 7% and 23% of these would change."""
+    draws, generator = 5000, torch.Generator().manual_seed(0)
+    logits, noise = torch.randn(2, draws, 200, generator=generator)
+    before, after = (
+        draw(each, Sampling(top_k=top_k), keys(draws)) for each in (logits, logits + noise / 100)
+    )
+    assert (before != after).float().mean() < 0.03
 
 
 @pytest.mark.parametrize(
