@@ -15,6 +15,7 @@ from greenroom.flows.runtime.retries import retried_task
 from greenroom.packaging.build import Build
 from greenroom.packaging.spec import JobSpec
 from greenroom.packaging.steps import Step
+from greenroom.startup import speed_up_imports
 from greenroom.store.factory import open_store
 from greenroom.targets import job_output
 
@@ -39,6 +40,7 @@ def _carry_out(subject: str, work: Callable[[], Any]) -> Any:
 
 
 def main(spec_file: str) -> int:
+    speed_up_imports()
     spec = JobSpec.model_validate_json(Path(spec_file).read_bytes())
     job_output.send_logs()
     try:

@@ -10,6 +10,7 @@ import click
 from greenroom import clients
 from greenroom.cli.console import print_text
 from greenroom.errors import BadInputError, GreenroomError
+from greenroom.startup import speed_up_imports
 
 # Summaries stand here so that `--help` imports none of the verbs.
 _VERBS = {
@@ -87,8 +88,7 @@ def _refuse_undecodable(arguments: list[str]) -> None:
 
 
 def main() -> None:
-    # Imports make very many objects and little garbage. Looking for it is a fifth of their time.
-    gc.set_threshold(200_000)
+    speed_up_imports()
     # We show progress ourselves.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -107,5 +107,5 @@ def main() -> None:
         # A full disk or a missing permission is no fault of ours, and a traceback would not help.
         print_text(f"error: {error}", err=True)
         status = GreenroomError.exit_status
-    gc.freeze()  # Nor need it be looked for at the exit.
+    gc.freeze()  # Or the exit would search all objects for garbage.
     sys.exit(status)

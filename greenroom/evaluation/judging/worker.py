@@ -12,9 +12,11 @@ import threading
 
 from greenroom.errors import BadInputError, describe
 from greenroom.evaluation.judging.judge import Remark
+from greenroom.startup import speed_up_imports
 
 
 def main(role: str, model: str, friendly_label: str) -> None:
+    speed_up_imports()
     # Whatever libraries print goes to stderr, and stdout carries messages alone.
     messages = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
