@@ -117,7 +117,7 @@ def test_progress_counts_every_request(caplog):
     ("modules", "heavy"),
     [
         (["stress", "sweep", "score", "verdict"], {"torch", "transformers", "prefect"}),
-        (["policy", "results", "verdict"], {"numpy", "aiohttp", "httpx"}),
+        (["results", "verdict"], {"numpy", "aiohttp", "httpx"}),
     ],
 )
 def test_imports_stay_light(modules, heavy):

@@ -23,6 +23,7 @@ def test_models(client):
 
 def test_completions_stream_what_they_return_whole(client):
     request = {"model": "tiny_v1", "prompt": ["Hello", "there"], "n": 2, "max_tokens": 9, "seed": 3}
+    request["temperature"] = 0.1  # Or the tiny model all but ignores its prompt, and the seed alone decides.
     whole = client.completions.create(**request)
     *chunks, last = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
     streamed = [""] * 4
