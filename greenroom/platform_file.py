@@ -26,7 +26,8 @@ class PlatformFile:
 
 
 def read_platform_file(path: Path) -> PlatformFile:
-    sections = {name: _folded(section) for name, section in read_mapping(path).items()}
+    file = read_mapping(path)
+    sections = {name: _folded(section) for name, section in file.values.items()}
     if not sections:
         raise BadInputError(
             f"{path} is empty. Give it any of the sections: {', '.join(Settings.model_fields)}."
@@ -46,7 +47,8 @@ def read_platform_file(path: Path) -> PlatformFile:
     for key in ("judge", "preference_judge"):
         if isinstance(values := sections.get("evaluation"), dict) and isinstance(values.get(key), str):
             values[key] = anchored(values[key], path.parent)
-    settings = parse(Settings, sections, str(path))
+    with file.naming_lines():
+        settings = parse(Settings, sections, str(path))
     if settings.store.path:
         _check_writable(Path(settings.store.path), f"{path}: store.path")
     return PlatformFile(settings, tuple(sections), reference[1] if reference else None)

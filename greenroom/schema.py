@@ -1,9 +1,9 @@
 """Base classes of our pydantic models, and validation errors put in words for people."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -12,7 +12,31 @@ from greenroom.errors import BadInputError
 
 M = TypeVar("M", bound=BaseModel)
 
+Place = tuple[str, ...]
+"""The keys that lead to a value, as `folded_key` gives them. An item of a list has its index."""
+
 _MOST_LISTED = 50
+
+
+class Mistake(NamedTuple):
+    place: Place
+    text: str
+
+
+class MistypedError(BadInputError):
+    """It keeps each mistake's place, so that the reader of a file can add the line."""
+
+    def __init__(self, message: str, mistakes: Sequence[Mistake] = ()) -> None:
+        super().__init__(message)
+        self.mistakes = mistakes
+
+
+class _BadKeyError(ValueError):
+    """pydantic places it at the whole section, in which `key` is to blame."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
 
 
 class Value(BaseModel):
@@ -35,7 +59,7 @@ class Typed(Value):
         for key, value in data.items():
             name = folded_key(key)
             if name not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r:.120}. {cls._hint(name)}")
+                raise _BadKeyError(name, f"unknown key {key!r:.120}. {cls._hint(name)}")
             if name in folded:
                 raise ValueError(f"the key {name!r} is given twice. Keep one.")
             folded[name] = value
@@ -58,7 +82,7 @@ def _as_meant(name: str, value: Any, annotation: Any) -> Any:
     kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     origins = {get_origin(kind) for kind in kinds}
     if isinstance(value, bool) and bool not in kinds and {int, float}.intersection(kinds):
-        raise ValueError(f"{name} should be a number, not {str(value).lower()}.")
+        raise _BadKeyError(name, f"{name} should be a number, not {str(value).lower()}.")
     if isinstance(value, str) and Literal in origins and str not in kinds:
         choices = {str(choice).lower(): choice for kind in kinds for choice in get_args(kind)}
         return choices.get(value.strip().lower(), value)
@@ -89,7 +113,8 @@ def parse(model: type[M], data: object, what: str) -> M:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise refusal(what, [_in_words(problem) for problem in error.errors()]) from None
+        mistakes = [Mistake(_place(problem), _in_words(problem)) for problem in error.errors()]
+        raise MistypedError(str(refusal(what, [text for _, text in mistakes])), mistakes) from None
 
 
 def refusal(what: str, problems: list[str]) -> BadInputError:
@@ -97,6 +122,11 @@ def refusal(what: str, problems: list[str]) -> BadInputError:
         return BadInputError(f"{what}: {problems[0]}")
     lines = problems[:_MOST_LISTED] + ["and more."] * (len(problems) > _MOST_LISTED)
     return BadInputError(f"{what} has {len(problems)} problems:" + "".join(f"\n- {line}" for line in lines))
+
+
+def _place(problem: ErrorDetails) -> Place:
+    cause = problem.get("ctx", {}).get("error")
+    return (*map(folded_key, problem["loc"]), *([cause.key] if isinstance(cause, _BadKeyError) else []))
 
 
 def _in_words(problem: ErrorDetails) -> str:

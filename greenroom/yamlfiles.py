@@ -1,13 +1,16 @@
 """YAML as people type it, with errors that name the line."""
 
 import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from greenroom.errors import BadInputError
-from greenroom.schema import folded_key
+from greenroom.schema import MistypedError, Place, folded_key, refusal
 from greenroom.textfiles import read_text
 
 MAX_BYTES = 1_000_000
@@ -73,7 +76,46 @@ def load_yaml(text: str, what: str) -> Any:
         raise BadInputError(f"{what} is not YAML: {str(error).splitlines()[0]}.") from None
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+@dataclass(frozen=True)
+class MappingFile:
+    path: Path
+    values: dict[str, Any]
+    # Kept, since a pipe cannot be read again.
+    text: str
+
+    @contextmanager
+    def naming_lines(self, overridden: Collection[Place] = ()) -> Iterator[None]:
+        """Adds the lines to a refusal of its values, but for values that came from elsewhere."""
+        try:
+            yield
+        except MistypedError as error:
+            root = yaml.compose(self.text, _Loader)
+            problems = []
+            for place, text in error.mistakes:
+                is_ours = not any(place[: len(other)] == other for other in overridden)
+                line = _line_of(place, root) if is_ours else None
+                problems.append(f"line {line}: {text}" if line else text)
+            raise refusal(str(self.path), problems) from None
+
+
+def _line_of(place: Place, node: yaml.Node | None) -> int | None:
+    """That of the last of its keys that the file has."""
+    line = None
+    for key in place:
+        if isinstance(node, yaml.MappingNode):
+            children = {folded_key(name.value): (name, value) for name, value in node.value}
+        elif isinstance(node, yaml.SequenceNode):
+            children = {str(index): (item, item) for index, item in enumerate(node.value)}
+        else:
+            break
+        if key not in children:
+            break
+        start, node = children[key]
+        line = start.start_mark.line + 1
+    return line
+
+
+def read_mapping(path: Path) -> MappingFile:
     """A YAML or JSON file of keys and values."""
     text = _without_wrapping(read_text(path, max_bytes=MAX_BYTES))
     if (title := _TITLE.match(text)) and _KEY.search(text, title.end()):
@@ -82,10 +124,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
             f"{path}, line {line}: {title[1]!r:.60} is not `key: value`. If it is a title, put # before it."
         )
     # YAML allows no tab where JSON does, and JSON has no bare tab inside a string.
-    document = load_yaml(text.replace("\t", " ") if text.lstrip().startswith("{") else text, str(path))
+    text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
+    document = load_yaml(text, str(path))
     if not isinstance(document, dict | None):
         raise BadInputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
-    return {folded_key(key): value for key, value in (document or {}).items()}
+    return MappingFile(path, {folded_key(key): value for key, value in (document or {}).items()}, text)
 
 
 def _without_wrapping(text: str) -> str:

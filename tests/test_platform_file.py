@@ -39,7 +39,10 @@ def test_a_token_is_named_and_never_written(tmp_path):
     [
         ("evaluations: {samples: 5}", "Did you mean 'evaluation'"),
         ("evaluation: {samples: 0}", "evaluation.samples: should be greater than or equal to 1"),
-        ("target: {device: gpu}", "target.device"),
+        ("store:\nTarget:\n  slots: 2\n  Device: gpu", "line 4: target.device"),
+        ("evaluation:\n  sweep_clients:\n    - 1\n    - many", "line 4: evaluation.sweep_clients.1"),
+        ("\nevaluation:\n  samples: true", "line 3: evaluation: samples should be a number"),
+        ('{\n\t"target": {\n\t\t"slot": 2}}', "line 3: target: unknown key 'slot'"),
         ("store: {path: /proc/x}", "store.path: cannot write to /proc/x"),
         ("store: {path: ~no-such-user/x}", "Write it in full"),
         ("hub: {mirror_namespace: org/name}", "a user or an organization alone"),

@@ -27,7 +27,7 @@ READ = {"model_repo": "org/name", "display_name": "Café", "gates": {"max_damage
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, data):
     (tmp_path / "f").write_bytes(data)
-    assert read_mapping(tmp_path / "f") == READ
+    assert read_mapping(tmp_path / "f").values == READ
 
 
 @pytest.mark.parametrize("text", ["no", "on", "0123456", "12e4567", "2026-01-01", "1:30"])
@@ -81,7 +81,7 @@ def test_any_json_reads_as_json_does(tmp_path):
             "list": [None, True, -3],
         }
         (tmp_path / "f").write_text(json.dumps(document, ensure_ascii=rng.random() < 0.5))
-        assert read_mapping(tmp_path / "f") == document
+        assert read_mapping(tmp_path / "f").values == document
 
 
 def test_any_text_is_read_or_refused_and_never_crashes():

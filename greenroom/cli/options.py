@@ -1,6 +1,7 @@
 """The options with which commands describe a submission."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import click
 from greenroom.errors import BadInputError
 from greenroom.quantization.profiles import PROFILES
 from greenroom.submission.location import anchored
-from greenroom.submission.overrides import apply_overrides
+from greenroom.submission.overrides import apply_overrides, assigned_place
 from greenroom.yamlfiles import read_mapping
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,15 +49,33 @@ def run_options(command: F) -> F:
     return command
 
 
-def model_or_file(model: str | None, file: Path | None) -> dict[str, Any]:
-    """The file's keys, if there is a file. A model that is given too wins over the file's."""
-    if file is None and not model:
-        raise BadInputError("Name a model (a Hub id, a Hub URL or a folder), or a submission file with -f.")
-    typed = read_mapping(file) if file else {}
-    for key in ("model_repo", "reward_model"):
-        if file and isinstance(typed.get(key), str):
-            typed[key] = anchored(typed[key], file.parent)
-    return typed | ({"model_repo": model} if model else {})
+@contextmanager
+def typed_submission(
+    model: str | None,
+    file: Path | None,
+    revision: str | None,
+    profile: str | None,
+    assignments: Collection[str],
+) -> Iterator[dict[str, Any]]:
+    """The file's keys, with the command's own over them. A refusal of them names the file's lines."""
+    given = {"model_repo": model} if model else {}
+    if file is None:
+        if not model:
+            raise BadInputError(
+                "Name a model (a Hub id, a Hub URL or a folder), or a submission file with -f."
+            )
+        yield overridden(given, revision, profile, assignments)
+        return
+    read = read_mapping(file)
+    folders = {
+        key: anchored(value, file.parent)
+        for key in ("model_repo", "reward_model")
+        if isinstance(value := read.values.get(key), str)
+    }
+    typed = overridden(read.values | folders | given, revision, profile, assignments)
+    flags = [(key,) for key in overridden(given, revision, profile, ())]
+    with read.naming_lines([*flags, *map(assigned_place, assignments)]):
+        yield typed
 
 
 def overridden(

@@ -5,6 +5,7 @@ import contextlib
 import csv
 import io
 import logging
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -114,7 +115,10 @@ def _list_in_cell(row: Row, key: str) -> object:
         value, end = parse_json(row[key])
     except RecordError as error:
         # pandas saves a list as Python prints it.
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        with (
+            contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
             return ast.literal_eval(row[key])
         raise RecordError(
             f"the cell {key} should hold a JSON list of messages, but {error}", row.line

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -95,6 +96,16 @@ def test_check_reads_a_file_and_stores_nothing(
     assert (record["status"], record["best_of"], record["max_input_tokens"]) == ("pending", 3, 1024)
     assert "a backslash and an n" in printed.err
     assert not home.exists()
+
+
+@pytest.mark.parametrize("verb", ["check", "submit", "watch add"])
+def test_a_wrong_value_is_told_with_its_line_unless_a_flag_gave_it(run, verb, tmp_path):
+    file = tmp_path / "submission.yaml"
+    file.write_text("model_repo: org/x\nprofile: s0\ngeneration_params:\n  top_p: 0.5\n  best_of: many\n")
+    status, printed = run(*verb.split(), "-f", file, "--profile", "s9", "--set", "generation_params.top_p=7")
+    places = sorted(re.split(": (should|unknown)", line)[0] for line in printed.err.splitlines()[1:])
+    assert status == 2
+    assert places == ["- generation_params.top_p", "- line 5: generation_params.best_of", "- profile"]
 
 
 def test_gc_shows_and_frees_the_cache(run, registry):

@@ -65,7 +65,7 @@ def test_example_files_read(tmp_path):
     kept = [*ROOT.glob("deployments/**/platform.yaml"), *ROOT.glob("deployments/**/submission.yaml")]
     assert typed and kept
     for file in (*tmp_path.iterdir(), *kept):
-        if "model_repo" in (mapping := read_mapping(file)):
+        if "model_repo" in (mapping := read_mapping(file).values):
             assert Submission.from_typed(mapping).model_repo
         else:
             assert read_platform_file(file).sections

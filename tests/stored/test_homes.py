@@ -62,6 +62,6 @@ def test_blocks_keep_their_values(stored):
 
 
 def test_typed_files_still_read(stored):
-    submission = Submission.from_typed(read_mapping(stored.source / "submission.yaml"))
+    submission = Submission.from_typed(read_mapping(stored.source / "submission.yaml").values)
     assert (submission.generation_params.best_of, submission.gates.max_latency_p90) == (4, 20)
     assert read_platform_file(stored.source / "platform.yaml").settings.target.max_live_services == 2

@@ -31,8 +31,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Check MODEL and its settings from its config, tokenizer and headers. Nothing is stored."""
-    typed = options.overridden(options.model_or_file(model, file), revision, profile, assignments)
-    submission = Submission.from_typed(typed, str(file or "The submission"))
+    with options.typed_submission(model, file, revision, profile, assignments) as typed:
+        submission = Submission.from_typed(typed, str(file or "The submission"))
     registry = Registry.open(create=False)
     seen = last_seen(registry)
     use_hub_token(seen)

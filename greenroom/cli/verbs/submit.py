@@ -25,5 +25,6 @@ def command(
     **flags: bool,
 ) -> int:
     """Check, quantize, deploy and measure MODEL, a Hub id, a Hub URL or a folder, and give a verdict."""
-    typed = options.overridden(options.model_or_file(model, file), revision, profile, assignments)
-    return run_pipeline(Submission.from_typed(typed, str(file or "The submission")), RunOptions(**flags))
+    with options.typed_submission(model, file, revision, profile, assignments) as typed:
+        submission = Submission.from_typed(typed, str(file or "The submission"))
+    return run_pipeline(submission, RunOptions(**flags))

@@ -43,8 +43,8 @@ def add(
 
     --revision names the branch. Adding a watch again replaces its settings.
     """
-    typed = options.overridden(options.model_or_file(repo, file), revision, profile, assignments)
-    watch = Watch.from_typed(typed, keep)
+    with options.typed_submission(repo, file, revision, profile, assignments) as typed:
+        watch = Watch.from_typed(typed, keep)
     _check(watch)
     registry = Registry.open()
     save_watch(registry, watch)

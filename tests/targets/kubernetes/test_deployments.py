@@ -60,7 +60,7 @@ def test_prefects_leases_outlive_its_pod():
 
 def test_the_examples_are_read_without_complaint():
     assert read_platform_file(MANIFESTS / "platform.yaml").settings.target.type == "kubernetes"
-    assert Submission.from_typed(read_mapping(MANIFESTS / "submission.yaml")).reward_model
+    assert Submission.from_typed(read_mapping(MANIFESTS / "submission.yaml").values).reward_model
 
 
 def test_the_docs_name_every_setting_of_the_target():
