@@ -92,7 +92,7 @@ class MappingFile:
             root = yaml.compose(self.text, _Loader)
             problems = []
             for place, text in error.mistakes:
-                is_ours = not any(place[: len(other)] == other for other in overridden)
+                is_ours = not any(place[: len(other)] == other[: len(place)] for other in overridden)
                 line = _line_of(place, root) if is_ours else None
                 problems.append(f"line {line}: {text}" if line else text)
             raise refusal(str(self.path), problems) from None

@@ -108,6 +108,13 @@ def test_a_wrong_value_is_told_with_its_line_unless_a_flag_gave_it(run, verb, tm
     assert places == ["- generation_params.top_p", "- line 5: generation_params.best_of", "- profile"]
 
 
+def test_a_flag_that_spoils_a_files_value_is_not_blamed_on_its_line(run, tmp_path):
+    file = tmp_path / "submission.yaml"
+    file.write_text("model_repo: org/x\ngeneration_params:\n  stopping_words: [a]\n")
+    status, printed = run("check", "-f", file, "--set", "generation_params.stopping_words.0=x")
+    assert (status, f"{file}: generation_params.stopping_words" in printed.err) == (2, True)
+
+
 def test_gc_shows_and_frees_the_cache(run, registry):
     deployed(registry, artifact=stored_artifact("held"))
     cached = stored_artifact("cached")
