@@ -16,8 +16,8 @@ import psutil
 from benchmarks.engine import CANDIDATES, body_for, distinct_prompts, download, our_service
 
 CLIENTS, SECONDS = 200, 120
-# After the first minute, in which the batch and the prefix cache fill.
-MOST_GROWTH = 1.1
+# Memory is flat if it grows no more than this after a first batch, which also fills the prefix cache.
+MOST_GROWTH, FIRST_BATCH = 1.1, 8
 
 
 async def overload(url, service, prompts):
@@ -45,7 +45,7 @@ async def overload(url, service, prompts):
             for _ in range(30):
                 await asyncio.wait([clients], timeout=1)
                 peak = max(peak, service.memory_info().rss)
-            peaks.append(peak)
+            peaks.append((outcomes[200], peak))
             print(
                 f"to {time.monotonic() - began:4.0f} s  peak {peak / 1e9:.2f} GB  {dict(outcomes)}",
                 flush=True,
@@ -53,8 +53,9 @@ async def overload(url, service, prompts):
         await clients
     if others := set(outcomes) - {200, 429}:
         sys.exit(f"Some requests were neither answered nor refused with 429: {others}")
-    if (growth := max(peaks) / max(peaks[:2])) > MOST_GROWTH:
-        sys.exit(f"Memory is not flat: it grew by {growth - 1:.0%} after the first minute.")
+    full = next(peak for answered, peak in peaks if answered >= FIRST_BATCH)
+    if (growth := max(peak for _, peak in peaks) / full) > MOST_GROWTH:
+        sys.exit(f"Memory is not flat: it grew by {growth - 1:.0%} after the first batch.")
 
 
 def main():
