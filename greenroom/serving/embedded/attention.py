@@ -5,8 +5,6 @@ prompt and its own candidate. So the prompt's keys and values are never copied, 
 leaves by adding no more.
 """
 
-import mmap
-
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -35,8 +33,8 @@ class SharedCache:
         """A copy of the prompt's first tokens."""
         copy = SharedCache(self._owners.device)
         copy._owners, copy._positions = self._owners[:length], self._positions[:length]
-        copy._keys = {layer: _resized(buffer, length, length) for layer, buffer in self._keys.items()}
-        copy._values = {layer: _resized(buffer, length, length) for layer, buffer in self._values.items()}
+        copy._keys = {layer: buffer[:, :, :length].clone() for layer, buffer in self._keys.items()}
+        copy._values = {layer: buffer[:, :, :length].clone() for layer, buffer in self._values.items()}
         return copy
 
     def begin(self, feed: Feed) -> torch.Tensor:
@@ -82,8 +80,10 @@ class SharedCache:
         start, end = self._start, self._start + new.shape[2]
         buffer = layers.get(layer)
         if buffer is None or buffer.shape[2] < end:
-            room = end + max(_SPARE_TOKENS, end // 4)
-            buffer = layers[layer] = _resized(new if buffer is None else buffer, start, room)
+            grown = new.new_empty(1, new.shape[1], end + max(_SPARE_TOKENS, end // 4), new.shape[3])
+            if buffer is not None:
+                grown[:, :, :start] = buffer[:, :, :start]
+            buffer = layers[layer] = grown
         buffer[:, :, start:end] = new
         return buffer
 
@@ -97,16 +97,3 @@ class SharedCache:
             mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
             self._masks[start, window, group] = mask.repeat(group, 1)
         return self._masks[start, window, group]
-
-
-def _resized(buffer: torch.Tensor, kept: int, room: int) -> torch.Tensor:
-    """A new buffer with room for so many tokens, and the first `kept` of this one's."""
-    shape = torch.Size((1, buffer.shape[1], room, buffer.shape[3]))
-    if buffer.is_cpu and room:
-        # On the heap, these would leave holes among a pass's temporaries, and the process would grow.
-        pages = mmap.mmap(-1, shape.numel() * buffer.itemsize, flags=mmap.MAP_PRIVATE)
-        resized = torch.frombuffer(pages, dtype=buffer.dtype).view(shape)
-    else:
-        resized = buffer.new_empty(shape)
-    resized[:, :, :kept] = buffer[:, :, :kept]
-    return resized
