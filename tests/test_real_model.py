@@ -44,11 +44,7 @@ def test_the_served_greedy_reply_is_what_transformers_gives_for_the_stored_artif
 
     messages = [{"role": "user", "content": "What is a lighthouse for?"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    asked = prompt["input_ids"][0].tolist()
-    request = {"model": ID, "prompt": asked, "temperature": 0, "max_tokens": 32}
+    tokens = model.generate(**prompt, do_sample=False, max_new_tokens=32)[0, prompt["input_ids"].shape[1] :]
+    request = {"model": ID, "prompt": prompt["input_ids"][0].tolist(), "temperature": 0, "max_tokens": 32}
     served = httpx.post(f"{record['service_url']}/v1/completions", json=request, timeout=120).json()
-    reply = tokenizer.encode(served["choices"][0]["text"])
-    assert len(reply) == 32
-    logits = model(torch.tensor([asked + reply[:-1]])).logits[0, -32:]
-    # The service's kernels round, and this reply meets a near tie.
-    assert (logits.amax(-1) - logits[range(32), reply]).max() < 0.05
+    assert served["choices"][0]["text"] == tokenizer.decode(tokens, skip_special_tokens=True)

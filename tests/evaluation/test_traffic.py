@@ -116,10 +116,13 @@ def test_progress_counts_every_request(caplog):
 @pytest.mark.parametrize(
     ("modules", "heavy"),
     [
-        (["stress", "sweep", "score", "verdict"], {"torch", "transformers", "prefect"}),
-        (["results", "verdict"], {"numpy", "aiohttp", "httpx"}),
+        (
+            ["evaluation.stress", "evaluation.sweep", "evaluation.score", "evaluation.verdict"],
+            {"torch", "transformers", "prefect"},
+        ),
+        (["settings.evaluation", "evaluation.results", "evaluation.verdict"], {"numpy", "aiohttp", "httpx"}),
     ],
 )
 def test_imports_stay_light(modules, heavy):
-    code = f"import sys, {', '.join(f'greenroom.evaluation.{name}' for name in modules)}; print(*sys.modules)"
+    code = f"import sys, {', '.join(f'greenroom.{name}' for name in modules)}; print(*sys.modules)"
     assert not heavy & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
