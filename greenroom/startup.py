@@ -1,4 +1,4 @@
-"""What each of our processes does first."""
+"""A quicker start for a process that imports its libraries as it goes."""
 
 import gc
 

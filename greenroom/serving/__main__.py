@@ -12,7 +12,6 @@ from greenroom.errors import BadInputError, GreenroomError, TransientError, desc
 from greenroom.schema import parse
 from greenroom.serving.server import bind, serve
 from greenroom.serving.spec import OUTAGE_EXIT_STATUS, ServiceSpec
-from greenroom.startup import speed_up_imports
 
 
 @click.command()
@@ -23,7 +22,6 @@ from greenroom.startup import speed_up_imports
 @click.option("--no-key", is_flag=True, help="Ask for no key on any address: the network guards the port.")
 def main(spec_file: Path, fd: int | None, host: str, port: int | None, no_key: bool) -> None:
     """Run the service that SPEC_FILE describes. It listens once its models are loaded."""
-    speed_up_imports()
     if (fd is None) == (port is None):
         raise click.UsageError("Give either --fd or --port.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")

@@ -32,7 +32,7 @@ def command(
 ) -> None:
     """Check MODEL and its settings from its config, tokenizer and headers. Nothing is stored."""
     with options.typed_submission(model, file, revision, profile, assignments) as typed:
-        submission = Submission.from_typed(typed, str(file or "The submission"))
+        submission = Submission.from_typed(typed)
     registry = Registry.open(create=False)
     seen = last_seen(registry)
     use_hub_token(seen)

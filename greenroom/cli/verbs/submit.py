@@ -26,5 +26,5 @@ def command(
 ) -> int:
     """Check, quantize, deploy and measure MODEL, a Hub id, a Hub URL or a folder, and give a verdict."""
     with options.typed_submission(model, file, revision, profile, assignments) as typed:
-        submission = Submission.from_typed(typed, str(file or "The submission"))
+        submission = Submission.from_typed(typed)
     return run_pipeline(submission, RunOptions(**flags))

@@ -97,15 +97,14 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     if attention_mask is not None or options.get("softcap") or options.get("s_aux") is not None:
         raise NotImplementedError("attention with a bias, a soft cap or sinks")
-    layer = packed.layer
+    layer, window = packed.layer, packed.windows[packed.layer]
     packed.layer += 1
     if len(packed.caches) == 1:
-        return packed.caches[0].attend(layer, query, key, value, scaling, packed.windows[layer]).transpose(
-            1, 2
-        ), None
+        output = packed.caches[0].attend(layer, query, key, value, scaling, window)
+        return output.transpose(1, 2), None
     parts = (tensor.split_with_sizes(packed.lengths, dim=2) for tensor in (query, key, value))
     outputs = [
-        cache.attend(layer, q, k, v, scaling, packed.windows[layer]).transpose(1, 2)
+        cache.attend(layer, q, k, v, scaling, window).transpose(1, 2)
         for cache, q, k, v in zip(packed.caches, *parts, strict=True)
     ]
     return torch.cat(outputs, dim=1), None
