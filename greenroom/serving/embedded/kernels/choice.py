@@ -24,7 +24,7 @@ class Kernel:
     make: Callable[[Tensor, Tensor], Product]
     bits: int
     has_groups: bool
-    # Without this CPU feature the kernel is absent, or slower than float32.
+    # Without this CPU feature the kernel is absent, wrong, or slower than float32.
     needs: str
     # Of the trial's outputs, relative to their size.
     most_error: float

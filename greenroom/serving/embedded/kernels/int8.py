@@ -12,20 +12,33 @@ from torch import Tensor
 
 from greenroom.serving.embedded.kernels.stack import Product
 
+# The largest 16-bit number whose high byte stays in range after rounding.
+_LARGEST_OF_TWO_BYTES = 127 * 256
+# Tensors, because torch would wrap a plain number in a new one at each call.
+_SIGN_BIT = torch.tensor(128, dtype=torch.uint8)
+_HALF_A_BYTE, _BITS_IN_A_BYTE = torch.tensor([128, 8], dtype=torch.int16)
+_TINY = torch.tensor(1e-30)
+
 
 def vnni_product(packed: Tensor, scales: Tensor) -> Product:
-    """Two digits of 8 bits. Without AVX-512 VNNI, torch multiplies these in a plain loop."""
-    codes, scales = _codes(packed).T, scales.flatten().float()
+    """Two digits of 8 bits, on oneDNN. `torch._int_mm` rearranges the weights at each call, and takes twice as long."""
+    weight = torch.ops.onednn.qlinear_prepack(_codes(packed), None)
+    scales = scales.flatten().float() / _LARGEST_OF_TWO_BYTES
+    zeros = torch.zeros_like(scales, dtype=torch.long)
+    multiply = torch.ops.onednn.qlinear_pointwise.default
+    largest = torch.tensor(float(_LARGEST_OF_TWO_BYTES))
+    plain_output: tuple[object, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
 
     def product(rows: Tensor) -> Tensor:
         rows = rows.float()
-        # The largest 16-bit number whose high byte stays in range after rounding.
-        step = _step(rows, largest=127 * 256)
-        whole = rows.div(step).short()
+        peaks = _peaks(rows)
+        whole = rows.mul(largest / peaks).short()
         # The cast keeps the low byte, as a signed number; adding 128 rounds the high byte to match.
-        digits = torch.cat([(whole + 128) >> 8, whole]).char()
-        by_high, by_low = torch._int_mm(digits, codes).float().chunk(2)
-        return by_low.add_(by_high, alpha=256).mul_(step).mul_(scales)
+        digits = torch.cat([(whole + _HALF_A_BYTE).bitwise_right_shift_(_BITS_IN_A_BYTE), whole]).byte()
+        # Signed digits would go to a plain loop, a thousand times slower.
+        unsigned = digits.bitwise_xor_(_SIGN_BIT)
+        by_high, by_low = multiply(unsigned, 1.0, 128, weight, scales, zeros, *plain_output).chunk(2)
+        return torch.add(by_low, by_high, alpha=256).mul_(peaks)
 
     return product
 
@@ -42,7 +55,7 @@ def avx2_product(packed: Tensor, scales: Tensor) -> Product:
 
     def product(rows: Tensor) -> Tensor:
         rows = rows.float()
-        step = _step(rows, largest=63)
+        step = _peaks(rows).div_(63)
         scaled = rows / step
         high = scaled.round()
         # The kernel rounds the low digit, and adds 64 to both.
@@ -58,5 +71,5 @@ def _codes(packed: Tensor) -> Tensor:
     return (packed.view(torch.uint8) ^ 128).view(torch.int8)
 
 
-def _step(rows: Tensor, largest: int) -> Tensor:
-    return rows.abs().amax(1, keepdim=True).clamp_min_(1e-30).div_(largest)
+def _peaks(rows: Tensor) -> Tensor:
+    return rows.abs().amax(1, keepdim=True).add_(_TINY)

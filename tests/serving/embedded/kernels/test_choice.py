@@ -12,7 +12,7 @@ from greenroom.serving.embedded.kernels.int8 import avx2_product, vnni_product
 from greenroom.serving.embedded.kernels.stack import Stack, StackedLinear
 
 S0, Q4 = Scheme(8), Scheme(4, 32)
-ON_X86 = bool(torch.cpu.get_capabilities().get("avx2"))
+ON_X86, HAS_VNNI = (bool(torch.cpu.get_capabilities().get(name)) for name in ("avx2", "avx512_vnni"))
 
 
 def stored(scheme, rows=48, columns=128):
@@ -26,7 +26,7 @@ def stored(scheme, rows=48, columns=128):
 @pytest.mark.parametrize(
     ("make", "scheme", "bits"),
     [
-        (vnni_product, S0, 16),
+        *[(vnni_product, S0, 16)] * HAS_VNNI,
         *[(avx2_product, S0, 13.9), (int4_product, Q4, 7)] * ON_X86,
         (lambda *weights: decoding_product(*weights, S0), S0, 20),
         (lambda *weights: decoding_product(*weights, Q4), Q4, 20),
@@ -50,14 +50,18 @@ def _gone(packed, scales):
     return torch.ops.quantized.no_such_kernel(packed)
 
 
-@pytest.mark.parametrize("broken", [_gone, lambda packed, scales: vnni_product(packed, scales * 1.01)])
+def _sound(packed, scales):
+    return decoding_product(packed, scales, S0)
+
+
+@pytest.mark.parametrize("broken", [_gone, lambda packed, scales: _sound(packed, scales * 1.01)])
 def test_a_kernel_that_is_gone_or_wrong_gives_way_to_the_next(monkeypatch, broken):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": True})
-    weights, rows, sound = stored(S0), torch.randn(2, 128), choice.KERNELS[0]
+    weights, rows, sound = stored(S0), torch.randn(2, 128), replace(choice.KERNELS[0], make=_sound)
     monkeypatch.setattr(choice, "KERNELS", [replace(sound, make=broken)])
     assert choice.integer_product(*weights, S0) is None
     choice.KERNELS.append(sound)
-    assert torch.equal(choice.integer_product(*weights, S0)(rows), vnni_product(*weights)(rows))
+    assert torch.equal(choice.integer_product(*weights, S0)(rows), _sound(*weights)(rows))
 
 
 def test_only_weights_that_16_bits_can_hold_are_narrowed():
