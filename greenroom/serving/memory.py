@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import sys
 
 # Parameters of glibc's mallopt.
@@ -15,6 +16,11 @@ def reuse_freed_memory() -> None:
         set_option(_TRIM_THRESHOLD, 256 * 2**20)
         # The arenas of other threads heed no threshold.
         set_option(_ARENA_MAX, 1)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN keeps a kernel for each prompt length. Its default of 1024 pins 300 MB more of the heap, to save 2 ms a pass."""
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 
 def release_freed_memory() -> None:

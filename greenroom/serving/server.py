@@ -10,7 +10,7 @@ import sys
 
 from greenroom.errors import BadInputError
 from greenroom.serving.folder import find_folder
-from greenroom.serving.memory import release_freed_memory, reuse_freed_memory
+from greenroom.serving.memory import keep_few_kernels, release_freed_memory, reuse_freed_memory
 from greenroom.serving.spec import ServiceSpec
 
 logger = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: boo
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     reuse_freed_memory()
+    keep_few_kernels()
     # compressed-tensors draws progress bars, which would litter the log.
     os.environ.setdefault("TQDM_DISABLE", "1")
     # These imports take seconds, so they follow the checks. They make many objects and little garbage.
