@@ -33,19 +33,25 @@ class Kernel:
 # The faster comes first.
 KERNELS = (
     Kernel(vnni_product, bits=8, has_groups=False, needs="avx512_vnni", most_error=1e-3),
+    Kernel(vnni_product, bits=8, has_groups=False, needs="avx_vnni", most_error=1e-3),
     Kernel(avx2_product, bits=8, has_groups=False, needs="avx2", most_error=1e-3),
     Kernel(int4_product, bits=4, has_groups=True, needs="avx2", most_error=1e-2),
 )
 
 
 def integer_product(packed: Tensor, scales: Tensor, scheme: Scheme) -> Product | None:
+    def tried(kernel: Kernel, packed: Tensor, scales: Tensor) -> Product | None:
+        first_rows = decode(packed[:_TRIAL_OUTPUTS], scales[:_TRIAL_OUTPUTS].float(), scheme)
+        return _tried(kernel.make, (packed, scales), first_rows, kernel.most_error)
+
+    # A kernel that overflows can pass on real weights, few of which are large.
+    # The shift makes each word all zeros or all ones, which are the lowest and the highest codes.
+    extremes = packed[:_TRIAL_OUTPUTS] >> 31, scales[:_TRIAL_OUTPUTS]
     for kernel in KERNELS:
-        if (kernel.bits, kernel.has_groups) == (scheme.bits, bool(scheme.group_size)) and _has(
-            kernel.needs, packed
-        ):
-            first_rows = decode(packed[:_TRIAL_OUTPUTS], scales[:_TRIAL_OUTPUTS].float(), scheme)
-            if product := _tried(kernel.make, (packed, scales), first_rows, kernel.most_error):
-                return product
+        suits = (kernel.bits, kernel.has_groups) == (scheme.bits, bool(scheme.group_size))
+        is_sound = suits and _has(kernel.needs, packed) and tried(kernel, *extremes)
+        if is_sound and (product := tried(kernel, packed, scales)):
+            return product
     return None
 
 

@@ -12,7 +12,8 @@ from greenroom.serving.embedded.kernels.int8 import avx2_product, vnni_product
 from greenroom.serving.embedded.kernels.stack import Stack, StackedLinear
 
 S0, Q4 = Scheme(8), Scheme(4, 32)
-ON_X86, HAS_VNNI = (bool(torch.cpu.get_capabilities().get(name)) for name in ("avx2", "avx512_vnni"))
+ON_X86 = bool(torch.cpu.get_capabilities().get("avx2"))
+HAS_VNNI = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
 
 
 def stored(scheme, rows=48, columns=128):
@@ -62,6 +63,17 @@ def test_a_kernel_that_is_gone_or_wrong_gives_way_to_the_next(monkeypatch, broke
     assert choice.integer_product(*weights, S0) is None
     choice.KERNELS.append(sound)
     assert torch.equal(choice.integer_product(*weights, S0)(rows), _sound(*weights)(rows))
+
+
+def test_a_kernel_that_is_wrong_only_on_large_weights_is_not_used_on_small_ones(monkeypatch):
+    def saturating(packed, scales):
+        return _sound(packed.view(torch.uint8).clamp(64, 192).view(torch.int32), scales)
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": True})
+    monkeypatch.setattr(choice, "KERNELS", [replace(choice.KERNELS[0], make=saturating)])
+    small = torch.randint(100, 156, (48, 128), dtype=torch.uint8).view(torch.int32), torch.ones(48, 1)
+    assert torch.equal(saturating(*small)(torch.eye(128)), _sound(*small)(torch.eye(128)))
+    assert choice.integer_product(*small, S0) is None
 
 
 def test_only_weights_that_16_bits_can_hold_are_narrowed():
