@@ -41,6 +41,15 @@ def test_a_product_is_right_to_so_many_bits_of_its_input(make, scheme, bits):
     assert (error.abs() <= rows.abs().amax(-1, keepdim=True) * 2**-bits * weight.abs().sum(1)).all()
 
 
+def test_8_bit_weights_get_the_fastest_kernel_that_the_cpu_has():
+    weights, rows = stored(S0), torch.randn(6, 128)
+    chosen = choice.integer_product(*weights, S0)
+    assert bool(chosen) == ON_X86
+    if chosen:
+        fastest = vnni_product if HAS_VNNI else avx2_product
+        assert torch.equal(chosen(rows), fastest(*weights)(rows))
+
+
 def test_decoding_in_blocks_makes_no_tensor_on_another_device(monkeypatch):
     monkeypatch.setattr("greenroom.serving.embedded.kernels.exact._WEIGHTS_AT_A_TIME", {"meta": 1000})
     product = decoding_product(*(tensor.to("meta") for tensor in stored(Q4)), Q4)
