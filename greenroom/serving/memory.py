@@ -19,7 +19,7 @@ def reuse_freed_memory() -> None:
 
 
 def keep_few_kernels() -> None:
-    """oneDNN keeps a kernel for each prompt length. Its default of 1024 pins 300 MB more of the heap, to save 2 ms a pass."""
+    """oneDNN keeps a kernel for each prompt length. Its default of 1024 pins hundreds of MB, and saves little time."""
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 

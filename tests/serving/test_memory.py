@@ -17,9 +17,10 @@ for rows in [*range(1, 201), 200, 1]:
 """
 
 
-def test_onednn_keeps_a_recent_kernel_and_forgets_an_old_one():
+def test_onednn_keeps_a_recent_kernel_and_forgets_an_old_one(monkeypatch):
     if not torch.backends.mkldnn.is_available():
         missing("needs a build of torch with oneDNN")
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
     log = subprocess.check_output(
         [sys.executable, "-c", MANY_LENGTHS_THEN_THE_LAST_AND_THE_FIRST],
         env={**os.environ, "ONEDNN_VERBOSE": "profile_create"},
