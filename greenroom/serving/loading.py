@@ -107,8 +107,8 @@ def _load_engine(
 
 async def _try_out(prompts: PromptBuilder, engine: Engine, reward: RewardModel | None) -> None:
     """A model that loads but cannot answer should fail now, and not at the first request."""
-    await collect(
-        engine.generate(prompts.build(Conversation()).token_ids[-1:] or [0], Sampling(max_tokens=2))
-    )
+    # Greedy, so that a start is not left to chance: llama.cpp fails a reply that is not UTF-8.
+    greedy = Sampling(max_tokens=2, temperature=0)
+    await collect(engine.generate(prompts.build(Conversation()).token_ids[-1:] or [0], greedy))
     if reward:
         await reward.score("Hello.", ["Hello to you.", "Hi."])

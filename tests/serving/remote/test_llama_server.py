@@ -18,13 +18,13 @@ CHAT = {"chat_history": [{"sender": "User", "message": "What do you like to read
 
 
 @pytest.fixture(scope="module")
-def front(tiny_model, tiny_reward_model, tmp_path_factory):
+def spec(tiny_model, tiny_reward_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     small_files = shutil.copytree(
         tiny_model, folder / "model", ignore=shutil.ignore_patterns("*.safetensors")
     )
     with running_llama_server(tiny_model, folder) as url:
-        spec = ServiceSpec(
+        yield ServiceSpec(
             model_name="tiny_v1",
             model_path=str(small_files),
             engine_url=f"{url}/v1",
@@ -32,15 +32,28 @@ def front(tiny_model, tiny_reward_model, tmp_path_factory):
             reward_model=str(tiny_reward_model),
             device="cpu",
         )
-        service = within(120, "llama-server", lambda: load_service(spec))
-        with TestClient(create_app(service, None)) as client:
-            yield client
+
+
+@pytest.fixture(scope="module")
+def front(spec):
+    with started(spec) as client:
+        yield client
+
+
+def started(spec):
+    return TestClient(create_app(within(120, "llama-server", lambda: load_service(spec)), None))
 
 
 def complete(front, **body):
     return front.post(
         "/v1/completions", json={"prompt": "Hello there", "temperature": 0, "max_tokens": 12} | body
     )
+
+
+def test_the_front_starts_every_time_though_many_sampled_replies_are_not_utf_8(spec):
+    for _ in range(20):
+        with started(spec) as front:
+            assert complete(front).status_code == 200
 
 
 def test_its_greedy_text_is_what_transformers_gives(front, tiny_model):
