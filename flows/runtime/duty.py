@@ -12,6 +12,7 @@ from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.lifecycle import runs
+from greenroom.lifecycle.cache import trim_after
 from greenroom.registry.record import Duty, Record
 from greenroom.registry.registry import Registry
 
@@ -29,8 +30,11 @@ def on_duty(submission_id: str, duty: Duty) -> Iterator[Record]:
         except BaseException as error:
             _abort(registry, submission_id, duty, error)
             _end(registry, submission_id, duty)
+            if isinstance(error, Exception):  # Nothing delays the exit after Ctrl-C.
+                trim_after(registry, submission_id)
             raise
         _end(registry, submission_id, duty)
+        trim_after(registry, submission_id)
 
 
 def _abort(registry: Registry, submission_id: str, duty: Duty, error: BaseException) -> None:

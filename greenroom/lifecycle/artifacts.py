@@ -1,6 +1,9 @@
 """Which submissions hold which artifacts. Holding and releasing take the weights' lock, so they never cross."""
 
+import logging
+
 from greenroom.errors import TransientError
+from greenroom.lifecycle.marks import Marks
 from greenroom.packaging.lookup import stored_artifact
 from greenroom.packaging.recipe import Recipe
 from greenroom.registry.record import Record, Status
@@ -9,14 +12,25 @@ from greenroom.store.artifact import Artifact, artifact_prefix, weights_prefix
 from greenroom.store.factory import open_store
 from greenroom.store.upkeep import discard
 
+logger = logging.getLogger(__name__)
+
 HOLDING: tuple[Status, ...] = ("pending", "deployed", "inactive")
+
+
+def is_cached(record: Record) -> bool:
+    """Whether it is a reject that nobody has wanted, whose artifact stays only while the cache has room."""
+    is_wanted = record.has_shipped or record.pinned or record.forced_by or record.crowning or record.standing
+    return record.status == "inactive" and record.verdict == "reject" and not (is_wanted or record.runs)
 
 
 def held_artifacts(records: list[Record], store_location: str) -> list[Artifact]:
     return [
         record.artifact
         for record in records
-        if record.artifact and record.status in HOLDING and record.settings.store.location == store_location
+        if record.artifact
+        and record.status in HOLDING
+        and not is_cached(record)
+        and record.settings.store.location == store_location
     ]
 
 
@@ -26,6 +40,7 @@ def hold_artifact(registry: Registry, record: Record, recipe: Recipe) -> Record:
         manifest = stored_artifact(recipe, store)
         if manifest is None:
             raise TransientError("The artifact was deleted while this run needed it. Submit again.")
+        Marks(registry, store).put(recipe)
         artifact = Artifact(
             uri=store.uri(artifact_prefix(recipe.artifact_key)),
             bytes=sum(file.bytes for file in manifest.files.values()),
@@ -36,12 +51,24 @@ def hold_artifact(registry: Registry, record: Record, recipe: Recipe) -> Record:
 
 
 def release_artifact(registry: Registry, record: Record) -> None:
-    """Delete a torn-down submission's artifact and weights, each unless another submission needs it."""
+    """Delete a torn-down submission's artifact and weights, each unless another submission or registry has it."""
     if (artifact := record.artifact) is None:
         return
-    store = open_store(record.settings)
+    store, location = open_store(record.settings), record.settings.store.location
+    marks = Marks(registry, store)
     with store.lock(artifact.weights_key):
-        needed = held_artifacts(registry.using_weights(artifact.weights_key), record.settings.store.location)
+        needed = [
+            other.artifact
+            for other in registry.using_weights(artifact.weights_key)
+            if other.status in HOLDING and other.settings.store.location == location
+        ]
+        if marks.has_anothers(store.list(weights_prefix(artifact.weights_key))):
+            logger.warning(
+                "The artifact of %s stays, as another registry uses its weights.", record.submission_id
+            )
+            if not needed:
+                marks.withdraw(artifact.weights_key)
+            return
         if artifact not in needed:
             discard(store, artifact_prefix(artifact.key))
         if not needed:

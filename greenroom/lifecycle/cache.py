@@ -4,15 +4,18 @@ A run marks weights as used before it counts on them. Marking and freeing both t
 either finds its weights gone and builds them, or keeps them until it holds its artifact.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import cached_property
 
-from greenroom.lifecycle.artifacts import HOLDING, held_artifacts
+from greenroom.errors import GreenroomError
+from greenroom.lifecycle.artifacts import HOLDING, held_artifacts, is_cached
+from greenroom.lifecycle.marks import Marks
 from greenroom.packaging.recipe import Recipe
-from greenroom.registry.platform import registry_id
+from greenroom.registry.platform import is_paused, last_seen
+from greenroom.registry.record import AUTOMATIC, Record
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.store.artifact import ARTIFACTS, WEIGHTS, artifact_prefix, weights_prefix
@@ -20,9 +23,10 @@ from greenroom.store.base import StoredObject
 from greenroom.store.factory import open_store
 from greenroom.store.manifest import MANIFEST, read_manifest
 from greenroom.store.upkeep import discard, objects_by_key
+from greenroom.units import format_bytes
 
-# Beside the weights, and followed by a registry's id. It holds the model's name.
-_MARK = ".used-by-"
+logger = logging.getLogger(__name__)
+
 # The store's clock is not the registry's.
 _CLOCK_SKEW = timedelta(minutes=5)
 
@@ -46,14 +50,14 @@ class Cache:
     def __init__(self, registry: Registry, settings: Settings) -> None:
         self._registry, self._store = registry, open_store(settings)
         self._location = settings.store.resolved().location
+        self._marks = Marks(registry, self._store)
 
     def note_use(self, recipe: Recipe) -> None:
         if recipe.unhashed:
             return
-        prefix, mark = weights_prefix(recipe.weights_key), self._own_mark
         with self._store.lock(recipe.weights_key):
-            if self._store.read(f"{prefix}/{MANIFEST}"):
-                self._store.write(f"{prefix}/{mark}", f"{recipe.source.location} {recipe.profile}".encode())
+            if self._store.read(f"{weights_prefix(recipe.weights_key)}/{MANIFEST}"):
+                self._marks.put(recipe)
 
     def entries(self) -> list[Entry]:
         """The least recently used first."""
@@ -70,15 +74,14 @@ class Cache:
             if key not in held_weights:
                 free[weights_prefix(key)] = own
             going = [stored for each in free.values() for stored in each.values()]
-            marks = [name for name in own if name.startswith(_MARK)]
             entries.append(
                 Entry(
                     weights_key=key,
-                    model=self._model(key, marks, is_whole=MANIFEST in own),
+                    model=self._marks.model(key, own) or ("unknown" if MANIFEST in own else "unfinished"),
                     bytes=_bytes_of(going, staying=own.values() if key in held_weights else ()),
                     used=max(stored.modified for stored in (*going, *own.values())),
                     prefixes=tuple(free),
-                    is_another_registrys=bool(marks) and marks != [self._own_mark],
+                    is_another_registrys=self._marks.has_anothers(own),
                 )
             )
         return sorted(entries, key=lambda entry: (entry.used, entry.weights_key))
@@ -90,6 +93,8 @@ class Cache:
         for entry in entries:
             if entry.is_another_registrys:
                 why: str | None = "another registry uses it"
+                if not dry_run:
+                    self._disown(entry)
             elif most_bytes and total <= most_bytes:
                 why = "within the bound"
             elif not (why := self._free(entry, dry_run)):
@@ -99,17 +104,46 @@ class Cache:
 
     def _free(self, entry: Entry, dry_run: bool) -> str | None:
         with self._store.lock(entry.weights_key, wait=False) as is_idle:
-            if not is_idle or self._is_wanted(entry):
+            if not is_idle or self._is_wanted(entry) or not (dry_run or self._tear_down_rejects(entry)):
                 return "a run may need it"
             for prefix in () if dry_run else entry.prefixes:
                 discard(self._store, prefix)
         return None
 
+    def _disown(self, entry: Entry) -> None:
+        """Or each of two registries would keep it for the other, for ever."""
+        prefix = weights_prefix(entry.weights_key)
+        if prefix in entry.prefixes and self._marks.has_own(self._store.list(prefix)):
+            with self._store.lock(entry.weights_key, wait=False) as is_idle:
+                if is_idle and not self._is_wanted(entry) and not self._rejects(entry):
+                    self._marks.withdraw(entry.weights_key)
+
+    def _rejects(self, entry: Entry) -> list[Record]:
+        return [
+            record
+            for record in self._registry.using_weights(entry.weights_key)
+            if record.artifact
+            and record.status in HOLDING
+            and record.settings.store.location == self._location
+            if artifact_prefix(record.artifact.key) in entry.prefixes
+        ]
+
+    def _tear_down_rejects(self, entry: Entry) -> bool:
+        """Before their artifact goes. False if one has been pinned or activated at the last instant."""
+
+        def change(record: Record) -> Record:
+            why = "it was rejected, and the cache was freed (store.cache_gb, or `greenroom gc`)"
+            return record.moved_to("torndown", by=AUTOMATIC, why=why) if is_cached(record) else record
+
+        return all(
+            self._registry.update(r.submission_id, change).status == "torndown" for r in self._rejects(entry)
+        )
+
     def _is_wanted(self, entry: Entry) -> bool:
         """Asked under the lock, since a run may have come to want it after it was listed."""
-        objects = self._store.list(weights_prefix(entry.weights_key)).values()
-        used = max([entry.used, *(stored.modified for stored in objects)])
-        if used > entry.used:
+        objects = self._store.list(weights_prefix(entry.weights_key))
+        used = max([entry.used, *(stored.modified for stored in objects.values())])
+        if used > entry.used or self._marks.has_anothers(objects) != entry.is_another_registrys:
             return True
         if any(r.timestamp - _CLOCK_SKEW < used for r in self._registry.records("pending") if not r.artifact):
             return True
@@ -117,13 +151,21 @@ class Cache:
         needed = {p for a in holders for p in (artifact_prefix(a.key), weights_prefix(a.weights_key))}
         return not needed.isdisjoint(entry.prefixes)
 
-    @cached_property
-    def _own_mark(self) -> str:
-        return _MARK + registry_id(self._registry)
 
-    def _model(self, key: str, marks: list[str], *, is_whole: bool) -> str:
-        name = self._store.read(f"{weights_prefix(key)}/{marks[0]}") if marks else None
-        return name.decode(errors="replace") if name else "unknown" if is_whole else "unfinished"
+def trim_after(registry: Registry, submission_id: str) -> None:
+    """Apply the bound if a run has just added to the cache. Without a worker, no reaper comes until the next run."""
+    record = registry.get(submission_id)
+    if not (record.status == "failed" or is_cached(record)) or is_paused(registry):
+        return
+    settings = last_seen(registry).settings
+    try:
+        for entry, why_kept in Cache(registry, settings).shrink(settings.store.cache_gb * 1e9):
+            if not why_kept:
+                logger.info(
+                    "Freed %s of the cache (store.cache_gb): %s", format_bytes(entry.bytes), entry.model
+                )
+    except GreenroomError as error:
+        logger.warning("Could not look after the cache: %s", error)
 
 
 def _bytes_of(objects: list[StoredObject], staying: Iterable[StoredObject]) -> int:

@@ -26,7 +26,8 @@ def write_verdict(registry: Registry, submission_id: str) -> Record:
         sweep=record.sweep,
         score=record.score,
     )
-    registry.set(submission_id, decision=decision)
+    has_shipped = record.has_shipped or "ship" in (record.verdict, decision.verdict)
+    registry.set(submission_id, decision=decision, has_shipped=has_shipped)
     if decision.verdict == "reject":
         try:
             deactivate(registry, submission_id, by=AUTOMATIC, why="its verdict is reject")

@@ -86,6 +86,8 @@ class Record(Value):
     sweep: Sweep | None = None
     score: Score | None = None
     decision: Decision | None = None
+    # A verdict of its own has been `ship`, though a later one may not be.
+    has_shipped: bool = False
     blend: Blend | None = None
     # Who let it into battles and blends with --force, though its verdict was not ship.
     forced_by: str | None = None

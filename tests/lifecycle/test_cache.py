@@ -6,9 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from greenroom.digests import key_of
-from greenroom.lifecycle.cache import Cache
+from greenroom.evaluation.results import Decision
+from greenroom.lifecycle.cache import Cache, trim_after
 from greenroom.lifecycle.reaper import reap
+from greenroom.lifecycle.transitions import deactivate, teardown
+from greenroom.lifecycle.verdict import write_verdict
 from greenroom.registry.database import Database
+from greenroom.registry.platform import LastSeen, note_blocks
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
@@ -16,6 +20,8 @@ from greenroom.store.upkeep import verify
 from tests.support.records import deployed, pending, stored_artifact
 
 MB = 10**6
+WHO = {"by": "a test", "why": "to see"}
+REJECT = Decision(verdict="reject", gates=())
 
 
 @pytest.fixture
@@ -45,6 +51,19 @@ def packaged(home):
     return package
 
 
+@pytest.fixture(params=["folder", "s3"])
+def settings(request, home):
+    return Settings(
+        store=request.getfixturevalue("bucket").section if request.param == "s3" else {}
+    ).resolved()
+
+
+def rejected(registry, **fields):
+    return deactivate(
+        registry, deployed(registry, decision=REJECT, **fields).submission_id, **WHO
+    ).submission_id
+
+
 def recipe_of(artifact):
     source = SimpleNamespace(location="org/name")
     return SimpleNamespace(unhashed=[], weights_key=artifact.weights_key, source=source, profile="s0")
@@ -70,9 +89,7 @@ def test_the_reaper_frees_the_least_recently_used_down_to_the_bound(registry, st
     assert [entry.model for entry in cache.entries()] == ["unknown", "org/name s0"]
 
 
-@pytest.mark.parametrize("kind", ["folder", "s3"])
-def test_all_goes_but_what_a_submission_holds(registry, request, kind):
-    settings = Settings(store=request.getfixturevalue("bucket").section if kind == "s3" else {}).resolved()
+def test_all_goes_but_what_a_submission_holds(registry, settings):
     store, cache = open_store(settings), Cache(registry, settings)
     live, other_template, inactive, failed = (
         stored_artifact(*content, settings=settings) for content in ("a1", "a2", "b1", "c1")
@@ -130,3 +147,48 @@ def test_another_registry_frees_nothing_of_ours(store, cache, packaged, tmp_path
     [(_, why)] = Cache(Registry(Database(f"sqlite:///{tmp_path}/other.db")), Settings()).shrink(0)
     assert why == "another registry uses it"
     verify(store, artifact)
+
+
+@pytest.mark.parametrize("way", ["teardown", "gc"])
+def test_weights_that_two_registries_use_go_when_the_last_lets_go(registry, settings, tmp_path, way):
+    store, artifact = open_store(settings), stored_artifact(settings=settings)
+    registries = registry, Registry(Database(f"sqlite:///{tmp_path}/other.db"))
+    for each in registries:
+        Cache(each, settings).note_use(recipe_of(artifact))
+    for each in registries:
+        verify(store, artifact)
+        if way == "teardown":
+            teardown(each, deployed(each, artifact=artifact, settings=settings).submission_id, **WHO)
+        else:
+            Cache(each, settings).shrink(0)
+    assert stored_keys(store) == set()
+
+
+def test_a_reject_is_cache_unless_someone_has_wanted_it(registry, settings):
+    store, cache = open_store(settings), Cache(registry, settings)
+    wishes = [{}, {"pinned": True}, {"forced_by": "someone"}, {"has_shipped": True}]
+    artifacts = [stored_artifact(str(wish), settings=settings) for wish in wishes]
+    for artifact, wish in zip(artifacts, wishes, strict=True):
+        rejected(registry, artifact=artifact, settings=settings, **wish)
+
+    cache.shrink(1e9)
+    cache.shrink(0, dry_run=True)
+    assert (stored_keys(store), registry.records("torndown")) == (keys_of(*artifacts), [])
+    cache.shrink(0)
+    assert stored_keys(store) == keys_of(*artifacts[1:])
+    assert [record.status for record in registry.records()] == ["torndown", *["inactive"] * 3]
+
+
+def test_a_later_verdict_does_not_undo_that_it_has_shipped(registry):
+    record = write_verdict(registry, deployed(registry).submission_id)
+    assert (record.verdict, record.has_shipped) == ("inconclusive", True)
+
+
+def test_the_run_that_ends_in_a_reject_applies_the_bound(registry, store, packaged):
+    note_blocks(registry, LastSeen(settings=Settings(store={"cache_gb": 0.0015})))
+    older, newer = (rejected(registry, artifact=packaged(letter)) for letter in "ab")
+    trim_after(registry, newer)
+    assert (registry.get(older).status, stored_keys(store)) == (
+        "torndown",
+        keys_of(registry.get(newer).artifact),
+    )

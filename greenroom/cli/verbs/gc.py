@@ -21,7 +21,7 @@ _Outcomes = list[tuple[Entry, str | None]]
 )
 @json_option
 def command(dry_run: bool, keep_gb: float, as_json: bool) -> None:
-    """Free the cache: stored weights and artifacts that no pending, deployed or inactive submission holds."""
+    """Free the cache: the weights and artifacts of rejected and failed submissions, and those of none."""
     if not 0 <= keep_gb < math.inf:
         raise BadInputError(f"--keep-gb should be a number of 0 or more, not {keep_gb}.")
     registry = Registry.open(create=False)
