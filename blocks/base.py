@@ -5,6 +5,8 @@ from typing import Self, TypeVar
 
 import httpx
 from prefect.blocks.core import Block
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import BlockDocument
 from prefect.exceptions import ObjectNotFound
 from pydantic import ConfigDict
 
@@ -34,6 +36,15 @@ class SettingsBlock(Block):
             if not isinstance(error.__cause__, ObjectNotFound):
                 raise
             return cls()
+
+    @classmethod
+    def saved_document(cls) -> BlockDocument | None:
+        """Without loading the block, so that one which is not valid can still be read and replaced."""
+        with get_client(sync_client=True) as client:
+            try:
+                return client.read_block_document_by_name(BLOCK_NAME, cls.get_block_type_slug())
+            except ObjectNotFound:
+                return None
 
     @abstractmethod
     def settings(self) -> Typed: ...

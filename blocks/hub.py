@@ -1,8 +1,6 @@
-from prefect.client.orchestration import get_client
-from prefect.exceptions import ObjectNotFound
 from pydantic import Field, SecretStr
 
-from greenroom.blocks.base import BLOCK_NAME, EDITABLE, SettingsBlock
+from greenroom.blocks.base import EDITABLE, SettingsBlock
 from greenroom.settings.hub import HubSettings
 
 
@@ -16,14 +14,7 @@ class HubBlock(SettingsBlock, HubSettings):
 
     @classmethod
     def saved_token(cls) -> SecretStr | None:
-        """Without loading the block, so that one which is not valid can still be replaced."""
-        with get_client(sync_client=True) as client:
-            try:
-                token = client.read_block_document_by_name(BLOCK_NAME, cls.get_block_type_slug()).data.get(
-                    "token"
-                )
-            except ObjectNotFound:
-                return None
+        token = (saved := cls.saved_document()) and saved.data.get("token")
         return SecretStr(token) if token else None
 
     def settings(self) -> HubSettings:

@@ -33,3 +33,6 @@ evaluation:
 arena:
   request_timeout: 12
   min_battles: 1000
+  retire_after_battles: 5000
+  # This deletes the artifacts of those that the arena has retired. Leave it out to keep them.
+  teardown_after_hours: 168

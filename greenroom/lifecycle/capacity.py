@@ -5,6 +5,7 @@ from collections import defaultdict
 from datetime import timedelta
 
 from greenroom.errors import BadInputError
+from greenroom.lifecycle.leaders import leaders
 from greenroom.lifecycle.protection import needed_live
 from greenroom.lifecycle.transitions import activate, needs_activation, retire_unless_spared
 from greenroom.registry.platform import is_paused, last_seen
@@ -73,7 +74,8 @@ def _live(registry: Registry) -> list[Record]:
 
 
 def _spared(registry: Registry) -> set[str]:
-    return {*needed_live(registry), *(record.submission_id for record in _live(registry) if record.pinned)}
+    pinned = {record.submission_id for record in _live(registry) if record.pinned}
+    return {*needed_live(registry), *leaders(registry), *pinned}
 
 
 def _retirable(registry: Registry, records: list[Record]) -> list[Record]:

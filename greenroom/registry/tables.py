@@ -7,7 +7,7 @@ SCHEMA_VERSION = "0001"
 metadata = sa.MetaData()
 
 # `record` is the truth. The columns beside it repeat what is searched for, or must be unique.
-# `used_at` alone is not in it: when the submission last had a battle or a gateway request, to the minute.
+# `used_at` alone is not in it: when the submission last had a battle or a request, to the minute.
 submissions = sa.Table(
     "submissions",
     metadata,

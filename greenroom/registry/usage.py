@@ -1,4 +1,4 @@
-"""When each submission last had a battle or a request through the gateway."""
+"""When each submission last had a battle or a request."""
 
 import time
 from datetime import UTC, datetime
@@ -21,6 +21,14 @@ def mark_used(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
 def note_use(registry: Registry, submission_id: str) -> None:
     with registry.database.writing() as connection:
         mark_used(connection, _rows.id == submission_id)
+
+
+def note_use_at(registry: Registry, submission_id: str, at: float) -> None:
+    is_later = sa.func.coalesce(_rows.used_at, 0) < at
+    with registry.database.writing() as connection:
+        connection.execute(
+            tables.submissions.update().where(_rows.id == submission_id, is_later).values(used_at=at)
+        )
 
 
 def last_used(registry: Registry, submission_id: str) -> datetime | None:

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from greenroom.serving.engine import Deltas, Engine, Sampling
 
+LAST_REQUEST = "greenroom_last_request_timestamp_seconds"
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
 
 
@@ -30,6 +31,7 @@ class Metrics:
             "greenroom_generated_tokens", "Tokens written, in losing candidates too.", registry=registry
         )
         self.responses = Counter("greenroom_responses", "Answers to POSTs.", ["status"], registry=registry)
+        self.last_request = Gauge(LAST_REQUEST, "When the last POST was let in. 0: never.", registry=registry)
 
 
 class MeteredEngine:

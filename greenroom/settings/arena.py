@@ -19,11 +19,11 @@ class ArenaSettings(Typed):
     )
     retire_after_battles: int = Field(5000, ge=0, description="Deactivate after this many battles. 0: never.")
     retire_after_idle_hours: float = Field(
-        168, ge=0, description="Deactivate after this long without a battle or a gateway request. 0: never."
+        168, ge=0, description="Deactivate after this long without a battle or a request. 0: never."
     )
     retire_below_champion: bool = Field(
         True, description="Deactivate a submission that the champion beats with confidence."
     )
     teardown_after_hours: float = Field(
-        168, ge=0, description="Tear down this long after an automatic deactivation. 0: never."
+        0, ge=0, description="Delete the artifact this long after one of those three rules applied. 0: never."
     )

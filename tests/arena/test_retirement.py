@@ -9,18 +9,33 @@ from greenroom.arena.scoreboard import update_ratings
 from greenroom.errors import BadInputError
 from greenroom.lifecycle.capacity import keep_within_limits
 from greenroom.lifecycle.champion import current_champion, promote, rollback
-from greenroom.lifecycle.transitions import deactivate
+from greenroom.lifecycle.transitions import deactivate, note_lost_service
 from greenroom.registry.record import now
 from greenroom.registry.usage import note_use
+from greenroom.targets.base import Presence
+from greenroom.targets.local import LocalTarget
 from tests.support.gateway import fight, set_arena
 from tests.support.records import deployed
 
 WHO = {"by": "a test", "why": "to see"}
+YEAR = 365 * 24
 
 
 @pytest.fixture
 def new(registry):
     return lambda name, **fields: deployed(registry, f"org/{name}", **fields).submission_id
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    """Set the clock to so many hours from the test's start."""
+
+    def move(hours):
+        later = now() + timedelta(hours=hours)
+        monkeypatch.setattr(retirement, "now", lambda: later)
+        monkeypatch.setattr("time.time", later.timestamp)
+
+    return move
 
 
 def retire(registry, **settings):
@@ -64,12 +79,7 @@ def test_one_goes_for_trailing_only_with_confidence_and_one_that_leads_stays(reg
     assert retire(registry, retire_after_battles=100) == {weak: "inactive"}
 
 
-def test_the_idle_go_and_are_torn_down_after_the_grace_period(registry, new, monkeypatch):
-    def wait(hours):
-        later = now() + timedelta(hours=hours)
-        monkeypatch.setattr(retirement, "now", lambda: later)
-        monkeypatch.setattr("time.time", later.timestamp)
-
+def test_the_idle_go_and_are_torn_down_after_the_grace_period(registry, new, wait):
     third, second, first = (promote(registry, new("champion"), **WHO).submission_id for _ in range(3))
     idle, chatted, fought, by_hand = map(new, ("idle", "chatted", "fought", "by-hand"))
     deactivate(registry, by_hand, **WHO)
@@ -82,6 +92,56 @@ def test_the_idle_go_and_are_torn_down_after_the_grace_period(registry, new, mon
     wait(25)
     assert retire(registry, teardown_after_hours=24) == inactive | {idle: "torndown"}
     assert registry.get(second).status == "deployed"
+
+
+def test_by_default_nothing_is_torn_down_however_long_ago_it_was_retired(registry, new, wait):
+    champion, weak, idle = map(new, ("champion", "weak", "idle"))
+    promote(registry, champion, **WHO)
+    fight(registry, champion, weak, 70, 20)
+    wait(YEAR)
+    assert retire(registry) == retire(registry) == {weak: "inactive", idle: "inactive"}
+    assert retire(registry, teardown_after_hours=168) == {weak: "torndown", idle: "torndown"}
+
+
+@pytest.mark.parametrize("has_champion", [False, True])
+def test_the_leader_stays_whatever_is_set(registry, new, wait, has_champion):
+    leader, second, third = map(new, ("leader", "second", "third"))
+    if has_champion:
+        promote(registry, second, **WHO)
+    fight(registry, leader, second, 11, 9)
+    fight(registry, second, third, 11, 9)
+    wait(YEAR)
+    for _ in range(2):
+        retire(registry, retire_after_battles=20, teardown_after_hours=1)
+    assert keep_within_limits(registry, 1, arriving=1) == []
+    assert (registry.get(leader).status, registry.get(third).status) == ("deployed", "torndown")
+
+
+def test_one_that_comes_to_lead_after_it_was_retired_keeps_its_artifact(registry, new, wait):
+    first, second = map(new, ("first", "second"))
+    fight(registry, first, second, 11, 9)
+    assert retire(registry, retire_after_battles=20) == {second: "inactive"}
+    fight(registry, second, first, 5, 0)
+    wait(2)
+    assert retire(registry, teardown_after_hours=1) == {second: "inactive"}
+
+
+def test_one_that_a_person_brings_back_is_not_retired_for_its_battles_again(registry, new):
+    first, second = map(new, ("first", "second"))
+    fight(registry, first, second, 11, 9)
+    assert retire(registry, retire_after_battles=20) == {second: "inactive"}
+    registry.update(second, lambda record: record.moved_to("deployed", **WHO))
+    assert retire(registry, retire_after_battles=20) == {}
+
+
+def test_a_lost_service_or_a_lack_of_room_never_leads_to_a_teardown(registry, new, wait, monkeypatch):
+    crowded_out, lost, not_yet_reaped = map(new, ("crowded-out", "lost", "not-yet-reaped"))
+    assert keep_within_limits(registry, 2) == [crowded_out]
+    note_lost_service(registry, lost)
+    monkeypatch.setattr(LocalTarget, "survey", lambda _: {not_yet_reaped: Presence(False, False)})
+    wait(YEAR)
+    for _ in range(2):
+        assert retire(registry, teardown_after_hours=1) == {crowded_out: "inactive", lost: "inactive"}
 
 
 def test_promotion_is_automatic_only_if_set_and_confident_and_a_rollback_holds(registry, new):
@@ -119,7 +179,7 @@ def test_one_that_is_wanted_at_the_last_instant_stays(
     registry, new, just_before_the_next_write, retirer, rescue
 ):
     veteran, other = new("veteran"), new("other", pinned=True)
-    fight(registry, veteran, other, 10, 10)
+    fight(registry, veteran, other, 9, 11)
     settings = set_arena(registry, retire_after_battles=20)
     update_ratings(registry)
     rescues = {

@@ -60,6 +60,7 @@ class Door:
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
     async def _admit(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        self._metrics.last_request.set_to_current_time()
         if self._inside >= self._max_requests:
             message = f"The service already holds {self._max_requests} requests. Try again shortly."
             raise HTTPException(429, message, {"Retry-After": str(_RETRY_AFTER_SECONDS)})

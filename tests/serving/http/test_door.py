@@ -1,11 +1,15 @@
 import json
 import socket
 from contextlib import ExitStack
+from datetime import timedelta
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from greenroom.arena.retirement import retire
+from greenroom.settings.arena import ArenaSettings
 from tests.serving.running import wait_for
+from tests.support.records import deployed
 
 # Far more than can be written before the test hangs up.
 ENDLESS = {"prompt": ["Hello"] * 64, "max_tokens": 2000, "ignore_eos": True}
@@ -31,6 +35,16 @@ def test_a_full_queue_answers_429_until_its_clients_leave(service, stream):
         assert service.get("/health").json() == {"status": "ok", "gpu_counts": {}}
     wait_for(lambda: metric(service, "running") + metric(service, "queue_depth") == 0, seconds=20)
     assert service.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
+
+
+def test_a_request_to_the_services_own_url_keeps_it_from_retiring_as_idle(service, registry):
+    busy, idle = deployed(registry, service_url=str(service.base_url)), deployed(registry)
+    for record in (busy, idle):
+        aged = (change.model_copy(update={"at": change.at - timedelta(days=8)}) for change in record.history)
+        registry.set(record.submission_id, history=tuple(aged))
+    service.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1})
+    retire(registry, ArenaSettings())
+    assert [record.status for record in registry.records()] == ["deployed", "inactive"]
 
 
 def test_metrics_count_tokens_and_first_tokens(service):
