@@ -20,7 +20,7 @@ from greenroom.registry.record import now
 from greenroom.settings.hub import HubSettings
 from greenroom.triggers.polling import heads
 from greenroom.triggers.queue import Commit, CommitQueue
-from greenroom.triggers.watches import Watch, list_watches, watch_for
+from greenroom.triggers.watches import Watch, Watchlist
 from greenroom.waiting import within
 
 logger = logging.getLogger(__name__)
@@ -37,10 +37,10 @@ def watch() -> list[str]:
     registry = open_registry()
     if is_paused(registry):
         return []
-    hub, queue, watches = load_settings(registry).hub, CommitQueue(registry), list_watches(registry)
+    hub, queue, watchlist = load_settings(registry).hub, CommitQueue(registry), Watchlist.read(registry)
     problems = []
     with logging_to_run():
-        for entry in watches:
+        for entry in watchlist.watches:
             asked_at = now()
             try:
                 found = poll(entry, hub)
@@ -48,7 +48,7 @@ def watch() -> list[str]:
                 problems.append(f"{entry.name}: {describe(error)}")
                 continue
             for repo, revision in found.items():
-                if watch_for(watches, repo) == entry:
+                if watchlist.watch_for(repo) == entry:
                     queue.offer(repo, revision, head_at=asked_at)
         queue.requeue_outages()
         announced = _announce_unanswered(queue)

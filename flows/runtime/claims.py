@@ -1,16 +1,17 @@
 """Turning an announced commit into its one submission, or saying why it gets none."""
 
 from greenroom.flows.runtime import flow_runs
-from greenroom.flows.runtime.events import open_registry
+from greenroom.flows.runtime.events import announce, open_registry
 from greenroom.flows.runtime.retries import retried_task
 from greenroom.flows.runtime.slots import Slot
 from greenroom.registry.platform import is_paused
 from greenroom.registry.record import Record
 from greenroom.settings import Settings
 from greenroom.submission.submission import Submission
+from greenroom.triggers.confirmation import Passed, confirm
 from greenroom.triggers.queue import Commit, CommitQueue
 from greenroom.triggers.triage import triage
-from greenroom.triggers.watches import list_watches, watch_for
+from greenroom.triggers.watches import Watchlist
 
 
 def admit_commit(announced: Submission, settings: Settings, slot: Slot) -> Record | str:
@@ -30,15 +31,16 @@ def claim(announced: Submission, settings: Settings) -> Record | str:
     queue = CommitQueue(registry)
     if isinstance(commit := _still_queued(announced), str):
         return commit
-    if (watch := watch_for(list_watches(registry), commit.repo)) is None:
-        queue.skip(commit, "Its repo is no longer watched.")
-        return "Its repo is no longer watched."
-    found = triage(commit, watch, queue.last_submitted(commit.repo))
+    if isinstance(confirmed := confirm(queue, commit, Watchlist.read(registry)), Passed):
+        if confirmed.head:
+            announce(queue, confirmed.head)
+        return confirmed.why
+    found = triage(commit, confirmed, queue.last_submitted(commit.repo))
     if found.why_not:
         queue.skip(commit, found.why_not)
         return found.why_not
     run_id = str(flow_runs.current().id)
-    claimed = queue.claim(commit, watch, settings, fingerprint=found.fingerprint, flow_run_id=run_id)
+    claimed = queue.claim(commit, confirmed, settings, fingerprint=found.fingerprint, flow_run_id=run_id)
     return claimed or "Another run, or a newer commit, came first."
 
 

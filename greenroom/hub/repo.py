@@ -24,6 +24,12 @@ def head_commit(repo: str, revision: str | None = None) -> str:
     return commit
 
 
+def current_name(repo: str) -> str:
+    """Another, if the repo has been renamed or moved."""
+    with explaining_hub_errors(repo):
+        return HfApi().model_info(repo, timeout=REQUEST_SECONDS).id
+
+
 class RepoSource(Source):
     kind: Literal["repo"] = "repo"
 

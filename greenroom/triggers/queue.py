@@ -89,9 +89,9 @@ class CommitQueue:
     def skip(self, commit: Commit, why: str) -> None:
         self._change_if(commit, "queued", state="skipped", note=why)
 
-    def drop(self, commit: Commit) -> None:
+    def drop(self, commit: Commit, why: str) -> None:
         """Take a commit off the queue. If it is still the head when its repo is next polled, it returns."""
-        self._change_if(commit, "queued", **_superseded("its watch was removed"))
+        self._change_if(commit, "queued", **_superseded(why))
 
     def reconsider(self, watch: Watch) -> None:
         """A head that other settings skipped may suit these, so the next poll queues it again."""

@@ -1,6 +1,8 @@
 """A watch: a repo, or an author's repos by a name pattern, and the settings to submit its commits with."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -8,6 +10,7 @@ import sqlalchemy as sa
 
 from greenroom.errors import BadInputError
 from greenroom.registry import tables
+from greenroom.registry.platform import read_value, write_value
 from greenroom.registry.registry import Registry
 from greenroom.schema import Value, nearest
 from greenroom.submission.location import is_folder
@@ -15,6 +18,8 @@ from greenroom.submission.submission import Submission
 
 DEFAULT_KEEP = 2
 DEFAULT_BRANCH = "main"
+
+_REMOVED = "removed watches"
 
 
 class Watch(Value):
@@ -52,22 +57,47 @@ class Watch(Value):
     def covers(self, repo: str) -> bool:
         return fnmatchcase(repo.lower(), self.name.lower())
 
+    def with_gates_of(self, earlier: "Watch") -> "Watch":
+        """Those that it does not set itself, so that none is loosened by being left out."""
+        gates = self.template.gates.over(earlier.template.gates)
+        return self.model_copy(update={"template": self.template.model_copy(update={"gates": gates})})
+
     def submission_for(self, repo: str, commit: str) -> Submission:
         # An id depends on how its repo is spelled, so a watched repo is always spelled as its watch is.
         spelled = repo if self.is_pattern else self.name
         return self.template.model_copy(update={"model_repo": spelled, "revision": commit})
 
 
-def watch_for(watches: list[Watch], repo: str) -> Watch | None:
-    """A repo's own watch, else the longest pattern that covers it.
+@dataclass(frozen=True)
+class Watchlist:
+    watches: Sequence[Watch]
+    # A webhook on the Hub outlives its watch, and must not bring these back.
+    removed: Sequence[Watch] = ()
 
-    A repo that only a webhook tells of gets default settings, unless patterns pick among its author's repos.
-    """
-    if covering := [watch for watch in watches if watch.covers(repo)]:
-        return max(covering, key=lambda watch: (not watch.is_pattern, len(watch.name)))
-    unlisted = Watch(name=repo, template=Submission(model_repo=repo))
-    is_left_out = any(w.is_pattern and w.author.lower() == unlisted.author.lower() for w in watches)
-    return None if is_left_out else unlisted
+    @classmethod
+    def read(cls, registry: Registry) -> "Watchlist":
+        with registry.database.reading() as connection:
+            removed = [_plain(name) for name in read_value(connection, _REMOVED) or ()]
+        return cls(list_watches(registry), removed)
+
+    def has_covered(self, repo: str) -> bool:
+        return any(watch.covers(repo) for watch in (*self.watches, *self.removed))
+
+    def watch_for(self, repo: str) -> Watch | None:
+        """A repo's own watch, else the longest pattern that covers it.
+
+        One that only a webhook tells of gets default settings, unless its watch was removed, or patterns have
+        picked among its author's repos.
+        """
+        if covering := [watch for watch in self.watches if watch.covers(repo)]:
+            return max(covering, key=lambda watch: (not watch.is_pattern, len(watch.name)))
+        unlisted = _plain(repo)
+        picked = {watch.author.lower() for watch in (*self.watches, *self.removed) if watch.is_pattern}
+        return None if self.has_covered(repo) or unlisted.author.lower() in picked else unlisted
+
+
+def _plain(name: str) -> Watch:
+    return Watch(name=name, template=Submission(model_repo=re.sub("[*?]", "x", name)))
 
 
 def list_watches(registry: Registry) -> list[Watch]:
@@ -86,6 +116,9 @@ def save_watch(registry: Registry, watch: Watch) -> None:
 def remove_watch(registry: Registry, name: str) -> None:
     with registry.database.writing() as connection:
         if connection.execute(tables.watches.delete().where(tables.watches.c.name == name.lower())).rowcount:
+            write_value(
+                connection, _REMOVED, sorted({*(read_value(connection, _REMOVED) or ()), name.lower()})
+            )
             return
         hint = nearest(name.lower(), connection.scalars(sa.select(tables.watches.c.name)))
     raise BadInputError(f"{name} is not watched. {hint or '`greenroom watch list` shows what is.'}")

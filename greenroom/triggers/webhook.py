@@ -8,7 +8,7 @@ from pydantic import Field
 from greenroom.schema import Value
 from greenroom.settings.hub import HubSettings
 from greenroom.submission.location import is_hub_id
-from greenroom.triggers.watches import DEFAULT_BRANCH, Watch, watch_for
+from greenroom.triggers.watches import DEFAULT_BRANCH, Watchlist
 
 _Sha = Annotated[str, Field(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")]
 
@@ -43,8 +43,8 @@ class Push:
     parent: str | None
 
 
-def pushed_commit(webhook: Webhook, watches: list[Watch], hub: HubSettings) -> Push | str:
-    """The commit to submit, or why there is none."""
+def pushed_commit(webhook: Webhook, watchlist: Watchlist, hub: HubSettings) -> Push | str:
+    """The commit to queue, or why there is none. Its run asks the Hub whether it is still the head."""
     repo = webhook.repo.name
     if webhook.repo.type != "model" or not is_hub_id(repo):
         return "it is not about a model"
@@ -52,8 +52,8 @@ def pushed_commit(webhook: Webhook, watches: list[Watch], hub: HubSettings) -> P
         return "it is not a push"
     if hub.is_mirror(repo):
         return "the repo is our own mirror"
-    if (watch := watch_for(watches, repo)) is None:
-        return "the author is watched by name patterns, and none covers this repo"
+    if (watch := watchlist.watch_for(repo)) is None:
+        return "its watch was removed, or its author is watched by name patterns that leave it out"
     if webhook.refs is None and webhook.repo.head and watch.branch == DEFAULT_BRANCH:
         return Push(repo, webhook.repo.head, None)
     # Tags and pull requests have refs of their own.

@@ -49,6 +49,8 @@ def files_of(folder):
 class StandInHub:
     def __init__(self):
         self.repos, self.faults = {}, []
+        # The new name of each repo that was renamed. The Hub redirects the old one.
+        self.moved = {}
         # What `whoami` answers, by token. A token may write where its account's name or orgs say.
         self.accounts = {}
         # (repo, file, bytes sent) for every GET of a file.
@@ -77,6 +79,9 @@ class StandInHub:
         repo.commits[commit] = {path: data for path, data in tree.items() if data is not None}
         repo.branches[branch] = commit
         return commit
+
+    def rename(self, old, new):
+        self.repos[new], self.moved[old] = self.repos.pop(old), new
 
     def fail(self, pattern, status=None, **settings):
         self.faults.append(Fault(pattern, status, **settings))
@@ -115,6 +120,8 @@ class _Handler(BaseHTTPRequestHandler):
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", url.path
         )
         name, action, revision, path = match.groups() if match else (None,) * 4
+        if name in hub.moved:
+            return self._send(307, b"", {"Location": self.path.replace(name, hub.moved[name], 1)})
         repo = hub.repos.get(name)
         is_allowed = repo and (not repo.token or self.headers.get("Authorization") == f"Bearer {repo.token}")
         if not repo or not (is_allowed or repo.is_gated):

@@ -3,7 +3,7 @@ import pytest
 from greenroom.errors import BadInputError
 from greenroom.settings.hub import HubSettings
 from greenroom.triggers.polling import heads
-from greenroom.triggers.watches import Watch, list_watches, remove_watch, save_watch, watch_for
+from greenroom.triggers.watches import Watch, Watchlist, list_watches, remove_watch, save_watch
 
 
 def watch(name, **typed):
@@ -18,7 +18,7 @@ def test_the_most_exact_watch_applies():
         watch("lab/rp-?"),
     ]
     repos = ["team/base", "Team/Chat-2", "team/chat-1", "lab/rp-12", "stranger/model"]
-    found = [getattr(watch_for(watches, repo), "name", None) for repo in repos]
+    found = [getattr(Watchlist(watches).watch_for(repo), "name", None) for repo in repos]
     assert found == ["team/*", "team/chat-*", "team/chat-1", None, "stranger/model"]
 
 

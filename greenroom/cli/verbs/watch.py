@@ -8,6 +8,7 @@ import click
 
 from greenroom.cli import options
 from greenroom.cli.console import json_option, print_json, print_table, print_text, program
+from greenroom.cli.differences import differences
 from greenroom.cli.hosting.schedules import run_soon
 from greenroom.cli.hub_token import use_hub_token
 from greenroom.errors import BadInputError, TransientError
@@ -41,12 +42,16 @@ def add(
 ) -> None:
     """Watch REPO: ORG/NAME, a pattern such as 'ORG/chat-*', or ORG alone. Its current head counts as new.
 
-    --revision names the branch. Adding a watch again replaces its settings.
+    --revision names the branch. Adding a watch again replaces its settings, but for gates that you do not name.
     """
     with options.typed_submission(repo, file, revision, profile, assignments) as typed:
         watch = Watch.from_typed(typed, keep)
     _check(watch)
     registry = Registry.open()
+    for earlier in (each for each in list_watches(registry) if each.name.lower() == watch.name.lower()):
+        watch = watch.with_gates_of(earlier)
+        for line in differences(_settings(earlier), _settings(watch)):
+            print_text(line, err=as_json)
     save_watch(registry, watch)
     CommitQueue(registry).reconsider(watch)
     is_polling = run_soon("watch")
@@ -91,11 +96,14 @@ def remove(repo: str, as_json: bool) -> None:
     queue, remaining = CommitQueue(registry), list_watches(registry)
     for commit in queue.queued():
         if watch.covers(commit.repo) and not any(other.covers(commit.repo) for other in remaining):
-            queue.drop(commit)
+            queue.drop(commit, "its watch was removed")
     if as_json:
         print_json({"removed": watch.name})
     else:
-        print_text(f"No longer watching {watch.name}. If a webhook on the Hub covers it, remove that too.")
+        still = [
+            f" The watch on {other.name} still covers it." for other in remaining if other.covers(watch.name)
+        ]
+        print_text(f"No longer watching {watch.name}.{''.join(still[:1])}")
 
 
 def _check(watch: Watch) -> None:
@@ -123,6 +131,10 @@ def _check(watch: Watch) -> None:
         print_text(f"warning: {error}", err=True)
     if problems:
         raise BadInputError(problems[0])
+
+
+def _settings(watch: Watch) -> dict[str, Any]:
+    return watch.template.model_dump(mode="json", exclude={"model_repo"}) | {"keep": watch.keep}
 
 
 def _outcome(commit: Commit) -> str:

@@ -12,7 +12,7 @@ from greenroom.registry.platform import is_paused, last_seen
 from greenroom.registry.registry import Registry
 from greenroom.serving.http.reading import read_bytes
 from greenroom.triggers.queue import CommitQueue
-from greenroom.triggers.watches import list_watches
+from greenroom.triggers.watches import Watchlist
 from greenroom.triggers.webhook import Webhook, pushed_commit
 from greenroom.web.context import context_of, has_prefect
 
@@ -47,7 +47,7 @@ def _check_secret(request: Request) -> None:
 
 
 def _receive(registry: Registry, webhook: Webhook) -> dict[str, str]:
-    push = pushed_commit(webhook, list_watches(registry), last_seen(registry).settings.hub)
+    push = pushed_commit(webhook, Watchlist.read(registry), last_seen(registry).settings.hub)
     if isinstance(push, str):
         return {"outcome": "ignored", "reason": push}
     queue = CommitQueue(registry)

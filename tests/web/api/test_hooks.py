@@ -6,7 +6,7 @@ from fastapi.testclient import TestClient
 from greenroom.registry.platform import LastSeen, note_blocks, set_paused
 from greenroom.settings import Settings
 from greenroom.triggers.queue import CommitQueue
-from greenroom.triggers.watches import Watch, save_watch
+from greenroom.triggers.watches import Watch, remove_watch, save_watch
 from greenroom.web.access import Tokens
 from greenroom.web.gateway import create_app
 from tests.support.hub import webhook_body
@@ -56,6 +56,15 @@ def test_what_is_no_new_commit_of_ours_is_accepted_and_ignored(post, registry, b
         "ignored",
         [],
     )
+
+
+@pytest.mark.parametrize("watched", ["Org/Name", "org/n*", "org/other-*"])
+def test_a_removed_watch_lets_no_webhook_in_until_it_is_added_again(post, registry, watched):
+    save_watch(registry, Watch.from_typed({"model_repo": watched}))
+    remove_watch(registry, watched)
+    assert post(json=PUSH).json()["outcome"] == "ignored"
+    save_watch(registry, Watch.from_typed({"model_repo": "org/name"}))
+    assert post(json=PUSH).json()["outcome"] == "queued"
 
 
 def test_the_secret_is_checked_first_and_must_be_set(post, registry, monkeypatch):
