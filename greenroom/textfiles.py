@@ -1,9 +1,14 @@
 """Text files as people save them: any byte-order mark, any line ending."""
 
 import codecs
+import io
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from greenroom.errors import BadInputError
+
+PIECE_BYTES = 1 << 20
 
 _ENCODING_BY_MARK = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -14,24 +19,41 @@ _ENCODING_BY_MARK = {
 
 
 def read_text(path: Path, *, max_bytes: int) -> str:
-    """The file's text, without a byte-order mark and with `\\n` ending every line."""
+    return "".join(read_pieces(path, max_bytes=max_bytes))
+
+
+def read_pieces(path: Path, *, max_bytes: int) -> Iterator[str]:
+    """The file's text a piece at a time, without a byte-order mark and with `\\n` ending every line."""
+    pieces, line = _read_bytes(path, max_bytes), 1
+    first = next(pieces, b"")
+    encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if first.startswith(mark)), "utf-8-sig")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    for data in chain([first], pieces, [b""]):
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise BadInputError(
+                f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8."
+            ) from None
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise BadInputError(
+                f"{path}, line {line}: this is not UTF-8 text (it has zero bytes). Save the file as UTF-8."
+            )
+        line += text.count("\n")
+        yield text
+
+
+def _read_bytes(path: Path, max_bytes: int) -> Iterator[bytes]:
     try:
-        size = path.stat().st_size  # Of a pipe it is 0, and only reading tells.
+        size, total = path.stat().st_size, 0  # Of a pipe it is 0, and only reading tells.
         with path.open("rb") as file:
-            data = file.read(max_bytes + 1) if size <= max_bytes else b""
+            while size <= max_bytes and (data := file.read(PIECE_BYTES)):
+                size = total = total + len(data)
+                if size <= max_bytes:
+                    yield data
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if max(size, len(data)) > max_bytes:
+    if size > max_bytes:
         raise BadInputError(f"{path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
-    encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadInputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise BadInputError(
-            f"{path}, line {line}: this is not UTF-8 text (it has zero bytes). Save the file as UTF-8."
-        )
-    return text.replace("\r\n", "\n").replace("\r", "\n")

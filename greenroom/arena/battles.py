@@ -38,7 +38,11 @@ def add_battles(
     registry: Registry, battles: Sequence[Battle], *, forced_by: str | None = None, override: str = "--force"
 ) -> Counted:
     """If one battle is refused, none counts. A known `battle_id` is passed over, whatever it now says."""
-    numbers = _entrants(registry, battles, forced_by, override)
+    entrants = check_battles(registry, battles, is_forced=bool(forced_by), override=override)
+    for name, entrant in entrants.items():
+        if forced_by and not entrant.is_admitted:
+            admit_by_force(registry, name, by=forced_by)
+    numbers = {name: entrant.number for name, entrant in entrants.items()}
     counted = 0
     for start in range(0, len(battles), _BATCH):
         rows = [
@@ -89,10 +93,10 @@ def exported_battles(registry: Registry, *, only_with_texts: bool = False) -> It
         last = rows[-1].number
 
 
-def _entrants(
-    registry: Registry, battles: Sequence[Battle], forced_by: str | None, override: str
-) -> dict[str, int]:
-    """The number of each submission that is named."""
+def check_battles(
+    registry: Registry, battles: Sequence[Battle], *, is_forced: bool, override: str = "--force"
+) -> dict[str, sa.Row[str, int, bool]]:
+    """Refuse the first that cannot count. Returns `number` and `is_admitted` of each submission that is named."""
     names = list({name for battle in battles for name in (battle.winner, battle.loser)})
     query = sa.select(_rows.id, _rows.number, _rows.is_admitted)
     with registry.database.reading() as connection:
@@ -107,9 +111,6 @@ def _entrants(
         for name in (battle.winner, battle.loser):
             if name not in known:
                 raise BadBattleError(index, registry.why_unknown(name))
-            if not known[name].is_admitted and not forced_by:
+            if not known[name].is_admitted and not is_forced:
                 raise BadBattleError(index, refusal_to_admit(registry.get(name), override))
-    for name, row in known.items():
-        if forced_by and not row.is_admitted:
-            admit_by_force(registry, name, by=forced_by)
-    return {name: row.number for name, row in known.items()}
+    return known

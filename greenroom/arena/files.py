@@ -1,21 +1,31 @@
 """Battles from files: CSV, or JSON with one battle to a line or all in one array."""
 
-import hashlib
+import pickle
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import IO
 
 from greenroom.arena.battle import KEYS, Battle, to_battle
-from greenroom.arena.battles import BadBattleError, add_battles
+from greenroom.arena.battles import BadBattleError, add_battles, check_battles
 from greenroom.arena.exports import is_formula
+from greenroom.arena.repeats import Repeats
 from greenroom.conversations.csv_records import header_candidates, rows_below
-from greenroom.conversations.json_records import json_records, looks_like_json
+from greenroom.conversations.json_records import looks_like_json, streamed_json_records
 from greenroom.conversations.records import RecordError
-from greenroom.errors import BadInputError
+from greenroom.errors import BadInputError, GreenroomError
 from greenroom.registry.registry import Registry
-from greenroom.textfiles import read_text
+from greenroom.textfiles import read_pieces
 
 MAX_BYTES = 500_000_000
+
+# Roughly what a batch may take in memory, and what a row without texts takes.
+_BATCH_BYTES, _ROW_BYTES = 2_000_000, 200
+
+# A line, and its battle. None stands for a tie.
+_Row = tuple[int, Battle | None]
 
 
 @dataclass(frozen=True)
@@ -26,35 +36,84 @@ class Imported:
 
 
 def import_battles(registry: Registry, path: Path, *, forced_by: str | None = None) -> Imported:
-    rows = read_battles(path)
-    lines = [line for line, battle in rows if battle]
-    try:
-        added = add_battles(
-            registry, _identified([battle for _, battle in rows if battle]), forced_by=forced_by
-        )
-    except BadBattleError as error:
-        raise BadInputError(f"{path}, line {lines[error.index]}: {error} Nothing was imported.") from None
-    return Imported(added.counted, added.repeated, len(rows) - len(lines))
+    """The whole file is checked before any of it counts. Meanwhile it waits on disk, as a pipe is read only once."""
+    repeats, rows, batches, total, counted = Repeats(registry, path), 0, 0, 0, 0
+    with tempfile.TemporaryFile() as checked:
+        for batch in _batches(read_battles(path)):
+            battles = _checked(registry, path, batch, is_forced=bool(forced_by))
+            for battle in battles:
+                repeats.see(battle)
+            _spool(checked, [(b.winner, b.loser, b.battle_id, b.texts) for b in battles], path)
+            rows, batches = rows + len(batch), batches + 1
+        checked.seek(0)
+        earlier = repeats.counted_before()
+        for _ in range(batches):
+            outcomes = pickle.load(checked)
+            new = [
+                Battle(winner, loser, battle_id or repeats.id_of(index), texts)
+                for index, (winner, loser, battle_id, texts) in enumerate(outcomes, total)
+                if battle_id or index not in earlier
+            ]
+            counted += add_battles(registry, new, forced_by=forced_by).counted
+            total += len(outcomes)
+    repeats.note_imported()
+    return Imported(counted, total - counted, rows - total)
 
 
-def read_battles(path: Path) -> list[tuple[int, Battle | None]]:
-    """Each with its line. None stands for a tie."""
-    text = read_text(path, max_bytes=MAX_BYTES)
-    rows, line = [], 1
+def read_battles(path: Path) -> Iterator[_Row]:
+    pieces = read_pieces(path, max_bytes=MAX_BYTES)
+    return _rows(path, next(pieces), pieces)
+
+
+def _rows(path: Path, opening: str, rest: Iterator[str]) -> Iterator[_Row]:
+    pieces, line, is_empty = chain([opening], rest), 1, True
     try:
-        for line, record in json_records(text) if looks_like_json(text) else _csv_records(text):
-            rows.append((line, to_battle(record)))
+        for line, record in (
+            streamed_json_records(pieces) if looks_like_json(opening) else _csv_records(opening, pieces)
+        ):
+            is_empty = False
+            yield line, to_battle(record)
     except RecordError as error:
         raise BadInputError(f"{path}, line {error.line or line}: {error}") from None
-    if not rows:
+    if is_empty:
         raise BadInputError(f"{path} has no battles. Is it the right file?")
-    return rows
 
 
-def _csv_records(text: str) -> Iterator[tuple[int, object]]:
-    if not text.strip():
+def _batches(rows: Iterator[_Row]) -> Iterator[list[_Row]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += _ROW_BYTES + (len(str(row[1].texts)) if row[1] and row[1].texts else 0)
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _checked(registry: Registry, path: Path, batch: list[_Row], *, is_forced: bool) -> list[Battle]:
+    lines, battles = [line for line, battle in batch if battle], [battle for _, battle in batch if battle]
+    try:
+        check_battles(registry, battles, is_forced=is_forced)
+    except BadBattleError as error:
+        raise BadInputError(f"{path}, line {lines[error.index]}: {error} Nothing was imported.") from None
+    return battles
+
+
+def _spool(file: IO[bytes], outcomes: object, path: Path) -> None:
+    try:
+        pickle.dump(outcomes, file)
+        file.flush()
+    except OSError as error:
+        raise GreenroomError(
+            f"Cannot keep the battles of {path} in {tempfile.gettempdir()}: {error.strerror}. "
+            "Point TMPDIR at a folder with room. Nothing was imported."
+        ) from None
+
+
+def _csv_records(opening: str, pieces: Iterator[str]) -> Iterator[tuple[int, object]]:
+    if not opening.strip():
         return
-    headers = [header for header in header_candidates(text) if "winner" in header[2]]
+    headers = [header for header in header_candidates(opening) if "winner" in header[2]]
     if not headers:
         raise RecordError(
             "this is neither JSON nor CSV with a header that we know. A CSV file needs the columns "
@@ -63,19 +122,7 @@ def _csv_records(text: str) -> Iterator[tuple[int, object]]:
     line, separator, columns = max(headers, key=lambda header: len(set(KEYS).intersection(header[2])))
     if twice := [key for key in KEYS if columns.count(key) > 1]:
         raise RecordError(f"the column {twice[0]} is there twice. Keep one.", line)
-    for row in rows_below(text, line, separator, columns):
+    for row in rows_below(pieces, line, separator, columns):
         if (battle_id := row.get("battle_id", "")).startswith("'") and is_formula(battle_id[1:]):
             row["battle_id"] = battle_id[1:]
         yield row.line, row
-
-
-def _identified(battles: list[Battle]) -> list[Battle]:
-    """One without an id gets it from the file's outcomes and its place, so a file counts only once."""
-    digest = hashlib.sha256()
-    for battle in battles:
-        digest.update(f"{battle.winner} {battle.loser} {battle.battle_id} {battle.texts!a}\n".encode())
-    file = digest.hexdigest()[:16]
-    return [
-        battle if battle.battle_id else replace(battle, battle_id=f"file-{file}-{index}")
-        for index, battle in enumerate(battles)
-    ]

@@ -3,10 +3,10 @@
 import ast
 import contextlib
 import csv
-import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from greenroom.conversations.json_records import parse_json
@@ -45,7 +45,7 @@ def csv_records(text: str) -> Iterator[tuple[int, object]]:
     header_line, separator, columns = _find_header(text)
     if unknown := [column for column in columns if column and column not in _KNOWN]:
         logger.warning("These CSV columns mean nothing here and are left out: %.200s", ", ".join(unknown))
-    rows = rows_below(text, header_line, separator, columns)
+    rows = rows_below([text], header_line, separator, columns)
     if first_of(SENDER_KEYS, columns) and first_of(TEXT_KEYS, columns):
         return _from_message_rows(rows, first_of(_ID_KEYS, columns))
     return ((row.line, _from_conversation_row(row)) for row in rows)
@@ -74,10 +74,10 @@ def _find_header(text: str) -> tuple[int, str, list[str]]:
     return line, separator, columns
 
 
-def rows_below(text: str, header_line: int, separator: str, columns: list[str]) -> Iterator[Row]:
+def rows_below(pieces: Iterable[str], header_line: int, separator: str, columns: list[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    body = "".join(text.rstrip("\x1a\n ").removesuffix("\n```").split("\n", header_line)[header_line:])
-    reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True)
+    body = islice(_lines(pieces), header_line, None)
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
     line = header_line + 1
     try:
         for raw in reader:
@@ -101,6 +101,21 @@ def rows_below(text: str, header_line: int, separator: str, columns: list[str]) 
         raise RecordError(
             f"this is not valid CSV ({error}). Close each double quote, and double those inside text.", line
         ) from None
+
+
+def _lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Less what may trail the last row: blank lines, DOS's end mark and Markdown's fence."""
+    rest = ""
+    for piece in pieces:
+        rest += piece
+        if whole := rest.rfind("\n", 0, len(_untrailed(rest))) + 1:
+            yield from (f"{line}\n" for line in rest[: whole - 1].split("\n"))
+            rest = rest[whole:]
+    yield _untrailed(f"\n{rest}")[1:]
+
+
+def _untrailed(text: str) -> str:
+    return text.rstrip("\x1a\n ").removesuffix("\n```")
 
 
 def _from_conversation_row(row: Row) -> dict[str, object]:

@@ -1,10 +1,12 @@
 import json
 import os
+import random
 import tracemalloc
 
 import pytest
 from click.testing import CliRunner
 
+from greenroom import textfiles
 from greenroom.arena.exports import csv_lines
 from greenroom.arena.files import Imported, import_battles, read_battles
 from greenroom.arena.scoreboard import count_battles, rated_battles
@@ -82,6 +84,55 @@ def test_a_file_over_the_limit_is_refused_in_little_memory(file):
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl", "array"])
+def test_a_file_is_never_held_whole(registry, two, file, form):
+    vote = {
+        "winner": "org-a_v1",
+        "loser": "org-b_v1",
+        "prompt": "x" * 100_000,
+        "chosen": "a",
+        "rejected": "b",
+    }
+    forms = {
+        "csv": lambda: "\n".join([",".join(vote), *[",".join(vote.values())] * 400]),
+        "jsonl": lambda: f"{json.dumps(vote)}\n" * 400,
+        "array": lambda: json.dumps([vote] * 400),
+    }
+    path = file(forms[form]())
+    tracemalloc.start()
+    try:
+        assert import_battles(registry, path).counted == 400
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_where_a_file_is_cut_into_pieces_changes_no_row_and_no_message(file, monkeypatch):
+    def outcome(path):
+        try:
+            return list(read_battles(path))
+        except BadInputError as error:
+            return str(error)
+
+    chance = random.Random(3)
+    vote = json.dumps(
+        {"winner": "a", "loser": "b", "prompt": "é\n😀", "chosen": [True, None], "rejected": 1.5}
+    )
+    texts = [
+        f"{vote}\r\n// a comment\r\n" * 6,
+        f"[{', '.join([vote] * 6)}]",
+        "```\nwinner,loser,prompt,chosen,rejected\r\n" + 'a,b,"é\r\n😀",x,y\r\n' * 20 + "```\r\n\x1a",
+    ]
+    for _ in range(300):
+        text, at = chance.choice(texts), chance.randrange(150, 350)
+        text = chance.choice([text, text[:at], text[:at] + chance.choice('",}\n\0') + text[at:]])
+        path = file(text.encode(chance.choice(["utf-8", "utf-16"])))
+        monkeypatch.setattr(textfiles, "PIECE_BYTES", 10**6)
+        whole = outcome(path)
+        monkeypatch.setattr(textfiles, "PIECE_BYTES", chance.randrange(90, 140))
+        assert outcome(path) == whole
 
 
 def test_a_file_counts_once_though_its_rows_repeat_and_ties_never_do(registry, two, file):
