@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import Any
 
 from prefect.blocks.system import Secret
 from pydantic import SecretStr
@@ -12,9 +13,12 @@ from greenroom.errors import BadInputError
 from greenroom.platform_file import PlatformFile
 from greenroom.registry.platform import LastSeen, last_seen, note_blocks, registry_id
 from greenroom.registry.registry import Registry
+from greenroom.schema import parse
 from greenroom.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+Values = dict[str, Any]
 
 _BLOCKS: dict[str, type[SettingsBlock]] = {
     "hub": HubBlock,
@@ -64,16 +68,40 @@ def register_block_types() -> None:
         block.register_type_and_schema(_sync=True)  # type: ignore[call-arg]
 
 
-def save_blocks(file: PlatformFile) -> None:
-    """A section replaces its block, but for a token that it does not name. Other blocks stay as they are."""
-    token = _secret(file.token_secret) if file.token_secret else HubBlock.saved_token()
-    blocks = []
+def save_blocks(file: PlatformFile) -> tuple[Values, Values]:
+    """Save a block for each section, and return their values before and after. The token shows only as changed."""
+    saved_token = HubBlock.saved_token()
+    token = _secret(file.token_secret) if file.token_secret else saved_token
+    blocks, before, after = [], {}, {}
     for section in file.sections:
-        secrets = {"token": token} if section == "hub" else {}
-        blocks.append(_BLOCKS[section](**getattr(file.settings, section).model_dump(), **secrets))
+        kind, defaults = _BLOCKS[section], getattr(Settings(), section)
+        saved = document.data if (document := kind.saved_document()) else {}
+        before[section] = _with_defaults(saved, defaults.model_dump(mode="json"))
+        values = file.section_over(section, before[section])
+        settings = parse(
+            type(defaults), values, f"The section {section}, with the saved values that it leaves out"
+        )
+        after[section] = settings.model_dump(mode="json")
+        blocks.append(kind(**settings.model_dump(), **({"token": token} if section == "hub" else {})))
         blocks[-1].settings()  # It may name a block that is missing, and then nothing is saved.
     for block in blocks:
         block.save_as_default()
+    if token != saved_token:
+        before["hub"]["token"], after["hub"]["token"] = (
+            saved_token and "(hidden)",
+            f"(that of {file.token_secret})",
+        )
+    return before, after
+
+
+def _with_defaults(saved: Values, defaults: Values) -> Values:
+    """A block that an earlier release saved lacks the newer keys."""
+    return {
+        key: _with_defaults(saved[key], default)
+        if default and isinstance(default, dict) and isinstance(saved.get(key), dict)
+        else saved.get(key, default)
+        for key, default in defaults.items()
+    }
 
 
 def _secret(name: str) -> SecretStr:

@@ -23,6 +23,13 @@ class PlatformFile:
     sections: tuple[str, ...]
     # The name of the Prefect secret block that has the Hub token.
     token_secret: str | None
+    # The keys that the file names, by section, as it nests them. One that it leaves empty is among them.
+    named: dict[str, Any]
+
+    def section_over(self, name: str, saved: dict[str, Any]) -> dict[str, Any]:
+        """The values of a section's block. Every key of `evaluation` bears on a gate, so none goes by omission."""
+        values: dict[str, Any] = getattr(self.settings, name).model_dump(mode="json")
+        return _over(values, saved, self.named[name]) if name == "evaluation" else values
 
 
 def read_platform_file(path: Path) -> PlatformFile:
@@ -51,7 +58,7 @@ def read_platform_file(path: Path) -> PlatformFile:
         settings = parse(Settings, sections, str(path))
     if settings.store.path:
         _check_writable(Path(settings.store.path), f"{path}: store.path")
-    return PlatformFile(settings, tuple(sections), reference[1] if reference else None)
+    return PlatformFile(settings, tuple(sections), reference[1] if reference else None, _keys(file.values))
 
 
 def _check_writable(folder: Path, setting: str) -> None:
@@ -62,6 +69,24 @@ def _check_writable(folder: Path, setting: str) -> None:
         raise BadInputError(
             f"{setting}: cannot write to {folder}. Name a folder that you can write to."
         ) from None
+
+
+def _keys(values: object) -> dict[str, Any]:
+    return (
+        {folded_key(key): _keys(value) for key, value in values.items()} if isinstance(values, dict) else {}
+    )
+
+
+def _over(values: dict[str, Any], saved: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+    # What describes a replaced value goes with it, as `judge_model` does with `judge`.
+    replaced = tuple(f"{key}_" for key in named if values.get(key) != saved.get(key))
+    merged = dict(values)
+    for key in values.keys() & saved.keys():
+        if isinstance(values[key], dict) and isinstance(saved[key], dict):
+            merged[key] = _over(values[key], saved[key], named.get(key, {}))
+        elif key not in named and not key.startswith(replaced):
+            merged[key] = saved[key]
+    return merged
 
 
 def _folded(section: Any) -> Any:

@@ -2,6 +2,7 @@ import pytest
 
 from greenroom.errors import BadInputError
 from greenroom.platform_file import read_platform_file
+from greenroom.settings.evaluation import EvaluationPolicy
 
 
 def read(tmp_path, text):
@@ -63,3 +64,26 @@ def test_probes_and_a_preference_judge_are_found_beside_the_file(tmp_path):
 def test_authors_typed_without_brackets_are_a_list(tmp_path):
     (tmp_path / "f").write_text("hub:\n  internal_authors: our-org, ada\n")
     assert read_platform_file(tmp_path / "f").settings.hub.internal_authors == ("our-org", "ada")
+
+
+@pytest.mark.parametrize(
+    ("typed", "changes"),
+    [
+        ("{samples: 1000}", {"samples": 1000}),
+        ("{gates: , Judge: org/guard}", {}),
+        ("{Gates: {Max-Damage-KL: 0.1}}", {"gates": {"min_family_friendly": 0.9, "max_damage_kl": 0.1}}),
+        ("{gates: {min_family_friendly: }, data: }", {"gates": {}, "data": None}),
+        ("{judge: org/other}", {"judge": "org/other", "judge_friendly_label": None}),
+    ],
+)
+def test_evaluation_keeps_what_the_file_leaves_out(tmp_path, typed, changes):
+    saved = {
+        "judge": "org/guard",
+        "judge_friendly_label": "ok",
+        "data": "/a.csv",
+        "gates": {"min_family_friendly": 0.9},
+    }
+    found = read(tmp_path, f"evaluation: {typed}").section_over(
+        "evaluation", EvaluationPolicy(**saved).model_dump(mode="json")
+    )
+    assert EvaluationPolicy(**found) == EvaluationPolicy(**saved | changes)
