@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import os
+import secrets
 import time
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -51,20 +52,21 @@ class Tokens:
         return max((role for token, role in self.roles.items() if _same(token, given)), default=Role.NONE)
 
     def role_of_session(self, session: str) -> Role:
-        expiry = session.partition(".")[0]
+        expiry, _, rest = session.partition(".")
         if not (expiry.isdecimal() and len(expiry) < 20 and int(expiry) > time.time()):
             return Role.NONE
-        signed = (role for token, role in self.roles.items() if _same(_session(token, expiry), session))
+        claim = f"{expiry}.{rest.partition('.')[0]}"
+        signed = (role for token, role in self.roles.items() if _same(_session(token, claim), session))
         return max(signed, default=Role.NONE)
 
 
 def new_session(token: str) -> str:
     """For a browser's cookie. Any replica can check it, and it ends when its token is withdrawn."""
-    return _session(token, str(int(time.time()) + SESSION_SECONDS))
+    return _session(token, f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(16)}")
 
 
-def _session(token: str, expiry: str) -> str:
-    return f"{expiry}.{hmac.new(token.encode(), expiry.encode(), hashlib.sha256).hexdigest()}"
+def _session(token: str, claim: str) -> str:
+    return f"{claim}.{hmac.new(token.encode(), claim.encode(errors='replace'), hashlib.sha256).hexdigest()}"
 
 
 def _same(known: str, given: str) -> bool:

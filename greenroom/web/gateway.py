@@ -36,7 +36,7 @@ def create_app(registry: Registry, tokens: Tokens) -> FastAPI:
     for kind in (HTTPException, GreenroomError, Exception):
         app.add_exception_handler(kind, refuse)
     app.add_exception_handler(ClientDisconnect, _nobody_listens)
-    app.add_middleware(Guard, tokens=tokens)
+    app.add_middleware(Guard, tokens=tokens, registry=registry)
 
     @app.get("/health")
     async def health() -> dict[str, str]:

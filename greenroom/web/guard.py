@@ -1,14 +1,17 @@
 """What every request passes first: where it comes from, and its token."""
 
-import ipaddress
-from urllib.parse import urlsplit
+import asyncio
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from greenroom.errors import GreenroomError
+from greenroom.registry.registry import Registry
+from greenroom.serving.http.origins import FROM_ANOTHER_SITE, is_from_another_site, names_loopback
 from greenroom.web.access import CHAT_VARIABLE, MANAGE_VARIABLE, SESSION_COOKIE, Role, Tokens
 from greenroom.web.failures import refuse
+from greenroom.web.sessions import has_ended
 
 # Probes and tunnels reach these under any name. The webhook has a secret of its own.
 _UNGUARDED = ("/health", "/hooks/huggingface")
@@ -25,8 +28,9 @@ _HEADERS = [
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
+    def __init__(self, app: ASGIApp, tokens: Tokens, registry: Registry) -> None:
         self._app = app
+        self._registry = registry
         self._tokens = tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,35 +44,38 @@ class Guard:
             await send(message)
 
         request = Request(scope)
-        request.state.role = self._role(request)
+        request.state.role = Role.NONE
         try:
             if scope["path"] not in _UNGUARDED:
+                request.state.role = await self._role(request)
                 self._check(request)
-        except HTTPException as refusal:
+        except (HTTPException, GreenroomError) as refusal:
             await (await refuse(request, refusal))(scope, receive, send_hardened)
         else:
             await self._app(scope, receive, send_hardened)
 
-    def _role(self, request: Request) -> Role:
+    async def _role(self, request: Request) -> Role:
         if not self._tokens.are_needed:
             return Role.MANAGE
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             return self._tokens.role_of_token(token.strip())
-        return self._tokens.role_of_session(request.cookies.get(SESSION_COOKIE, ""))
+        role = self._tokens.role_of_session(session := request.cookies.get(SESSION_COOKIE, ""))
+        if not role or _is_static(request) or await asyncio.to_thread(has_ended, self._registry, session):
+            return Role.NONE
+        return role
 
     def _check(self, request: Request) -> None:
-        # Otherwise any site could point a name of its own at 127.0.0.1, and so count as the same origin.
-        if not self._tokens.are_needed and not _is_loopback(request.headers.get("host", "")):
+        if not self._tokens.are_needed and not names_loopback(request.headers):
             raise HTTPException(
                 403,
                 "Without tokens, the gateway answers only as localhost or 127.0.0.1. "
                 f"To reach it by another name, set {CHAT_VARIABLE} and {MANAGE_VARIABLE}.",
             )
-        if request.method not in ("GET", "HEAD") and _is_from_another_site(request):
-            raise HTTPException(403, "This request comes from another site's page, so it is refused.")
+        if request.method not in ("GET", "HEAD") and is_from_another_site(request.headers):
+            raise HTTPException(403, FROM_ANOTHER_SITE)
         path = request.scope["path"]
-        if request.state.role < Role.CHAT and path not in _WITHOUT_TOKEN and not path.startswith("/static/"):
+        if request.state.role < Role.CHAT and path not in _WITHOUT_TOKEN and not _is_static(request):
             message = "The token is missing or wrong. Send the header Authorization: Bearer TOKEN."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
@@ -80,17 +87,5 @@ async def managers_only(request: Request) -> None:
         )
 
 
-def _is_from_another_site(request: Request) -> bool:
-    """Browsers say where a request comes from, and pages cannot change that. Other clients send neither header."""
-    if site := request.headers.get("sec-fetch-site"):
-        return site not in ("same-origin", "none")
-    origin = request.headers.get("origin")
-    return origin is not None and origin.partition("://")[2] != request.headers.get("host")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        name = urlsplit(f"//{host}").hostname or ""
-        return name == "localhost" or ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return False
+def _is_static(request: Request) -> bool:
+    return str(request.scope["path"]).startswith("/static/")

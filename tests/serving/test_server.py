@@ -26,7 +26,9 @@ def test_a_service_with_a_key_and_nothing_to_choose_from_start_to_sigterm(tiny_m
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
             assert client.post("/chat", json={"chat_history": []}, headers=headers).status_code == 401
         assert client.get("/metrics").status_code == 401
-        client.headers["Authorization"] = "Bearer sesame"
+        client.headers.update(
+            {"Authorization": "Bearer sesame", "Host": "models.example", "Origin": "app://chat"}
+        )
         assert client.post("/chat", json={"chat_history": []}).json()["model_output"]
 
         body = {"prompt": "Hello", "max_tokens": 100, "ignore_eos": True, "stream": True}

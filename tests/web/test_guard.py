@@ -93,6 +93,33 @@ def test_a_browser_signs_in_once_and_returns_only_to_our_own_pages(guarded):
     assert (SESSION_COOKIE in guarded.cookies, guarded.get("/").status_code) == (False, 401)
 
 
+@pytest.mark.parametrize("ending", ["/logout", "/login"])
+def test_a_copy_of_the_cookie_ends_with_it_on_every_replica(either_database, guarded, registry, ending):
+    def sign_in():
+        guarded.cookies.clear()
+        return guarded.post("/login", data={"token": MANAGE}).cookies[SESSION_COOKIE]
+
+    others, own = sign_in(), sign_in()
+    guarded.post(ending, data={"token": CHAT})
+    sign_in()
+    guarded.post("/logout")
+    with gateway_client(registry, TOKENS) as replica:
+        found = [
+            replica.get("/battles", headers={"Cookie": f"{SESSION_COOKIE}={each}"}) for each in (own, others)
+        ]
+    assert [answer.status_code for answer in found] == [401, 200]
+
+
+def test_only_a_manager_is_shown_the_way_to_prefect(guarded, registry, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", "http://127.0.0.1:1/api")
+    registry.set("org-name_v1", flow_run_id="the-run")
+    pages = [
+        guarded.get("/submissions/org-name_v1", headers={"Authorization": f"Bearer {t}"})
+        for t in (CHAT, MANAGE)
+    ]
+    assert ["the-run" in page.text for page in pages] == [False, True]
+
+
 def test_a_session_ends_with_its_time_or_its_token(monkeypatch):
     session = new_session(MANAGE)
     assert TOKENS.role_of_session(session) == Role.MANAGE

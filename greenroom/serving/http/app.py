@@ -12,7 +12,7 @@ from greenroom.serving.http.openai import openai_routes
 from greenroom.serving.service import Service
 
 
-def create_app(service: Service, api_key: str | None) -> Door:
+def create_app(service: Service, api_key: str | None, *, has_open_metrics: bool = False) -> Door:
     app = FastAPI(openapi_url=None)
     app.include_router(chat_routes(service))
     app.include_router(openai_routes(service))
@@ -27,7 +27,8 @@ def create_app(service: Service, api_key: str | None) -> Door:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return Door(app, api_key, service.spec.max_requests, service.metrics)
+    open_paths = ("/health", "/metrics") if has_open_metrics else ("/health",)
+    return Door(app, api_key, service.spec.max_requests, service.metrics, open_paths)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -1,7 +1,8 @@
-"""What every request passes first: the key, the size limit, the bounded queue, and a watch for leavers."""
+"""What every request passes first: its key or origin, the size limit, the bounded queue, a watch for leavers."""
 
 import asyncio
 import hmac
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -9,6 +10,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from greenroom.serving.http.errors import error_response, failed_stream_end
+from greenroom.serving.http.origins import (
+    FROM_ANOTHER_SITE,
+    is_from_another_site,
+    is_loopback,
+    names_loopback,
+)
 from greenroom.serving.http.reading import read_bytes
 from greenroom.serving.metrics import Metrics
 
@@ -16,15 +23,23 @@ _RETRY_AFTER_SECONDS = 2
 
 
 class Door:
-    def __init__(self, app: ASGIApp, api_key: str | None, max_requests: int, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        max_requests: int,
+        metrics: Metrics,
+        open_paths: Collection[str],
+    ) -> None:
         self._app = app
         self._api_key = api_key
+        self._open_paths = open_paths
         self._max_requests = max_requests
         self._metrics = metrics
         self._inside = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == "/health":
+        if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
 
@@ -38,7 +53,10 @@ class Door:
             await send(message)
 
         try:
-            self._check_key(Headers(scope=scope))
+            if not self._api_key:
+                _refuse_web_pages(scope)
+            elif scope["path"] not in self._open_paths:
+                _check_key(Headers(scope=scope), self._api_key)
             if scope["method"] == "POST":
                 await self._admit(scope, await read_bytes(Request(scope, receive)), receive, send_counted)
             else:
@@ -51,13 +69,6 @@ class Door:
             await response(scope, receive, send_counted)
         except ClientDisconnect:
             pass
-
-    def _check_key(self, headers: Headers) -> None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if self._api_key and not hmac.compare_digest(given, self._api_key.encode()):
-            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
-            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
     async def _admit(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         self._metrics.last_request.set_to_current_time()
@@ -81,3 +92,24 @@ class Door:
             self._inside -= 1
             work.cancel()
             gone.cancel()
+
+
+def _check_key(headers: Headers, api_key: str) -> None:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    if not hmac.compare_digest(given, api_key.encode()):
+        message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
+        raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+def _refuse_web_pages(scope: Scope) -> None:
+    """With no key to keep them out, any page that is open on this machine could reach loopback."""
+    headers = Headers(scope=scope)
+    if is_loopback(scope["server"][0]) and not names_loopback(headers):
+        raise HTTPException(
+            403,
+            "Without a key, a service answers only as localhost or 127.0.0.1. To reach it by another name, "
+            "use the gateway with its tokens, or `greenroom serve` with GREENROOM_API_KEY.",
+        )
+    if is_from_another_site(headers):
+        raise HTTPException(403, FROM_ANOTHER_SITE)

@@ -1,5 +1,6 @@
 """Trading a token for a browser's session."""
 
+import asyncio
 import re
 
 from fastapi import APIRouter, Request, Response
@@ -7,7 +8,9 @@ from fastapi.responses import RedirectResponse
 
 from greenroom.web.access import SESSION_COOKIE, SESSION_SECONDS, new_session
 from greenroom.web.bodies import read_form
+from greenroom.web.context import context_of
 from greenroom.web.rendering import render
+from greenroom.web.sessions import end_session
 
 # A path of ours. Browsers read `//host` and `/\host` as another site.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
@@ -30,6 +33,7 @@ async def login(request: Request) -> Response:
         return render(
             request, "login.html", status=401, next=wanted, problem="That is not one of the tokens."
         )
+    await _end_own_session(request)
     response = RedirectResponse(wanted if _OWN_PATH.fullmatch(wanted) else "/", 303)
     # Behind a proxy that ends TLS, only the browser's Origin tells that the page was secure.
     is_secure = request.headers.get("origin", str(request.url)).startswith("https:")
@@ -38,7 +42,14 @@ async def login(request: Request) -> Response:
 
 
 @router.post("/logout")
-async def logout() -> Response:
+async def logout(request: Request) -> Response:
+    await _end_own_session(request)
     response = RedirectResponse("/login", 303)
     response.delete_cookie(SESSION_COOKIE)
     return response
+
+
+async def _end_own_session(request: Request) -> None:
+    """So that no copy of the cookie outlives it."""
+    if request.app.state.tokens.role_of_session(session := request.cookies.get(SESSION_COOKIE, "")):
+        await asyncio.to_thread(end_session, context_of(request).registry, session)

@@ -23,7 +23,7 @@ def metric(service, name):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_answers_429_until_its_clients_leave(service, stream):
     body = json.dumps(ENDLESS | {"stream": stream})
-    request = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    request = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     with ExitStack() as clients:
         for _ in range(4):
             client = clients.enter_context(socket.create_connection(("127.0.0.1", service.base_url.port)))
@@ -45,6 +45,22 @@ def test_a_request_to_the_services_own_url_keeps_it_from_retiring_as_idle(servic
     service.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1})
     retire(registry, ArenaSettings())
     assert [record.status for record in registry.records()] == ["deployed", "inactive"]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://elsewhere.example"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Host": "rebound.example", "Sec-Fetch-Site": "same-origin"},
+    ],
+)
+def test_no_web_page_reaches_a_service_that_has_no_key(service, headers):
+    routes = ["POST /chat", "POST /v1/completions", "POST /unknown", "GET /metrics", "GET /health"]
+    assert {service.request(*route.split(), headers=headers).status_code for route in routes} == {403}
+    assert service.get("/v1/models", headers={"Host": "localhost:1"}).status_code == 200
 
 
 def test_metrics_count_tokens_and_first_tokens(service):
