@@ -42,6 +42,8 @@ class Original(Selection):
     """No file name is in both the adapter's selection and its base's, so a name alone says which file is meant."""
 
     base: Selection | None = None
+    # Tensors that the model has no place for, which only preflight can tell. vLLM would refuse them.
+    left_out: tuple[str, ...] = ()
 
     @property
     def selections(self) -> tuple[Selection, ...]:
@@ -71,7 +73,7 @@ class Original(Selection):
     @property
     def is_rewritten(self) -> bool:
         """Whether each shard is written anew after its download."""
-        return bool(self.base) or any(map(is_pickle, self.shards))
+        return bool(self.base or self.left_out) or any(map(is_pickle, self.shards))
 
     @property
     def staging_bytes(self) -> int:

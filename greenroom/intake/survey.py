@@ -48,8 +48,9 @@ def survey(original: Original, problems: Problems) -> Weights | None:
     if derivations is None:
         return None
     config = _after_merge(config, stored, derivations)
+    left_out = set(original.left_out)
     files: dict[str, list[TensorSpec]] = {shard: [] for shard in headers}
-    for name in stored | derivations:
+    for name in (name for name in stored | derivations if name not in left_out):
         derived = derivations.get(name)
         files[stored[derived.anchor if derived else name].path.name].append(
             derived.spec if derived else stored[name]

@@ -13,7 +13,7 @@ from greenroom.hub.source import CONFIG
 from greenroom.intake.names import embedding_in
 from greenroom.intake.original import Original, find_original
 from greenroom.intake.problems import Problems
-from greenroom.intake.survey import survey
+from greenroom.intake.survey import read_weights, survey
 from greenroom.intake.weights import Weights
 from greenroom.jsonfiles import json_object
 from greenroom.packaging.parcels import least_room, parcels_of
@@ -60,7 +60,10 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
 
     layout, before = None, len(problems)
     if weights and skeleton:
-        check_tensors(skeleton, weights.shapes, is_quantized, problems)
+        left_out = check_tensors(skeleton, weights.shapes, is_quantized, problems)
+        if left_out and len(problems) == before:
+            original = original.model_copy(update={"left_out": tuple(left_out)})
+            weights = read_weights(original)
         if profile != "none" and not is_quantized and len(problems) == before:
             layout = problems.attempt(Layout, weights.config, weights.headers, profile)
 

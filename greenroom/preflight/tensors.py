@@ -27,10 +27,11 @@ _WRAPPERS = {
 
 def check_tensors(
     skeleton: transformers.PreTrainedModel, shapes: Shapes, is_quantized: bool, problems: Problems
-) -> None:
+) -> list[str]:
+    """Returns those that the model has no place for, where that is sure."""
     if fault := _wrapped(shapes) or _not_gathered(shapes):
         problems.add(fault)
-        return
+        return []
     stored = {bare(name): name for name in shapes if _EXPERT not in name and not _OLD_BUFFER.fullmatch(name)}
     described = {
         bare(name): tuple(tensor.shape)
@@ -46,7 +47,7 @@ def check_tensors(
         )
         misfits = [key for key in misfits if key not in (embedding, head)]
     if is_quantized:  # Its tensors have names and shapes of the quantizer's own.
-        return
+        return []
     if misfits:
         name = stored[misfits[0]]
         problems.add(
@@ -62,6 +63,7 @@ def check_tensors(
         _tell_unexpected(unexpected, described, problems)
     if is_known:
         _check_experts(skeleton, shapes, problems)
+    return unexpected if is_known else []
 
 
 def _check_experts(skeleton: transformers.PreTrainedModel, shapes: Shapes, problems: Problems) -> None:
@@ -133,6 +135,5 @@ def _tell_unexpected(unexpected: list[str], described: Shapes, problems: Problem
         )
     else:
         problems.warnings.append(
-            f"The model has no place for {some_of(unexpected)}. transformers leaves such tensors out, "
-            "but vLLM may refuse them."
+            f"The model has no place for {some_of(unexpected)}, so the artifact goes without."
         )

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from click.testing import CliRunner
@@ -12,6 +13,7 @@ from greenroom.conversations.conversation import Conversation, Message
 from greenroom.errors import BadInputError, TransientError
 from greenroom.hub.pin import pin
 from greenroom.preflight.model import inspect_model
+from greenroom.quantization.weight_files import INDEX_FILE
 from greenroom.serving.embedded.model import load_model, read_vocabulary
 from greenroom.serving.prompt import PromptBuilder
 from tests.quantization.models import CPU, FAMILY_SETTINGS, make_family
@@ -64,6 +66,18 @@ def package(workshop, hub, tmp_path, origin):
 
 def assert_same_tensors(found, expected):
     torch.testing.assert_close(tensors_of(files_of(found)), tensors_of(files_of(expected)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("profile", "shard"), [("s0", None), ("none", None), ("q4", "head.safetensors")])
+def test_a_value_head_is_left_out_since_vllm_would_refuse_it(package, files, profile, shard):
+    index = json.loads(files[INDEX_FILE])
+    shard, head = shard or max(index["weight_map"].values()), {"v_head.summary.weight": torch.ones(1, 256)}
+    index["weight_map"] |= dict.fromkeys(head, shard)
+    beside = safetensors.torch.load(files[shard]) if shard in files else {}
+    trained = files | {INDEX_FILE: json.dumps(index).encode(), shard: safetensors.torch.save(beside | head)}
+    artifact = package(trained, profile)
+    assert_same_tensors(artifact, package(files, profile))
+    assert "v_head" not in (artifact / INDEX_FILE).read_text()
 
 
 @pytest.mark.parametrize("legacy", [False, True], ids=["zip", "legacy"])
