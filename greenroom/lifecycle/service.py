@@ -81,6 +81,7 @@ def _spec(record: Record) -> ServiceSpec:
         generation=record.findings.generation,
         formatter=record.findings.formatter,
         reward_model=record.findings.reward_model,
+        reward_revision=record.findings.reward_commit,
         device=record.settings.target.device,
         idle_seconds=record.settings.target.idle_seconds or None,
     )

@@ -4,7 +4,7 @@ from greenroom.conversations.conversation import Conversation, Message
 from greenroom.hub.pin import pin
 from greenroom.model_config import context_length
 from greenroom.packaging.recipe import Recipe
-from greenroom.preflight.classifiers import reward_problems
+from greenroom.preflight.classifiers import pin_reward_model
 from greenroom.preflight.evaluation import evaluation_problems
 from greenroom.preflight.findings import Estimate, Findings
 from greenroom.preflight.model import inspect_model
@@ -49,8 +49,9 @@ def _check(submission: Submission, settings: Settings, will_serve: bool) -> Plan
     model = inspect_model(source, submission.profile)
     problems, tokenizer = model.problems, model.tokenizer
     reward_model = submission.reward_model or DEFAULT_REWARD_MODEL
+    reward_commit = None
     if submission.reward_model or (will_serve and submission.generation_params.uses_reward_model):
-        problems.add(*reward_problems(reward_model))
+        reward_commit = problems.attempt(pin_reward_model, reward_model)
     if will_serve:
         problems.add(*evaluation_problems(settings.evaluation))
     context = context_length(model.skeleton.config.to_dict()) if model.skeleton else None
@@ -81,6 +82,7 @@ def _check(submission: Submission, settings: Settings, will_serve: bool) -> Plan
         generation=generation,
         formatter=formatter,
         reward_model=reward_model,
+        reward_commit=reward_commit,
         warnings=(*problems.warnings, *generation.warnings(), *(formatter.warnings() if formatter else ())),
     )
     rehearse(submission.repo_id, config, recipe, findings, settings)

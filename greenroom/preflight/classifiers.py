@@ -4,8 +4,9 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from greenroom.errors import BadInputError
+from greenroom.errors import BadInputError, GreenroomError
 from greenroom.hub.pin import pin
+from greenroom.hub.repo import head_commit
 from greenroom.hub.source import CONFIG
 from greenroom.intake.files import MAX_CONFIG_BYTES
 from greenroom.jsonfiles import json_object
@@ -14,12 +15,28 @@ from greenroom.submission.location import is_folder, is_hub_id, is_reward_url
 
 
 def reward_problems(location: str) -> list[str]:
-    return [] if is_reward_url(location) else classifier_problems(location, "reward model", may_embed=True)
-
-
-def classifier_problems(location: str, role: str, *, may_embed: bool = False) -> list[str]:
     try:
-        architectures = json_object(_config_of(location), CONFIG).get("architectures")
+        pin_reward_model(location)
+    except BadInputError as error:
+        return [str(error)]
+    return []
+
+
+def pin_reward_model(location: str) -> str | None:
+    """The commit that a service is to load, now and whenever it starts again. A folder or a URL has none."""
+    if is_reward_url(location):
+        return None
+    commit = None if is_folder(location) else _newest_commit(location)
+    if problems := classifier_problems(location, "reward model", may_embed=True, commit=commit):
+        raise BadInputError(problems[0])
+    return commit
+
+
+def classifier_problems(
+    location: str, role: str, *, may_embed: bool = False, commit: str | None = None
+) -> list[str]:
+    try:
+        architectures = json_object(_config_of(location, commit), CONFIG).get("architectures")
     except BadInputError as error:
         return [f"The {role}: {error}"]
     if may_embed and isinstance(architectures, list) and is_embedding_model(list(map(str, architectures))):
@@ -30,12 +47,37 @@ def classifier_problems(location: str, role: str, *, may_embed: bool = False) ->
     return []
 
 
-def _config_of(location: str) -> bytes:
-    if not is_folder(location) and is_hub_id(location):
-        cached = try_to_load_from_cache(location, CONFIG)
-        if isinstance(cached, str):
-            return Path(cached).read_bytes()
-    source = pin(location)
+def language_model_problems(location: str, role: str) -> list[str]:
+    try:
+        _config_of(location)
+    except BadInputError as error:
+        return [f"The {role}: {error}"]
+    return []
+
+
+def _newest_commit(repo: str) -> str:
+    """Where the Hub does not tell, the one in the Hub cache."""
+    try:
+        return head_commit(repo)
+    except GreenroomError as error:
+        if cached := _cached_config(repo, None):
+            return cached.parent.name
+        if isinstance(error, BadInputError):
+            raise BadInputError(f"The reward model: {error}") from None
+        raise
+
+
+def _cached_config(location: str, commit: str | None) -> Path | None:
+    if is_folder(location) or not is_hub_id(location):
+        return None
+    cached = try_to_load_from_cache(location, CONFIG, revision=commit)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _config_of(location: str, commit: str | None = None) -> bytes:
+    if cached := _cached_config(location, commit):
+        return cached.read_bytes()
+    source = pin(location, commit)
     if CONFIG not in source.files:
         raise BadInputError(f"{location} has no {CONFIG}.")
     return source.read(CONFIG, 0, MAX_CONFIG_BYTES)

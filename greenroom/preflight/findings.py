@@ -22,6 +22,8 @@ class Findings(Value):
     # None: the model's own chat template.
     formatter: Formatter | None
     reward_model: str
+    # None for a folder or a URL, and where the service loads none.
+    reward_commit: str | None = None
     warnings: tuple[str, ...] = ()
     estimate: Estimate | None = None
     # Of an adapter: what it is merged into.

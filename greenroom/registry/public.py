@@ -56,6 +56,7 @@ def _model(record: Record) -> dict[str, Any]:
         "base_revision": found and found.base_commit,
         "language_model": submission.repo_id,
         "reward_model": found.reward_model if found else submission.reward_model,
+        "reward_model_revision": found and found.reward_commit,
         "profile": submission.profile,
         "gpu_counts": record.gpu_counts,
         "generation_params": _plain(generation),

@@ -14,9 +14,11 @@ from greenroom.serving.reward import LAST_TOKENS, ending
 class Classifier:
     """Scores by its one output, or by the log-probability of its last label if it has several."""
 
-    def __init__(self, name: str, device: torch.device, compute: Executor) -> None:
+    def __init__(
+        self, name: str, device: torch.device, compute: Executor, revision: str | None = None
+    ) -> None:
         self._tokenizer, self._model = load_tokenizer_and_model(
-            AutoModelForSequenceClassification, name, device
+            AutoModelForSequenceClassification, name, device, revision
         )
         self._compute = compute
         self._max_tokens = min(

@@ -63,20 +63,22 @@ def _load_reward(spec: ServiceSpec, device: torch.device, compute: Executor) -> 
         return None
     if is_reward_url(spec.reward_model):
         return RemoteReward(spec.reward_model)
-    load = partial(load_reward_model, spec.reward_model, device, compute)
+    load = partial(load_reward_model, spec.reward_model, device, compute, spec.reward_revision)
     # Beside another engine, which stays loaded, there is little to give back.
     if spec.idle_seconds and not spec.engine_url:
         return DozingReward("the reward model", load, spec.idle_seconds, compute)
     return load()
 
 
-def load_reward_model(name: str, device: torch.device, compute: Executor) -> RewardModel:
+def load_reward_model(
+    name: str, device: torch.device, compute: Executor, revision: str | None = None
+) -> RewardModel:
     from greenroom.serving.classifier import Classifier
     from greenroom.serving.pretrained import from_pretrained
     from greenroom.serving.relevance import Relevance
 
-    architectures = from_pretrained(transformers.AutoConfig, name).architectures
-    return (Relevance if is_embedding_model(architectures) else Classifier)(name, device, compute)
+    architectures = from_pretrained(transformers.AutoConfig, name, revision=revision).architectures
+    return (Relevance if is_embedding_model(architectures) else Classifier)(name, device, compute, revision)
 
 
 def _await_engine(url: str, model: str, tokenizer: Tokenizer) -> Engine:

@@ -11,10 +11,12 @@ from greenroom.hub.failures import explaining_hub_errors
 from greenroom.serving.column_order import lay_out_for_inference
 
 
-def load_tokenizer_and_model(auto_model: Any, name: str, device: torch.device) -> tuple[Any, Any]:
+def load_tokenizer_and_model(
+    auto_model: Any, name: str, device: torch.device, revision: str | None
+) -> tuple[Any, Any]:
     dtype = "auto" if device.type == "cuda" else torch.float32
     model, report = from_pretrained(
-        auto_model, name, dtype=dtype, weights_only=True, output_loading_info=True
+        auto_model, name, revision=revision, dtype=dtype, weights_only=True, output_loading_info=True
     )
     # An embedding model may come without the pooler, which it does not use.
     if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
@@ -22,7 +24,9 @@ def load_tokenizer_and_model(auto_model: Any, name: str, device: torch.device) -
             f"The reward model {name!r} is not a trained sequence classifier: it lacks {min(missing)}. "
             "Name one that is."
         )
-    tokenizer = from_pretrained(AutoTokenizer, name, truncation_side="left", padding_side="right")
+    tokenizer = from_pretrained(
+        AutoTokenizer, name, revision=revision, truncation_side="left", padding_side="right"
+    )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     # A decoder finds the last token of each candidate by this id.

@@ -17,8 +17,10 @@ _SPEAKER_OR_MARKUP = re.compile(r"<\|im_start\|>\w+|<[^<>\s]+>|^[^:\n]{1,64}:(?=
 
 
 class Relevance:
-    def __init__(self, name: str, device: torch.device, compute: Executor) -> None:
-        self._tokenizer, self._model = load_tokenizer_and_model(AutoModel, name, device)
+    def __init__(
+        self, name: str, device: torch.device, compute: Executor, revision: str | None = None
+    ) -> None:
+        self._tokenizer, self._model = load_tokenizer_and_model(AutoModel, name, device, revision)
         self._compute = compute
 
     async def score(self, context: str, candidates: Sequence[str]) -> list[float]:

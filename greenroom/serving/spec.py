@@ -28,6 +28,8 @@ class ServiceSpec(Value):
     formatter: Formatter | None = None
     # A Hub id, a folder, or the URL of a /classify route.
     reward_model: str = DEFAULT_REWARD_MODEL
+    # Its commit on the Hub. None: what the Hub cache has, or else the head of main.
+    reward_revision: str | None = None
     device: str = "auto"
     # Leave out the kernels that round their input.
     exact: bool = False
