@@ -10,7 +10,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Generic, TypeVar
 
 from greenroom.errors import GreenroomError, describe
-from greenroom.serving.engine import Deltas, Engine, Sampling
+from greenroom.serving.engine import Deltas, Engine, Prediction, Sampling
 from greenroom.serving.memory import release_freed_memory
 from greenroom.serving.reward import RewardModel
 
@@ -66,6 +66,10 @@ class DozingEngine(Dozing[Engine]):
         async with self.awake() as engine, aclosing(engine.generate(prompt, sampling)) as deltas:
             async for delta in deltas:
                 yield delta
+
+    async def predict(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Prediction]:
+        async with self.awake() as engine:
+            return await engine.predict(prompt, reply)
 
 
 class DozingReward(Dozing[RewardModel]):

@@ -7,6 +7,9 @@ from typing import Literal, Protocol
 
 FinishReason = Literal["stop", "length"]
 
+# The most that vLLM gives by default.
+TOP_LOGPROBS = 20
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -44,12 +47,25 @@ class Delta:
 Deltas = AsyncGenerator[Delta, None]
 
 
+@dataclass(frozen=True)
+class Prediction:
+    """What the model expected where one token of a given text stands."""
+
+    # That token's place among all tokens, from 1 for the likeliest.
+    rank: int
+    # Of the `TOP_LOGPROBS` likeliest tokens, in that order.
+    top_logprobs: tuple[float, ...]
+
+
 class Engine(Protocol):
     def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
         """Stream `sampling.n` continuations. Closing the stream abandons them.
 
         A request that cannot be served raises BadInputError before the first delta.
         """
+
+    async def predict(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Prediction]:
+        """For each token of `reply`, as it follows `prompt`. Nothing is sampled."""
 
 
 async def collect(deltas: Deltas) -> list[Delta]:

@@ -5,8 +5,9 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from greenroom.conversations.conversation import Conversation
+from greenroom.errors import BadInputError
 from greenroom.serving.candidates import Flaw, flaws
-from greenroom.serving.engine import Deltas, Engine, Sampling, collect
+from greenroom.serving.engine import Deltas, Engine, Prediction, Sampling, collect
 from greenroom.serving.prompt import Prompt, PromptBuilder
 from greenroom.serving.reward import RewardModel
 from greenroom.submission.generation import Generation
@@ -29,6 +30,8 @@ class ChatFront:
         self._engine = engine
         self._reward = reward
         self._best_of = generation.best_of
+        # vLLM must write a token, even where it is only to read.
+        self._most_tokens_read = generation.max_input_tokens + generation.max_output_tokens - 1
         self.sampling = Sampling(
             max_tokens=generation.max_output_tokens,
             temperature=generation.temperature,
@@ -54,6 +57,16 @@ class ChatFront:
         count = max(sampling.n, (best_of or self._best_of) if choosing else 1)
         candidates = self._engine.generate(cue.prompt.token_ids, replace(sampling, n=count))
         return _stripped(candidates) if count == 1 else self._best(cue, candidates, sampling.n)
+
+    async def predict(self, cue: Cue, reply: str) -> list[Prediction]:
+        """How well the model foresees each token of a reply that it is given."""
+        tokens = await asyncio.to_thread(self._prompts.reply_tokens, cue.prompt, reply)
+        room = self._most_tokens_read - len(tokens)
+        if not tokens or room < 1:
+            raise BadInputError(
+                f"The reply has {len(tokens)} tokens. Give one of 1 to {self._most_tokens_read - 1}."
+            )
+        return await self._engine.predict(cue.prompt.token_ids[-room:], tokens)
 
     async def _best(self, cue: Cue, deltas: Deltas, wanted: int) -> Deltas:
         candidates = [replace(whole, text=whole.text.strip()) for whole in await collect(deltas)]

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from greenroom.serving.engine import Deltas, Engine, Sampling
+from greenroom.serving.engine import Deltas, Engine, Prediction, Sampling
 
 LAST_REQUEST = "greenroom_last_request_timestamp_seconds"
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
@@ -38,6 +38,11 @@ class MeteredEngine:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine = engine
         self._metrics = metrics
+
+    async def predict(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Prediction]:
+        predictions = await self._engine.predict(prompt, reply)
+        self._metrics.prompt_tokens.inc(len(prompt) + len(reply))
+        return predictions
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
         metrics, arrived = self._metrics, time.perf_counter()

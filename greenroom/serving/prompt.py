@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from greenroom.conversations.conversation import Conversation, Message
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _ZERO_WIDTH_SPACE = "\u200b"
+_GREETING = Conversation().with_message("Hello.")
+_SOME_REPLY = "Quixotic"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,22 @@ class PromptBuilder:
         text = self._render(self._truncation.apply(self._as_plain_text(conversation)))
         return self._keep_end(text, self._encode_rendered(text))
 
+    def reply_tokens(self, prompt: Prompt, reply: str) -> tuple[int, ...]:
+        """The tokens with which the model would give this reply."""
+        text = self._space_before_a_reply + self._plain(reply)
+        cue, whole = self._encode_rendered(prompt.text), self._encode_rendered(prompt.text + text)
+        if whole[: len(cue)] == cue:
+            return whole[len(cue) :]
+        # The prompt's end would join the reply's start in one token, which a served model cannot take back.
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    @cached_property
+    def _space_before_a_reply(self) -> str:
+        """A format may leave it to the model, as `Bot:` does."""
+        cue = self._render(_GREETING)
+        answered = self._render(_GREETING.with_message(_SOME_REPLY, from_bot=True).with_message("Well."))
+        return " " if f" {_SOME_REPLY}" in answered and not cue[-1:].isspace() else ""
+
     def from_text(self, text: str) -> Prompt:
         """A prompt that the caller has formatted. One that is too long loses its start."""
         return self._keep_end(text, self.encode(text))
@@ -68,9 +86,12 @@ class PromptBuilder:
         end = ids[len(opening) - self._max_tokens :]
         return Prompt(str(self._tokenizer.decode(list(end))), opening + end)
 
-    def _as_plain_text(self, conversation: Conversation) -> Conversation:
+    def _plain(self, text: str) -> str:
         """Break up special tokens in what people typed, so that nobody can end a turn or forge one."""
-        plain = partial(self._markers.sub, lambda found: found[0][0] + _ZERO_WIDTH_SPACE + found[0][1:])
+        return self._markers.sub(lambda found: found[0][0] + _ZERO_WIDTH_SPACE + found[0][1:], text)
+
+    def _as_plain_text(self, conversation: Conversation) -> Conversation:
+        plain = self._plain
         return Conversation(
             memory=plain(conversation.memory),
             prompt=plain(conversation.prompt),

@@ -138,3 +138,18 @@ def test_any_conversation_fits_and_keeps_the_response_template(template):
 def test_importing_it_loads_no_engine():
     code = "import sys, greenroom.serving.prompt; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("formatter", "expected"),
+    [
+        (None, "Hello there"),
+        (Formatter(), " Hello there"),
+        (Formatter(response_template="Bot: "), "Hello there"),
+    ],
+)
+def test_a_given_reply_is_spaced_as_the_format_would_have_it(formatter, expected):
+    tokenizer = make_tokenizer()
+    prompts = PromptBuilder(tokenizer, formatter, 200)
+    tokens = prompts.reply_tokens(prompts.build(chat("User: Hi")), "Hello there")
+    assert tokenizer.decode(list(tokens)) == expected

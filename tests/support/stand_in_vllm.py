@@ -24,7 +24,18 @@ def install_programs(folder, gpus=()):
     return folder
 
 
-def _as_strict_as_vllm(app, context):
+async def _prompt_logprobs(engine, tokens):
+    """The likeliest tokens' ids are made up, as our engine does not tell them."""
+    places = [None]
+    for token, found in zip(tokens[1:], await engine.predict(tokens[:1], tokens[1:]), strict=True):
+        place = {token: {"logprob": found.top_logprobs[-1] - 1, "rank": found.rank}}
+        for rank, logprob in enumerate(found.top_logprobs, 1):
+            place[token if rank == found.rank else 10**6 + rank] = {"logprob": logprob, "rank": rank}
+        places.append(place)
+    return {"choices": [{"index": 0, "text": "", "prompt_logprobs": places}]}
+
+
+def _as_strict_as_vllm(app, engine, context):
     from starlette.requests import Request
     from starlette.responses import JSONResponse
 
@@ -38,6 +49,8 @@ def _as_strict_as_vllm(app, context):
             return await JSONResponse({"error": {"message": f"vLLM would refuse {wrong}"}}, 400)(
                 scope, receive, send
             )
+        if "prompt_logprobs" in body:
+            return await JSONResponse(await _prompt_logprobs(engine, body["prompt"]))(scope, receive, send)
         unread = [{"type": "http.request", "body": data}]
 
         async def replay():
@@ -69,7 +82,8 @@ def main():
         generation={"best_of": 1},
         device="cpu",
     )
-    app = _as_strict_as_vllm(create_app(load_service(spec), None), given.max_model_len)
+    service = load_service(spec)
+    app = _as_strict_as_vllm(create_app(service, None), service.engine, given.max_model_len)
     uvicorn.run(app, host=given.host, port=given.port, lifespan="off", log_level="warning")
 
 

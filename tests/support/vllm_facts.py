@@ -50,6 +50,9 @@ COMPLETION_FIELDS = {
     "stop": (list, lambda stops: len(stops) <= 4 and all(stops)),
     "stop_token_ids": (list, lambda tokens: len(tokens) <= 128),
     "ignore_eos": (bool, None),
+    # At most --max-logprobs (config/model.py), and never with a stream. The choice then has a list with null for
+    # the first token, and for each other {id: {"logprob", "rank"}} of itself and the likeliest (logprobs.py).
+    "prompt_logprobs": (int, lambda count: 0 <= count <= 20),
     "skip_special_tokens": (bool, None),
     "spaces_between_special_tokens": (bool, None),
     "cache_salt": (str, lambda salt: 1 <= len(salt) <= 128 and not set(salt) & set("@/\\\0")),
@@ -82,4 +85,6 @@ def objections(body, fields):
     found = [name for name, value in body.items() if name not in fields or not is_fine(value, *fields[name])]
     if body.get("n", 1) > 1 and body.get("temperature") == 0:
         found.append("n")
+    if "prompt_logprobs" in body and body.get("stream"):
+        found.append("prompt_logprobs")
     return found

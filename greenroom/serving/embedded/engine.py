@@ -9,6 +9,7 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -16,8 +17,8 @@ from greenroom.errors import BadInputError, GreenroomError, describe
 from greenroom.serving.embedded.model import Vocabulary
 from greenroom.serving.embedded.prefixes import PrefixCache
 from greenroom.serving.embedded.request import Request
-from greenroom.serving.embedded.runner import Runner
-from greenroom.serving.engine import Delta, Deltas, Sampling
+from greenroom.serving.embedded.runner import Feed, Runner
+from greenroom.serving.engine import TOP_LOGPROBS, Delta, Deltas, Prediction, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,33 @@ class EmbeddedEngine:
                     yield delta
         finally:
             self._outcomes.pop(request, None)
+
+    async def predict(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Prediction]:
+        self._check([*prompt, *reply], Sampling(max_tokens=0))
+        tokens, cache, size = [*prompt, *reply], self._runner.new_cache(), self._limits.prompt_tokens_per_pass
+        predictions: list[Prediction] = []
+        for start in range(0, len(tokens) - 1, size):
+            end = min(start + size, len(tokens) - 1)
+            expected = tokens[max(start + 1, len(prompt)) : end + 1]
+            feed = Feed(tokens[start:end], start, logits_to_keep=max(1, len(expected)))
+            predictions += await asyncio.get_running_loop().run_in_executor(
+                self._compute, self._read, feed, cache, expected
+            )
+        return predictions
+
+    @torch.inference_mode()
+    def _read(self, feed: Feed, cache: Any, expected: list[int]) -> list[Prediction]:
+        (logits,) = self._runner.run([(feed, cache)])
+        if not expected:
+            return []
+        logprobs = logits.float().log_softmax(-1)
+        if logprobs.isnan().any():
+            raise GreenroomError("The model's output is not a number. Check its weights.")
+        own = logprobs.gather(1, torch.tensor(expected, device=logprobs.device)[:, None])
+        # As in vLLM, a token comes after all that it is tied with.
+        ranks = (logprobs >= own).sum(-1).tolist()
+        tops = logprobs.topk(TOP_LOGPROBS).values.clamp(min=-9999).tolist()
+        return [Prediction(rank, tuple(top)) for rank, top in zip(ranks, tops, strict=True)]
 
     def _check(self, prompt: Sequence[int], sampling: Sampling) -> None:
         if not prompt:

@@ -43,7 +43,7 @@ class PackedRunner:
         wanted: list[range] = []
         for feed, _ in batch:
             tokens += feed.tokens
-            wanted.append(range(len(tokens) - len(feed.candidates or [None]), len(tokens)))
+            wanted.append(range(len(tokens) - feed.rows, len(tokens)))
         positions = torch.cat([cache.begin(feed) for feed, cache in batch])
         packed = _Pass([cache for _, cache in batch], [len(feed.tokens) for feed, _ in batch], self._windows)
         logits: torch.Tensor = self._model(

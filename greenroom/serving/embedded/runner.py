@@ -17,6 +17,12 @@ class Feed:
     position: int
     # Whose each token is. None for the prompt, which all candidates share.
     candidates: Sequence[int] | None = None
+    # Of a stretch of prompt: how many of its last tokens need their logits.
+    logits_to_keep: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.logits_to_keep if self.candidates is None else len(self.candidates)
 
 
 class Runner(Protocol):
@@ -27,7 +33,7 @@ class Runner(Protocol):
         """A new cache that has read the first `length` tokens of this one's prompt, if that can be done."""
 
     def run(self, batch: Sequence[tuple[Feed, Any]]) -> Sequence[torch.Tensor]:
-        """For each feed and its cache, the next logits: a row for the prompt, or one for each candidate."""
+        """For each feed and its cache, the next logits, in `feed.rows` rows."""
 
 
 @dataclass
@@ -59,7 +65,9 @@ class PlainRunner:
                 rows = [cache.candidates.index(c) if cache.candidates else 0 for c in feed.candidates]
                 cache.state.reorder_cache(tokens.new_tensor(rows))
                 cache.candidates = list(feed.candidates)
-        output = self._model(input_ids=tokens, cache=cache.state, use_cache=True, logits_to_keep=1)
+        output = self._model(
+            input_ids=tokens, cache=cache.state, use_cache=True, logits_to_keep=feed.logits_to_keep
+        )
         cache.state = output.cache
-        logits: torch.Tensor = output.logits[:, -1]
+        logits: torch.Tensor = output.logits[:, -feed.logits_to_keep :].flatten(0, 1)
         return logits

@@ -1,7 +1,7 @@
-"""`/chat`, `/reward`, and KServe's V1 protocol."""
+"""`/chat`, `/reward`, `/logprobs`, and KServe's V1 protocol."""
 
 import asyncio
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import Field
@@ -19,6 +19,10 @@ class _ChatBody(Conversation):
     chat_history: tuple[Message, ...] = Field(fail_fast=True)
     seed: int | None = None
     cache_salt: CacheSalt | None = None
+
+
+class _LogprobsBody(Conversation):
+    reply: str = Field(min_length=1, max_length=4096)
 
 
 class _PredictBody(Value):
@@ -58,6 +62,12 @@ def chat_routes(service: Service) -> APIRouter:
                 409, "This service has no reward model: its best_of is 1, or its temperature 0."
             )
         return {"scores": await service.reward.score(body.context, body.candidates)}
+
+    @router.post("/logprobs")
+    async def logprobs(request: Request) -> dict[str, list[dict[str, object]]]:
+        body = await read_body(request, _LogprobsBody)
+        predictions = await front.predict(await front.prepare(body), body.reply)
+        return {"tokens": [asdict(prediction) for prediction in predictions]}
 
     @router.post("/v1/models/{name:path}:predict")
     async def predict(name: str, request: Request) -> dict[str, list[str]]:

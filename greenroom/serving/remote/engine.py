@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from greenroom.errors import GreenroomError, TransientError
 from greenroom.schema import M, Value
-from greenroom.serving.engine import Deltas, Sampling
+from greenroom.serving.engine import TOP_LOGPROBS, Deltas, Prediction, Sampling
 from greenroom.serving.remote.candidates import Candidates, Chunk
 from greenroom.serving.remote.request import awaited_special_tokens, completion_body
 from greenroom.serving.remote.server import RemoteServer, message_in
@@ -24,6 +24,20 @@ class _Card(Value):
 
 class _Models(Value):
     data: tuple[_Card, ...]
+
+
+class _Logprob(Value):
+    logprob: float
+    rank: int
+
+
+class _Reading(Value):
+    # vLLM's own field. For each token but the first: itself and the likeliest, by their ids.
+    prompt_logprobs: tuple[dict[int, _Logprob] | None, ...] | None = None
+
+
+class _Readings(Value):
+    choices: tuple[_Reading]
 
 
 class RemoteEngine:
@@ -68,6 +82,31 @@ class RemoteEngine:
                 "If it does not support `n`, set best_of to 1."
             )
         yield candidates.last
+
+    async def predict(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Prediction]:
+        tokens = [*prompt, *reply]
+        body = {
+            "model": self._model,
+            "prompt": tokens,
+            "max_tokens": 1,
+            "temperature": 0,
+            "prompt_logprobs": TOP_LOGPROBS,
+        }
+        answer = self._parsed(
+            _Readings, await self._server.read("POST", f"{self._root}/v1/completions", body)
+        )
+        places = (answer.choices[0].prompt_logprobs or ())[len(prompt) :]
+        predictions = [
+            Prediction(
+                place[token].rank,
+                tuple(sorted((each.logprob for each in place.values()), reverse=True)[:TOP_LOGPROBS]),
+            )
+            for token, place in zip(reply, places, strict=False)
+            if place and token in place and len(place) >= TOP_LOGPROBS
+        ]
+        if len(predictions) != len(reply):
+            raise GreenroomError(f"{self._server.name} does not give prompt_logprobs, as vLLM does.")
+        return predictions
 
     def _chunk_in(self, line: bytes) -> Chunk | None:
         field, _, data = line.partition(b":")

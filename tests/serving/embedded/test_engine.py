@@ -273,3 +273,23 @@ def test_broken_weights_are_named(tmp_path):
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(BadInputError, match=r"such as model\.norm\.weight"):
         load_engine(folder)
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.parametrize("length", [1, 30, 33, 90])
+def test_predictions_equal_those_of_transformers(tiny_model, monkeypatch, is_packed, length):
+    if not is_packed:
+        monkeypatch.setattr("tests.serving.running.choose_runner", PlainRunner)
+    engine, _ = load_engine(tiny_model, prompt_tokens_per_pass=32)
+    prompt, reply = PROMPTS[-1][:length], PROMPTS[2]
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
+    expected = model(torch.tensor([prompt + reply])).logits[0, length - 1 : -1].log_softmax(-1)
+
+    found = asyncio.run(engine.predict(prompt, reply))
+
+    order = expected.argsort(descending=True).tolist()
+    assert [each.rank for each in found] == pytest.approx(
+        [row.index(token) + 1 for row, token in zip(order, reply, strict=True)], abs=1
+    )
+    tops = torch.tensor([each.top_logprobs for each in found])
+    assert torch.allclose(tops, expected.topk(20).values, atol=1e-3)

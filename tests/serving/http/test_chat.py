@@ -73,3 +73,13 @@ def test_bad_requests_are_refused_in_words(service, path, body, status, message)
     response = service.post(path, content=body)
     assert response.status_code == status
     assert message in response.json()["error"]
+
+
+def test_logprobs_rank_each_token_of_a_given_reply(service, artifact):
+    tokens = service.post("/logprobs", json=CHAT | {"reply": "Good day."}).json()["tokens"]
+    assert len(tokens) == len(
+        AutoTokenizer.from_pretrained(artifact).encode("Good day.", add_special_tokens=False)
+    )
+    assert all(token["rank"] >= 1 and len(token["top_logprobs"]) == 20 for token in tokens)
+    too_long = service.post("/logprobs", json=CHAT | {"reply": "\u4e2d" * 4000})
+    assert (too_long.status_code, "Give one of 1 to" in too_long.text) == (400, True)

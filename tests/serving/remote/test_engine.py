@@ -1,3 +1,4 @@
+import asyncio
 import json
 import random
 from dataclasses import fields
@@ -98,3 +99,19 @@ def test_the_key_comes_from_the_environment_and_never_from_the_url(scripted, mon
     for url in ("localhost:8000", "http://me:sesame@127.0.0.1"):
         with pytest.raises(BadInputError, match="should read like http://HOST:PORT"):
             RemoteEngine(url, "m", {})
+
+
+def test_predictions_are_read_from_vllms_prompt_logprobs(scripted):
+    likeliest = {str(100 + n): {"logprob": -1.0 - n, "rank": n + 1} for n in range(20)}
+    places = [None, likeliest, {"7": {"logprob": -30.0, "rank": 250}} | likeliest, likeliest]
+    scripted.pieces = [json.dumps({"choices": [{"text": "x", "prompt_logprobs": places}]}).encode()]
+    engine = RemoteEngine(scripted.url, "m", SPECIAL)
+
+    found = asyncio.run(engine.predict([5, 6], [7, 102]))
+
+    assert [each.rank for each in found] == [250, 3]
+    assert {each.top_logprobs for each in found} == {tuple(-1.0 - n for n in range(20))}
+    assert vllm_facts.objections(scripted.bodies[0], vllm_facts.COMPLETION_FIELDS) == []
+    scripted.pieces = [b'{"choices": [{"text": "x"}]}']
+    with pytest.raises(GreenroomError, match="does not give prompt_logprobs"):
+        asyncio.run(RemoteEngine(scripted.url, "m", SPECIAL).predict([5], [7]))
