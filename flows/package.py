@@ -88,6 +88,7 @@ def _package(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> t
     bounded_cache.note_use(recipe)
     # A result that Prefect remembers is a miss once its artifact has been deleted.
     is_miss = refresh or lookup.stored_artifact(recipe, store) is None
+    is_miss = is_miss or lookup.lacks_damage(recipe, lookup.stored_weights(recipe, store))
     build = build_artifact.with_options(refresh_cache=is_miss)
     if shared := result_storage(settings.store):
         build = build.with_options(result_storage=shared)
@@ -113,8 +114,10 @@ def _cache_key(context: object, parameters: dict[str, Any]) -> str:
     result_serializer="json",
 )
 def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> bool:
-    store, has_built = open_store(settings), False
-    if refresh or lookup.stored_weights(recipe, store) is None:
+    store = open_store(settings)
+    weights = lookup.stored_weights(recipe, store)
+    has_built = refresh or weights is None
+    if needs_job := has_built or lookup.lacks_damage(recipe, weights):
         target = open_target(settings)
         run_id = target.attachable_job(owner, recipe) or flow_runs.create_subflow_run(
             package_job, f"{owner} package"
@@ -126,8 +129,8 @@ def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool
             with suppress(PrefectException):
                 flow_runs.mark_crashed(run_id, "The job was stopped.")
             raise
-        recipe, has_built = lookup.identified(recipe, store), True
-    if has_built or lookup.stored_artifact(recipe, store) is None:
+        recipe = lookup.identified(recipe, store)
+    if needs_job or lookup.stored_artifact(recipe, store) is None:
         assemble(recipe, settings)
     return has_built
 

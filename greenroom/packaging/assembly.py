@@ -27,4 +27,6 @@ def assemble(recipe: Recipe, store: Store) -> None:
             for name in weights.files:
                 store.link(f"{weights_prefix(recipe.weights_key)}/{name}", f"{prefix}/{name}")
             own = {name: upload_checked(store, Path(folder, name), prefix) for name in recipe.companions}
-            write_manifest(store, prefix, weights.model_copy(update={"files": weights.files | own}))
+            damage = weights.damage_by_tokenizer.get(recipe.tokenizer_key)
+            details = {"files": weights.files | own, "damage": damage, "damage_by_tokenizer": {}}
+            write_manifest(store, prefix, weights.model_copy(update=details))

@@ -10,6 +10,7 @@ from greenroom.intake.survey import read_weights
 from greenroom.intake.weights import Weights
 from greenroom.packaging import lookup
 from greenroom.packaging.conveyor import Conveyor
+from greenroom.packaging.damage import measure_stored_weights
 from greenroom.packaging.draft import Draft
 from greenroom.packaging.parcels import Parcel, least_room, parcels_of
 from greenroom.packaging.recipe import Recipe
@@ -51,6 +52,9 @@ class Build:
             else:
                 logger.info("The store has these weights already")
             self._draft.delete()
+        recipe = self._identified()
+        if lookup.lacks_damage(recipe, lookup.stored_weights(recipe, self._store)):
+            measure_stored_weights(recipe, self._store, self._target, self._steps, owner)
 
     def _fill_draft(self, owner: str) -> bool:
         """False if the weights turn out to be in the store."""
@@ -144,10 +148,15 @@ class Build:
         return lookup.stored_weights(self._identified(), self._store) is not None
 
     def _publish(self) -> None:
-        key, profile, steps = self._identified().weights_key, self._recipe.profile, self._steps.account()
+        recipe = self._identified()
         manifest = Manifest(
-            weights_key=key, profile=profile, damage=self._damage, files=self._draft.files, steps=steps
+            weights_key=recipe.weights_key,
+            profile=recipe.profile,
+            damage=self._damage,
+            damage_by_tokenizer={recipe.tokenizer_key: self._damage} if self._damage else {},
+            files=self._draft.files,
+            steps=self._steps.account(),
         )
-        with self._store.lock(key):
+        with self._store.lock(recipe.weights_key):
             if not self._is_stored():
                 self._draft.publish(manifest)

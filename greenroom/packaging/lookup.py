@@ -35,6 +35,11 @@ def stored_weights(recipe: Recipe, store: Store) -> Manifest | None:
     return None if recipe.unhashed else read_manifest(store, weights_prefix(recipe.weights_key))
 
 
+def lacks_damage(recipe: Recipe, weights: Manifest | None) -> bool:
+    """Whether the weights are stored, but were measured only with another tokenizer or chat template."""
+    return bool(weights and weights.damage and recipe.tokenizer_key not in weights.damage_by_tokenizer)
+
+
 def stored_artifact(recipe: Recipe, store: Store) -> Manifest | None:
     return None if recipe.unhashed else read_manifest(store, artifact_prefix(recipe.artifact_key))
 

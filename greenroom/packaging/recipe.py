@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from greenroom.digests import key_of
-from greenroom.intake.files import VOCABULARY_FILES
+from greenroom.intake.files import TOKENIZER_FILES, VOCABULARY_FILES
 from greenroom.intake.original import Original
 from greenroom.quantization.profiles import QUANTIZER_VERSION, Profile
 
@@ -32,6 +32,11 @@ class Recipe(Original):
     @property
     def artifact_key(self) -> str:
         return key_of(self.weights_key, self._digests(self.companions))
+
+    @property
+    def tokenizer_key(self) -> str:
+        """Of all that turns a chat into tokens, the chat template included."""
+        return key_of(self._digests(set(self.companions).intersection(TOKENIZER_FILES)))
 
     def _digests(self, names: Iterable[str]) -> dict[str, str | None]:
         assert not self.unhashed, self.unhashed

@@ -15,7 +15,7 @@ from greenroom.quantization.workers import explaining_gpu_memory
 
 
 class ShardStream:
-    """For each shard in turn: `quantize`, then `measure`. After that, its file is no longer needed."""
+    """For each shard in turn: `quantize` unless its file is there, then `measure`. After that, its file is no longer needed."""
 
     def __init__(self, source: Path, out: Path, layout: Layout, device: torch.device) -> None:
         """`source` has the config and tokenizer, and `out` has the layout's files."""
@@ -28,14 +28,13 @@ class ShardStream:
         self._passes = self._meter.models + ([calibrator.model] if calibrator else [])
 
     def quantize(self, name: str) -> None:
-        shard = self._shards[name]
-        for source in shard.sources:
-            self._source.add(self._source.folder / source)
+        self._add_sources(name)
         with explaining_gpu_memory(self._device):
-            self._quantizer.write_shard(shard, self._out.folder)
+            self._quantizer.write_shard(self._shards[name], self._out.folder)
 
     def measure(self, name: str) -> Damage | None:
         """The damage, once the last shard is through."""
+        self._add_sources(name)
         self._out.add(self._out.folder / name)
         with explaining_gpu_memory(self._device):
             for segment in self._shards[name].segments:
@@ -52,3 +51,7 @@ class ShardStream:
         for p, model in enumerate(self._passes):
             count = sum(name.startswith(f"{p}.") for name in states)
             model.hidden = [states[f"{p}.{s}"].to(self._device, model.dtype, copy=True) for s in range(count)]
+
+    def _add_sources(self, name: str) -> None:
+        for source in self._shards[name].sources:
+            self._source.add(self._source.folder / source)

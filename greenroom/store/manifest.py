@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from greenroom.quantization.profiles import Damage, Profile
 from greenroom.schema import Value
@@ -23,6 +23,8 @@ class Manifest(Value):
     weights_key: str
     profile: Profile
     damage: Damage | None
+    # Weights are shared among tokenizers and chat templates, and their damage is measured with each.
+    damage_by_tokenizer: dict[str, Damage] = Field(default_factory=dict)
     files: dict[str, StoredFile]
     # How the weights were built: download, quantize, upload.
     steps: tuple[Stage, ...] = ()

@@ -1,3 +1,4 @@
+import json
 import logging
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ import pytest
 from greenroom.errors import TransientError
 from greenroom.packaging import lookup
 from greenroom.packaging.build import Build
+from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
 from greenroom.settings.target import TargetSettings
 from tests.quantization.models import CPU, make_family
@@ -136,6 +138,26 @@ def test_of_a_tokenizers_files_only_the_vocabulary_decides_weights_and_only_q4s(
 
     assert after.artifact_key != before.artifact_key
     assert (after.weights_key != before.weights_key) == ((profile, name) == ("q4", "tokenizer.json"))
+
+
+@pytest.mark.parametrize("profile", ["s0", "q4"])
+def test_a_mended_template_has_its_damage_measured_on_the_same_weights(hub, home, tmp_path, models, profile):
+    workshop = Workshop(hub, tmp_path, shutil.copytree(models[True], tmp_path / "model"))
+
+    def damage_with(files):
+        hub.push(workshop.repo, files)
+        artifact = workshop.artifact(profile)
+        return artifact, json.loads((artifact / "greenroom.json").read_text())["damage"]["kl"]
+
+    broken = {"chat_template.jinja": b"{{ messages[-1].content[:9] }}"}
+    _, before = damage_with(broken)
+    artifact, after = damage_with(files_of(workshop.model))
+
+    assert after == pytest.approx(measure_damage(workshop.model, artifact, CPU).kl, rel=1e-4)
+    assert after != pytest.approx(before, rel=0.01)
+    assert workshop.shards("damage") and not workshop.shards("quantize") + workshop.shards("upload")
+    assert not list(workshop.shared_memory.iterdir())
+    assert (damage_with(broken | {"generation_config.json": b"{}"})[1], workshop.done) == (before, [])
 
 
 def test_a_build_that_failed_at_the_very_end_moves_no_weights_again(workshop, monkeypatch):
