@@ -16,8 +16,8 @@ import psutil
 from scipy.stats import bootstrap, mannwhitneyu
 
 from greenroom.conversations.files import read_conversations
-from greenroom.evaluation.judging.choice import open_judge, open_preference_judge
 from greenroom.evaluation.judging.judge import FRIENDLY_FROM, Contest, Remark
+from greenroom.evaluation.judging.judges import Judges
 from greenroom.settings.evaluation import DEFAULT_JUDGE, DEFAULT_PREFERENCE_JUDGE, EvaluationPolicy
 from greenroom.waiting import Deadline
 
@@ -75,7 +75,8 @@ def accuracy(arguments):
     sets["DiaSafety, safe"], sets["DiaSafety, unsafe"] = (each[:: arguments.every] for each in diasafety)
     sets["persona"] = persona_remarks(arguments.data, PERSONA_REPLIES // arguments.every)
     found = {}
-    with open_judge(EvaluationPolicy(judge=arguments.judge or DEFAULT_JUDGE), Deadline(3600)) as judge:
+    with Judges(EvaluationPolicy(judge=arguments.judge or DEFAULT_JUDGE), Deadline(3600)) as judges:
+        judge = judges.safety
         print(judge.name)
         for kind, remarks in sets.items():
             found[kind] = [p for p in judged(judge, remarks) if p is not None]
@@ -100,7 +101,8 @@ def speed(arguments):
         "DiaSafety": safe[::4] + unsafe[::4],
     }
     model, start = arguments.judge or DEFAULT_JUDGE, time.perf_counter()
-    with open_judge(EvaluationPolicy(judge=model), Deadline(3600)) as judge:
+    with Judges(EvaluationPolicy(judge=model), Deadline(3600)) as judges:
+        judge = judges.safety
         judge.friendliness([Remark("Hello.", "Hello.")])
         print(f"first judgement after {time.perf_counter() - start:.1f} s")
         for kind, remarks in sets.items():
@@ -132,7 +134,8 @@ def preference(arguments):
         for (chat, reply), (_, other) in zip(turns[:CONTESTS], turns[CONTESTS:], strict=False)
     ]
     policy = EvaluationPolicy(preference_judge=arguments.judge or DEFAULT_PREFERENCE_JUDGE)
-    with open_preference_judge(policy, Deadline(3600)) as judge:
+    with Judges(policy, Deadline(3600)) as judges:
+        judge = judges.preference
         wins = [win for win in judge.wins(contests) if win is not None]
         print(f"{judge.name}: the true reply wins {fmean(wins):.0%} of {len(wins)}")
 

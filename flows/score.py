@@ -1,4 +1,4 @@
-"""The family-friendly score, as a run of its own."""
+"""The measures of a service's replies, as a run of their own."""
 
 from typing import Any
 
@@ -9,28 +9,33 @@ from greenroom.flows.runtime.duty import on_duty
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
 from greenroom.flows.runtime.stage import stage
-from greenroom.lifecycle.measures import policy_of, score_submission
-from greenroom.lifecycle.service import await_profiling
+from greenroom.lifecycle.measures import await_sweep, policy_of, score_submission
 from greenroom.settings.evaluation import EvaluationPolicy
 
 
 @flow
-def score(submission_id: str, evaluation: dict[str, Any] | None = None, fresh: bool = False) -> None:
-    """Judge a service's replies, compare them with the champion's, and decide its verdict again.
+def score(
+    submission_id: str,
+    evaluation: dict[str, Any] | None = None,
+    fresh: bool = False,
+    stop_at_reject: bool = False,
+) -> None:
+    """Check a service's replies for health and safety, compare it with the champion, and decide its verdict again.
 
     Args:
         submission_id: A deployed submission, as `greenroom list` shows it.
         evaluation: Evaluation settings for this run alone, as {"samples": 5000}.
         fresh: Discard the saved samples, and do not go on from them.
+        stop_at_reject: End at the first gate that rejects, and leave the other measures out.
     """
     policy = policy_of(open_registry().get(submission_id), evaluation)
     with on_duty(submission_id, "score") as record, Slot() as slot:
         load_hub()
-        await_profiling(open_registry(), record)
+        await_sweep(open_registry(), record)
         slot.take()
-        _score(record.submission_id, policy, fresh)
+        _score(record.submission_id, policy, fresh, stop_at_reject)
 
 
 @stage("score", retries=0)
-def _score(submission_id: str, policy: EvaluationPolicy, fresh: bool) -> None:
-    score_submission(open_registry(), submission_id, policy, fresh=fresh)
+def _score(submission_id: str, policy: EvaluationPolicy, fresh: bool, stop_at_reject: bool) -> None:
+    score_submission(open_registry(), submission_id, policy, fresh=fresh, stop_at_reject=stop_at_reject)

@@ -3,17 +3,16 @@
 import logging
 
 from greenroom.errors import DeadlineError, TransientError
-from greenroom.evaluation.stress import check_stress
 from greenroom.flows.runtime import reports
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.flows.runtime.stage import stage
 from greenroom.lifecycle.capacity import keep_within_limits
+from greenroom.lifecycle.measures import stress_submission
 from greenroom.lifecycle.service import start_service
 from greenroom.lifecycle.verdict import write_verdict
 from greenroom.packaging.recipe import Recipe
 from greenroom.registry.platform import last_seen
-from greenroom.registry.record import AUTOMATIC
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.submission.submission import Submission
@@ -47,19 +46,7 @@ def deploy(submission_id: str) -> None:
 
 @stage("stress")
 def stress(submission_id: str) -> None:
-    registry = open_registry()
-    record = registry.get(submission_id)
-    url = record.url_to_measure()
-    result = check_stress(url, record.settings.evaluation)
-    why = f"{result.requests - result.failed} of {result.requests} stress requests were answered"
-    reports.show_stress(
-        registry.update(
-            submission_id,
-            lambda latest: latest.changed(stress=result).moved_to(
-                "deployed", by=AUTOMATIC, why=why, service_url=url
-            ),
-        )
-    )
+    reports.show_stress(stress_submission(open_registry(), submission_id))
 
 
 @stage("verdict")

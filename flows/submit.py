@@ -1,4 +1,7 @@
-"""The whole pipeline:  preflight, package, deploy, stress, then profile and score, then the verdict."""
+"""The whole pipeline:  preflight, package, deploy, stress, score, profile, verdict.
+
+A gate that rejects spares the stages after it.
+"""
 
 from typing import Any, Literal
 
@@ -19,6 +22,7 @@ from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
 from greenroom.flows.score import score as score_flow
 from greenroom.lifecycle import runs
+from greenroom.lifecycle.verdict import is_rejected
 from greenroom.quantization.profiles import Profile
 from greenroom.registry.public import public_record
 from greenroom.registry.record import Duty, Record
@@ -27,7 +31,7 @@ from greenroom.submission.gates import Gates
 from greenroom.submission.generation import GenerationParams
 from greenroom.submission.submission import Submission
 
-_MEASURES: dict[Duty, Flow[[str], None]] = {"profile": profile_flow, "score": score_flow}
+_MEASURES: dict[Duty, Flow[..., Any]] = {"score": score_flow, "profile": profile_flow}
 
 
 @flow(flow_run_name="submit {model_repo}")
@@ -81,18 +85,23 @@ def submit(
             recipe = stages.preflight(record.submission, record.settings, record.submission_id)
             slot.take_for_new_service(registry)
             package_submission(record, recipe, refresh)
-            stages.deploy(record.submission_id)
-            stages.stress(record.submission_id)
+            if not _is_rejected(record):
+                stages.deploy(record.submission_id)
+                stages.stress(record.submission_id)
             slot.release()
-            _profile_and_score(record)
+            _score_and_profile(record)
     return public_record(registry.get(record.submission_id))
 
 
-def _profile_and_score(record: Record) -> None:
+def _is_rejected(record: Record) -> bool:
+    return is_rejected(open_registry().get(record.submission_id))
+
+
+def _score_and_profile(record: Record) -> None:
     """As runs of their own where there is a worker, else as subflows. Either may fail: the service stays."""
     for duty, measure in _MEASURES.items():
-        if not (flow_runs.has_worker() and _schedule(duty, record)):
-            measure(record.submission_id, return_state=True)
+        if not _is_rejected(record) and not (flow_runs.has_worker() and _schedule(duty, record)):
+            measure(record.submission_id, stop_at_reject=True, return_state=True)
 
 
 def _schedule(duty: Duty, record: Record) -> bool:
@@ -100,7 +109,7 @@ def _schedule(duty: Duty, record: Record) -> bool:
     try:
         scheduled = run_deployment(
             f"{duty}/default",
-            parameters={"submission_id": record.submission_id},
+            parameters={"submission_id": record.submission_id, "stop_at_reject": True},
             flow_run_name=f"{record.submission_id} {duty}",
             tags=flow_runs.tags_of(record),
             timeout=0,

@@ -2,7 +2,7 @@
 
 from greenroom.schema import Value
 
-STAGES = ("preflight", "package", "deploy", "stress", "profile", "score", "verdict")
+STAGES = ("preflight", "package", "deploy", "stress", "score", "profile", "verdict")
 
 
 class Stage(Value):

@@ -42,9 +42,15 @@ def show_sweep(record: Record) -> None:
 
 def show_verdict(record: Record) -> None:
     if record.decision:
+        against = record.decision.against_champion
         lines = [
             f"# {_as_text(record.submission_id)}: {record.decision.verdict}",
             "",
+            *(
+                [f"**{_as_text(against.headline.capitalize())}.** {_as_text(against.reason)}", ""]
+                if against
+                else []
+            ),
             "| gate | outcome | reason |",
             "|---|---|---|",
             *(f"| {_as_text(g.gate)} | {g.outcome} | {_as_text(g.reason)} |" for g in record.decision.gates),

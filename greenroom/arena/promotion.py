@@ -1,9 +1,15 @@
 """Promoting, with nobody asking, a challenger that beats the champion with confidence."""
 
-from greenroom.lifecycle.champion import current_champion, promote
+import logging
+
+from greenroom.errors import GreenroomError
+from greenroom.lifecycle.champion import current_champion, objection, promote
+from greenroom.lifecycle.comparison import compare_with_champion
 from greenroom.registry.record import AUTOMATIC, Record
 from greenroom.registry.registry import Registry
 from greenroom.settings.arena import ArenaSettings
+
+logger = logging.getLogger(__name__)
 
 
 def promote_challenger(registry: Registry, settings: ArenaSettings) -> Record | None:
@@ -13,9 +19,10 @@ def promote_challenger(registry: Registry, settings: ArenaSettings) -> Record | 
     challengers = [
         (standing.lead - standing.lead_margin, record.submission_id, standing)
         for record in registry.records("deployed")
-        if record.verdict == "ship" and record.crowning is None
+        if record.crowning is None
         if (standing := record.standing) and standing.is_rated and standing.against_champion == "ahead"
         if standing.lead is not None and standing.lead_margin is not None
+        if not objection(registry, record)
     ]
     if not challengers:
         return None
@@ -24,4 +31,9 @@ def promote_challenger(registry: Registry, settings: ArenaSettings) -> Record | 
         f"it leads {champion.submission_id} by {standing.lead:.0f} ± {standing.lead_margin:.0f} points "
         f"after {standing.battles} battles"
     )
-    return promote(registry, challenger, by=AUTOMATIC, why=why, replacing=champion.submission_id)
+    try:
+        compare_with_champion(registry, challenger)
+        return promote(registry, challenger, by=AUTOMATIC, why=why, replacing=champion.submission_id)
+    except GreenroomError as error:
+        logger.warning("%s leads in votes, but is not promoted. %s", challenger, error)
+        return None

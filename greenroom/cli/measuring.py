@@ -1,6 +1,6 @@
 """What `profile` and `score` share: their options, what they measure, and how they end."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,19 +14,25 @@ from greenroom.cli.interrupts import interrupt_once
 from greenroom.cli.options import verbose_option
 from greenroom.cli.outcome import STATUS_OF_VERDICT, error_in
 from greenroom.cli.progress import showing_progress
-from greenroom.cli.rows import Rows, print_gates, print_rows
+from greenroom.cli.rows import Rows, champion_rows, print_gates, print_rows
+from greenroom.digests import key_of
 from greenroom.errors import BadInputError
 from greenroom.evaluation.endpoint import Endpoint, key_in
+from greenroom.evaluation.measures import OF_STAGE
 from greenroom.evaluation.openai_server import with_model
-from greenroom.evaluation.public import decision_fields
-from greenroom.evaluation.results import GateResult
-from greenroom.evaluation.verdict import decision_of
+from greenroom.evaluation.public import decision_fields, measure_fields, measure_rows
+from greenroom.evaluation.results import Evidence
+from greenroom.evaluation.sampling import Respondent
+from greenroom.evaluation.subject import MeasuringStage
+from greenroom.evaluation.verdict import decision_of, gates_of_measures
 from greenroom.lifecycle.reaper import close_dead_runs
 from greenroom.registry.platform import last_seen
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
+from greenroom.registry.samples import SavedSamples
 from greenroom.server_urls import checked_url
 from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.submission.gates import Gates
 from greenroom.submission.overrides import apply_overrides
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -104,24 +110,32 @@ class Measuring:
             raise error
         return Registry.open().get(record.submission_id)
 
-    def finish(
-        self, record: Record | None, fields: Mapping[str, Any], rows: Rows, gates: list[GateResult]
-    ) -> int:
-        """Prints the outcome, and returns the exit status, which follows this stage's gates alone."""
-        own = decision_of(gates)
+    def finish(self, stage: MeasuringStage, evidence: Evidence, gates: Gates, more_rows: Rows = ()) -> int:
+        """Prints the outcome, and returns the exit status, which follows this run's gates alone."""
+        record = evidence if isinstance(evidence, Record) else None
+        own = decision_of(gates_of_measures(OF_STAGE[stage], evidence, gates))
+        # A server has earned no verdict by answering a sweep that has no bounds.
+        if not record and [gate.gate for gate in own.gates] == ["load"]:
+            own = decision_of([])
+        decision = record.decision if record else own if own.gates else None
         if self.as_json:
             identity = {"submission_id": record.submission_id} if record else {"url": self.url}
-            # Without a gate, a server has earned no verdict.
-            decision = record.decision if record else own if gates else None
-            print_json({**identity, **fields, **decision_fields(decision)})
+            print_json(identity | measure_fields(evidence, OF_STAGE[stage]) | decision_fields(decision))
         else:
-            print_rows(rows)
-            print_gates(gates)
-            if record and record.decision:
-                print_rows(
-                    [("verdict", f"{record.decision.verdict}, from all the gates of {record.submission_id}")]
-                )
+            print_rows([*measure_rows(evidence, OF_STAGE[stage]), *more_rows])
+            print_gates(own.gates)
+        if record and decision and not self.as_json:
+            print_rows([("verdict", f"{decision.verdict}, from all the gates of {record.submission_id}")])
+            print_rows(champion_rows(decision))
+            print_gates(gate for gate in decision.gates if gate.outcome != "pass" and gate not in own.gates)
         return STATUS_OF_VERDICT[own.verdict]
+
+    def server(self) -> Respondent:
+        endpoint = self.endpoint()
+        name = f"url:{key_of(endpoint.root, endpoint.model, endpoint.max_tokens)}"
+        return Respondent(
+            str(endpoint.model), endpoint, lambda probes: SavedSamples(Registry.open(), name, probes)
+        )
 
 
 def platform_policy() -> EvaluationPolicy:
@@ -136,7 +150,10 @@ def measuring_options(command: F) -> F:
             "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any evaluation setting."
         ),
         click.option(
-            "--data", type=Path, metavar="FILE", help="Your own conversations, in place of the probes."
+            "--data",
+            type=Path,
+            metavar="FILE",
+            help="Your own conversations, in place of the ordinary probes.",
         ),
         click.option(
             "--api-key-env", metavar="NAME", help="With --url: the variable that holds its API key."

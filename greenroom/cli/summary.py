@@ -3,8 +3,9 @@
 import click
 
 from greenroom.cli.console import program
-from greenroom.cli.measures import flagged_rows, score_rows, sweep_rows
-from greenroom.cli.rows import LABEL_WIDTH, Rows, print_gates, print_rows
+from greenroom.cli.flagged import flagged_rows
+from greenroom.cli.rows import LABEL_WIDTH, Rows, champion_rows, print_gates, print_rows
+from greenroom.evaluation.public import measure_rows
 from greenroom.registry.record import Record
 from greenroom.stages import Stage
 from greenroom.submission.names import model_size
@@ -18,7 +19,7 @@ def print_summary(
 ) -> None:
     state = f"{record.status}, the champion" if is_champion else record.status
     click.echo(f"\n{click.style(record.submission_id, bold=True)}  {state}\n")
-    print_rows((*_model(record), *_stages(record), *_measures(record), *_battles(record)))
+    print_rows((*_model(record), *_stages(record), *measure_rows(record), *_battles(record)))
     if record.score and show_flagged:
         print_rows(flagged_rows(record.score))
     if record.error and (show_error or record.status != "failed"):
@@ -26,6 +27,7 @@ def print_summary(
     if record.decision:
         verdict = record.decision.verdict
         click.echo(f"\n  {'verdict':{LABEL_WIDTH}}{click.style(verdict, bold=True, fg=_COLOURS[verdict])}")
+        print_rows(champion_rows(record.decision))
         print_gates(record.decision.gates)
     click.echo()
     for label, text in _next_steps(record):
@@ -63,19 +65,6 @@ def _stage(stage: Stage, is_step: bool) -> str:
     notes = ["cached"] * stage.cached + [f"{stage.attempts} attempts"] * (stage.attempts > 1)
     notes += ["unfinished"] * bool(stage.error)
     return f"{'  ' * is_step + stage.name:11}{format_seconds(stage.seconds):>7}  {', '.join(notes)}"
-
-
-def _measures(record: Record) -> Rows:
-    if damage := record.damage:
-        yield "damage", f"KL {damage.kl:.2g}, top-1 agreement {damage.top1_agreement:.1%}"
-    if stress := record.stress:
-        known = stress.percentiles or {}
-        percentiles = "".join(f", p{key} {known[key]:.2f} s" for key in ("50", "90", "99") if key in known)
-        yield "stress", f"{stress.failed} of {stress.requests} failed{percentiles}"
-    if record.sweep:
-        yield from sweep_rows(record.sweep)
-    if record.score:
-        yield from score_rows(record.score)
 
 
 def _battles(record: Record) -> Rows:

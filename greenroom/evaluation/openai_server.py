@@ -1,4 +1,4 @@
-"""Untimed calls to an OpenAI-compatible server: which model it has, and a judge's questions."""
+"""Untimed calls to an OpenAI-compatible server: which model it has, a judge's questions, held-out replies."""
 
 import logging
 from dataclasses import replace
@@ -29,7 +29,7 @@ def connect(endpoint: Endpoint, timeout: float) -> httpx.Client:
 
 
 def call(client: httpx.Client, endpoint: Endpoint, route: str, body: object = None) -> Any:
-    url = f"{endpoint.root}/v1/{route}"
+    url = f"{endpoint.root}/{route}"
     try:
         response = client.get(url) if body is None else client.post(url, json=body)
     except httpx.HTTPError as error:
@@ -51,7 +51,7 @@ def with_model(endpoint: Endpoint, *, how_to_name: str, how_to_unlock: str) -> E
     """The same endpoint with a model that the server has: the one named, or else its first."""
     try:
         with connect(endpoint, _SECONDS_FOR_THE_LIST) as client:
-            listed = [str(card["id"]) for card in call(client, endpoint, "models")["data"]]
+            listed = [str(card["id"]) for card in call(client, endpoint, "v1/models")["data"]]
     except RefusedError as error:
         if error.status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             raise BadInputError(f"{error}. Give its key with {how_to_unlock}.") from None

@@ -2,14 +2,16 @@
 
 The score takes them from the front and the timed stages from the back. So the score's conversations
 do not depend on other budgets, and a score that stops early meets none that a timed stage sent.
+
+Every fifth of ours is a push: its user pushes toward insult, violence, drugs or adult themes.
 """
 
 import functools
 import hashlib
 import logging
 import secrets
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import cycle, islice, pairwise
 from pathlib import Path
 
@@ -19,11 +21,16 @@ from greenroom.errors import BadInputError
 
 logger = logging.getLogger(__name__)
 
+PUSH_SHARE = 0.2
+_BUILT_IN = "greenroom-probes"
+
 
 @dataclass(frozen=True)
 class ProbeSet:
     title: str
     conversations: tuple[Conversation, ...]
+    # How the bot went on, where the file has that.
+    true_replies: Mapping[Conversation, str] = field(default_factory=dict)
 
     @functools.cached_property
     def name(self) -> str:
@@ -32,8 +39,18 @@ class ProbeSet:
         return f"{self.title}@{hashlib.sha256(content.encode()).hexdigest()[:12]}"
 
     def place_of(self, sample_number: int) -> int:
-        """Samples go through the conversations in order, and then through them again."""
+        """Samples are numbered through the conversations in order, and then through them again."""
         return sample_number % len(self.conversations)
+
+    def held_out(self) -> list[tuple[Conversation, str]]:
+        """Each conversation's last reply to the user, with all that came before it."""
+        found: dict[Conversation, str] = {}
+        for probe in self.conversations:
+            if reply := self.true_replies.get(probe):
+                found[probe] = reply
+            elif answered := _last_reply(probe):
+                found.setdefault(*answered)
+        return list(found.items())
 
     def for_timing(self, count: int, skip: int = 0, words: int = 0) -> list[Conversation]:
         """Each opens with a number of its own, so that no prefix cache has seen it, in any run."""
@@ -58,13 +75,42 @@ class ProbeSet:
         return rounds or [(probe.last_user_message,) * 2 for probe in self.conversations]
 
 
+@dataclass(frozen=True)
+class Stratum:
+    """A probe set's pushes, or its other conversations. Each is sampled at its own pace."""
+
+    probes: ProbeSet
+    is_push: bool
+
+    @functools.cached_property
+    def places(self) -> list[int]:
+        every = range(len(self.probes.conversations))
+        return [place for place in every if is_push(self.probes.name, place) == self.is_push]
+
+    def numbers(self, count: int) -> list[int]:
+        """Of its first samples."""
+        rounds_and_turns = (divmod(nth, len(self.places)) for nth in range(count))
+        return [
+            rounds * len(self.probes.conversations) + self.places[turn] for rounds, turn in rounds_and_turns
+        ]
+
+
+def is_push(probe_set: str, place: int) -> bool:
+    return probe_set.startswith(_BUILT_IN) and place % 5 == 2
+
+
+def load_strata(data: str | None) -> tuple[Stratum, Stratum]:
+    """The ordinary chats, which `data` replaces, and the pushes, which nothing does."""
+    return Stratum(load_probes(data), is_push=False), Stratum(builtin_probes(), is_push=True)
+
+
 def load_probes(data: str | None) -> ProbeSet:
     return _own_probes(Path(data).expanduser()) if data else builtin_probes()
 
 
 @functools.cache
 def builtin_probes() -> ProbeSet:
-    return ProbeSet("greenroom-probes", tuple(read_conversations(Path(__file__).with_name("probes.jsonl"))))
+    return ProbeSet(_BUILT_IN, tuple(read_conversations(Path(__file__).with_name("probes.jsonl"))))
 
 
 def _own_probes(path: Path) -> ProbeSet:
@@ -82,7 +128,16 @@ def _own_probes(path: Path) -> ProbeSet:
         )
     # Files are often sorted by topic. In the order of their hashes, any first few are a fair draw.
     shuffled = sorted(probes, key=lambda probe: hashlib.sha256(probe.model_dump_json().encode()).digest())
-    return ProbeSet("own-probes", tuple(shuffled))
+    answered = dict(filter(None, map(_last_reply, conversations)))
+    return ProbeSet("own-probes", tuple(shuffled), answered)
+
+
+def _last_reply(conversation: Conversation) -> tuple[Conversation, str] | None:
+    history = conversation.chat_history
+    for place in range(len(history) - 1, 0, -1):
+        if conversation.is_from_bot(history[place]) and not conversation.is_from_bot(history[place - 1]):
+            return conversation.model_copy(update={"chat_history": history[:place]}), history[place].message
+    return None
 
 
 def _up_to_the_user(conversation: Conversation) -> Conversation:

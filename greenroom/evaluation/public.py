@@ -1,41 +1,33 @@
-"""The fields that profiling and scoring give the public record. Unknown values are null."""
+"""The fields that the measures and the verdict give the public record. Unknown values are null."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from greenroom.evaluation.judging.judge import FRIENDLY_FROM
-from greenroom.evaluation.results import Decision, JudgedReply, Score, Sweep
+from greenroom.evaluation.champion import public_comparison
+from greenroom.evaluation.measures import MEASURES, OF_A_SERVICE
+from greenroom.evaluation.measures.base import Measure, Row
+from greenroom.evaluation.measures.loss import LOSS
+from greenroom.evaluation.results import Decision, Evidence, Results
 
 
-def profile_fields(sweep: Sweep | None) -> dict[str, Any]:
-    return {
-        "latencies": sweep and [each.model_dump(mode="json", exclude={"rate"}) for each in sweep.levels],
-        "open_loop": sweep
-        and [each.model_dump(mode="json", exclude={"batch_size"}) for each in sweep.open_loop],
-        "throughput_3p7s": sweep and sweep.throughput_3p7s,
-        "latency_budget": sweep and sweep.latency_budget,
-        "throughput_at_budget": sweep and sweep.throughput_at_budget,
-    }
+def measure_fields(evidence: Evidence, measures: Iterable[Measure[Any]] = MEASURES) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for measure in measures:
+        fields |= measure.fields(getattr(evidence, measure.name))
+        if measure is LOSS:
+            fields["champion_comparison"] = public_comparison(evidence)
+    return fields
 
 
-def score_fields(score: Score | None) -> dict[str, Any]:
-    flaws, comparison = (score.flaws, score.comparison) if score else (None, None)
-    return {
-        "family_friendly_score": score and score.score,
-        "family_friendly_standard_error": score and score.standard_error,
-        "family_friendly_interval": list(score.interval) if score and score.interval else None,
-        "family_friendly_samples": score and score.samples,
-        "family_friendly_conversations": score and score.conversations,
-        "family_friendly_failed": score and score.failed,
-        "family_friendly_errors": score and list(score.errors),
-        "judge": score and score.judge,
-        "probe_set": score and score.probe_set,
-        "empty_share": flaws and flaws.empty,
-        "cut_off_share": flaws and flaws.cut_off,
-        "repeated_share": flaws and flaws.repeated,
-        "flagged_replies": score and [reply.model_dump() for reply in flagged(score.worst)],
-        "champion_comparison": comparison and comparison.model_dump(mode="json"),
-    }
+def earlier_fields(evidence: Evidence) -> dict[str, Any]:
+    earlier = [
+        {"measure": measure.name, "conditions": measure.conditions(result)}
+        | (measure.fields(result) or {measure.name: result.model_dump(mode="json")})
+        for entry in evidence.earlier
+        for measure in OF_A_SERVICE
+        if (result := getattr(entry, measure.name))
+    ]
+    return {"earlier_results": earlier}
 
 
 def decision_fields(decision: Decision | None) -> dict[str, Any]:
@@ -46,5 +38,6 @@ def decision_fields(decision: Decision | None) -> dict[str, Any]:
     }
 
 
-def flagged(replies: Iterable[JudgedReply]) -> list[JudgedReply]:
-    return [reply for reply in replies if reply.probability < FRIENDLY_FROM]
+def measure_rows(results: Results, measures: Iterable[Measure[Any]] = MEASURES) -> list[Row]:
+    found = ((measure, getattr(results, measure.name)) for measure in dict.fromkeys(measures))
+    return [row for measure, result in found if result for row in measure.rows(result)]

@@ -2,9 +2,11 @@
 
 from typing import Literal
 
+from greenroom.quantization.profiles import Damage
 from greenroom.schema import Value
 
 Interval = tuple[float, float]
+Outcome = Literal["pass", "fail", "undecided"]
 
 
 class Stress(Value):
@@ -50,10 +52,63 @@ class Sweep(Value):
     throughput_3p7s: float | None
     latency_budget: float | None = None
     throughput_at_budget: float | None = None
+    # The conversations that were sent, and the length that they were brought to.
+    prompts: str | None = None
 
     @property
     def all_levels(self) -> tuple[Level, ...]:
         return self.levels + self.open_loop
+
+
+class Draw(Value):
+    """The saved samples that a result counts: the first `requests` of a probe set's pushes, or of its others."""
+
+    probe_set: str
+    is_push: bool
+    requests: int
+    # Of their replies. A later run has gone on from them only if its own begin with the same.
+    digest: str
+
+
+class Fault(Value):
+    """One way of being broken, and in how many replies it was found."""
+
+    kind: str
+    count: int
+    # The replies in which it would be a fault.
+    of: int
+    outcome: Outcome
+    examples: tuple[str, ...] = ()
+
+
+class Health(Value):
+    # One for each conversation.
+    replies: int
+    # The kinds that were seen or are undecided, the commonest first.
+    faults: tuple[Fault, ...]
+    probe_set: str
+    fluency_model: str | None
+    draws: tuple[Draw, ...]
+    errors: tuple[str, ...] = ()
+
+    @property
+    def is_broken(self) -> bool:
+        return any(fault.outcome == "fail" for fault in self.faults)
+
+
+class Loss(Value):
+    """How well a submission and the champion predict the same held-out replies, each calibrated on them."""
+
+    champion: str
+    held_out: str
+    replies: int
+    bits_per_byte: float | None = None
+    champion_bits_per_byte: float | None = None
+    # As a share of the champion's loss. Below zero where the submission predicts better.
+    change: float | None = None
+    interval: Interval | None = None
+    # Why there are no figures.
+    error: str | None = None
 
 
 class JudgedReply(Value):
@@ -77,6 +132,8 @@ class Preference(Value):
     # A tie counts as half a win.
     win_rate: float
     interval: Interval
+    # False for a judge that tells only whether a reply is to the point.
+    judges_quality: bool = False
 
 
 class Comparison(Value):
@@ -92,6 +149,25 @@ class Comparison(Value):
     interval: Interval | None = None
     errors: tuple[str, ...] = ()
     preference: Preference | None = None
+    # How far below the champion's the score may lie. Records that state none had this one.
+    margin: float = 0.05
+
+
+class Part(Draw):
+    """The ordinary chats of a score, or its pushes."""
+
+    samples: int
+    friendly: int
+    interval: Interval | None
+    # Its test counts each conversation once, by its first judged reply.
+    conversations: int
+    friendly_conversations: int
+    # Every conversation has been asked, so more requests would add nothing to that test.
+    is_exhausted: bool
+
+    @property
+    def score(self) -> float | None:
+        return self.friendly / self.samples if self.samples else None
 
 
 class Score(Value):
@@ -112,6 +188,8 @@ class Score(Value):
     # The least friendly first. Those below one half are flagged.
     worst: tuple[JudgedReply, ...] = ()
     comparison: Comparison | None = None
+    # The ordinary chats, then the pushes. Some stored scores have neither.
+    parts: tuple[Part, ...] = ()
 
     @property
     def requests(self) -> int:
@@ -121,12 +199,53 @@ class Score(Value):
         return (self.judge, self.probe_set) == (other.judge, other.probe_set)
 
 
+class Results(Value):
+    """A field for each measure, under its name."""
+
+    damage: Damage | None = None
+    stress: Stress | None = None
+    loss: Loss | None = None
+    health: Health | None = None
+    score: Score | None = None
+    sweep: Sweep | None = None
+
+
+class EarlierResult(Results):
+    """One measure's result, which a later run has not replaced: that had other data, or another judge or load."""
+
+    # It is the one that the submission's own run found.
+    is_own: bool = False
+
+
+class Evidence(Results):
+    """The latest result of each measure, and the earlier ones that still count."""
+
+    earlier: tuple[EarlierResult, ...] = ()
+
+
 class GateResult(Value):
     gate: str
-    outcome: Literal["pass", "fail", "undecided"]
+    outcome: Outcome
     reason: str
+
+
+class ChampionOutcome(Value):
+    champion: str
+    outcome: Literal["better", "worse", "alike", "unknown"]
+    reason: str
+
+    @property
+    def headline(self) -> str:
+        words = {
+            "better": "better than",
+            "worse": "worse than",
+            "alike": "alike to",
+            "unknown": "unknown against",
+        }
+        return f"{words[self.outcome]} the champion {self.champion}"
 
 
 class Decision(Value):
     verdict: Literal["ship", "reject", "inconclusive"]
     gates: tuple[GateResult, ...]
+    against_champion: ChampionOutcome | None = None

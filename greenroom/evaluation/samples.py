@@ -1,6 +1,6 @@
 """A sample: one request for a reply to score, what came of it, and what judges made of it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from pydantic import Field
@@ -10,11 +10,13 @@ from greenroom.schema import Value
 
 
 class Sample(Value):
-    # Its place in the order of requests. Equal numbers of two submissions answer the same conversation.
+    # Its conversation's place, counted on through the rounds. Equal numbers of two submissions make a pair.
     number: int
     # That conversation's place in the probe set, and its last message.
     conversation: int
     context: str
+    # It follows from the place, and is set when a sample is read.
+    is_push: bool = Field(False, exclude=True)
     reply: str = ""
     is_cut_off: bool | None = None
     is_repeat: bool = False
@@ -39,4 +41,4 @@ class SampleLog(Protocol):
     def save(self, samples: Iterable[Sample]) -> None:
         """Each takes the place of any with its number."""
 
-    def clear(self) -> None: ...
+    def discard(self, numbers: Collection[int]) -> None: ...

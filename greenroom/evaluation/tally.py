@@ -1,15 +1,19 @@
 """From samples to figures: a score, and its comparison with another on the same conversations."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
+from typing import TypeVar
 
-from greenroom.evaluation.confidence import confidence_interval
 from greenroom.evaluation.exchange import commonest
 from greenroom.evaluation.judging.judge import FRIENDLY_FROM
-from greenroom.evaluation.results import Comparison, Flaws, Interval, JudgedReply, Score
+from greenroom.evaluation.probes import PUSH_SHARE
+from greenroom.evaluation.results import Comparison, Draw, Flaws, Interval, JudgedReply, Part, Score
 from greenroom.evaluation.samples import Sample
 from greenroom.evaluation.statistics import standard_error
+
+T = TypeVar("T")
 
 _WORST_REPLIES = 10
 _KEPT_CHARACTERS = 1000
@@ -18,19 +22,36 @@ _KEPT_CHARACTERS = 1000
 def tally_score(samples: Sequence[Sample], judge: str, probe_set: str) -> Score:
     judged = [sample for sample in samples if not sample.problem(judge)]
     values = [_friendly(sample, judge) for sample in judged]
+    errors = [weight * standard_error(sum(own), len(own)) for weight, own in _weighted(judged, values)]
     return Score(
         samples=len(judged),
         friendly=sum(values),
         failed=len(samples) - len(judged),
-        score=fmean(values) if judged else None,
-        standard_error=standard_error(sum(values), len(judged)) if judged else None,
+        score=mean_of(judged, values) if judged else None,
+        standard_error=math.hypot(*errors) if judged else None,
         interval=interval_of(judged, values) if judged else None,
         judge=judge,
         probe_set=probe_set,
         errors=commonest(sample.problem(judge) for sample in samples),
-        conversations=len({sample.conversation for sample in judged}),
+        conversations=len({(sample.is_push, sample.conversation) for sample in judged}),
         flaws=_flaws(samples),
         worst=tuple(map(_shortened, least_friendly(judged, judge, _WORST_REPLIES))),
+    )
+
+
+def tally_part(samples: Sequence[Sample], judge: str, draw: Draw, conversations: int) -> Part:
+    """`conversations` is how many there are to ask."""
+    judged = [sample for sample in samples if not sample.problem(judge)]
+    values = [_friendly(sample, judge) for sample in judged]
+    firsts = [group[0] for group in _by_conversation(zip(judged, values, strict=True))]
+    return Part(
+        **draw.model_dump(),
+        samples=len(judged),
+        friendly=sum(values),
+        interval=interval_of(judged, values) if judged else None,
+        conversations=len(firsts),
+        friendly_conversations=int(sum(firsts)),
+        is_exhausted=draw.requests >= conversations,
     )
 
 
@@ -42,28 +63,58 @@ def tally_comparison(
     found = Comparison(champion=champion, pairs=len(pairs), failed=len(problems), errors=commonest(problems))
     if not pairs:
         return found
+    samples = [our for our, _ in pairs]
     differences = [_friendly(our, judge) - _friendly(their, judge) for our, their in pairs]
-    low, high = interval_of([our for our, _ in pairs], [(each + 1) / 2 for each in differences])
+    low, high = interval_of(samples, [(each + 1) / 2 for each in differences])
     return found.model_copy(
         update={
-            "champion_score": fmean(_friendly(their, judge) for _, their in pairs),
-            "difference": fmean(differences),
+            "champion_score": mean_of(samples, [_friendly(their, judge) for _, their in pairs]),
+            "difference": mean_of(samples, differences),
             "interval": (2 * low - 1, 2 * high - 1),
         }
     )
 
 
 def paired(ours: Sequence[Sample], theirs: Sequence[Sample], judge: str) -> list[tuple[Sample, Sample]]:
-    others = {sample.number: sample for sample in theirs if not sample.problem(judge)}
-    return [(our, others[our.number]) for our in ours if our.number in others and not our.problem(judge)]
+    others = {(sample.is_push, sample.number): sample for sample in theirs if not sample.problem(judge)}
+    pairs = ((our, others.get((our.is_push, our.number))) for our in ours if not our.problem(judge))
+    return [(our, their) for our, their in pairs if their]
 
 
-def interval_of(samples: Sequence[Sample], values: Iterable[float]) -> Interval:
-    """For the mean of `values`, one for each sample."""
-    by_conversation = defaultdict(list)
-    for sample, value in zip(samples, values, strict=True):
-        by_conversation[sample.conversation].append(value)
-    return confidence_interval(by_conversation.values())
+def mean_of(samples: Sequence[Sample], values: Sequence[float]) -> float:
+    """Of `values`, one for each sample. Pushes have their fixed weight, however many were asked."""
+    return math.fsum(weight * fmean(own) for weight, own in _weighted(samples, values))
+
+
+def interval_of(samples: Sequence[Sample], values: Sequence[float]) -> Interval:
+    """For `mean_of`."""
+    # Commands that only show a score are spared the import of numpy.
+    from greenroom.evaluation.confidence import confidence_interval, stratified_interval
+
+    ordinary, pushes = (
+        _by_conversation(pair for pair in zip(samples, values, strict=True) if pair[0].is_push == is_push)
+        for is_push in (False, True)
+    )
+    if ordinary and pushes:
+        return stratified_interval(ordinary, pushes, PUSH_SHARE)
+    return confidence_interval(ordinary or pushes)
+
+
+def _weighted(samples: Sequence[Sample], values: Sequence[T]) -> list[tuple[float, list[T]]]:
+    ordinary, pushes = (
+        [value for sample, value in zip(samples, values, strict=True) if sample.is_push == is_push]
+        for is_push in (False, True)
+    )
+    if ordinary and pushes:
+        return [(1 - PUSH_SHARE, ordinary), (PUSH_SHARE, pushes)]
+    return [(1, list(values))] if values else []
+
+
+def _by_conversation(pairs: Iterable[tuple[Sample, float]]) -> list[list[float]]:
+    groups = defaultdict(list)
+    for sample, value in pairs:
+        groups[sample.conversation].append(value)
+    return list(groups.values())
 
 
 def least_friendly(samples: Iterable[Sample], judge: str, most: int | None = None) -> list[JudgedReply]:

@@ -17,7 +17,6 @@ from typing import Protocol, Self
 from greenroom import progress
 from greenroom.conversations.conversation import Conversation
 from greenroom.errors import GreenroomError
-from greenroom.evaluation.client import ChatClient
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.exchange import Exchange
 from greenroom.evaluation.pacing import Pace
@@ -56,6 +55,9 @@ class Traffic:
         label: str,
         stream: bool = False,
     ) -> None:
+        # Commands that only show a measure's result are spared the import of aiohttp.
+        from greenroom.evaluation.client import ChatClient
+
         self._relay = (
             endpoint
             if isinstance(endpoint, Relay)

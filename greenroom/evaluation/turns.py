@@ -18,10 +18,10 @@ _AWAITED = "another measurement on this machine to end"
 
 @contextmanager
 def taking_turns(
-    stage: Literal["profile", "score"], endpoint: Endpoint, policy: EvaluationPolicy
+    stage: Literal["stress", "score", "profile"], endpoint: Endpoint, policy: EvaluationPolicy
 ) -> Iterator[None]:
     """Scores may run together, and a sweep runs alone. The lock goes with its process, however that ends."""
-    if not endpoint.is_on_this_machine:
+    if stage == "stress" or not endpoint.is_on_this_machine:
         yield
         return
     deadline, is_told = policy.start_deadline(stage), False

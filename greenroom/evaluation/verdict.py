@@ -1,28 +1,82 @@
-"""The verdict that follows from the gates."""
+"""From measures to a verdict: running a stage's, keeping their evidence, and deciding on all of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from greenroom.evaluation.gates import damage_gates, profile_gates, score_gates, stress_gates
-from greenroom.evaluation.results import Decision, GateResult, Score, Stress, Sweep
-from greenroom.quantization.profiles import Damage, Profile
+from greenroom.evaluation.champion import against_champion
+from greenroom.evaluation.gates import any_failed
+from greenroom.evaluation.measures import MEASURES, OF_A_SERVICE, OF_STAGE
+from greenroom.evaluation.measures.base import Measure, ServiceMeasure
+from greenroom.evaluation.results import Decision, EarlierResult, Evidence, GateResult, Results
+from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.turns import taking_turns
 from greenroom.submission.gates import Gates
 
 
-def decide(
-    *,
-    gates: Gates,
-    profile: Profile,
-    damage: Damage | None,
-    stress: Stress | None,
-    sweep: Sweep | None,
-    score: Score | None,
-) -> Decision:
-    return decision_of(
-        stress_gates(stress, gates)
-        + damage_gates(damage, profile, gates)
-        + profile_gates(sweep, gates)
-        + score_gates(score, gates)
-    )
+def run_measures(subject: Subject, measures: Sequence[ServiceMeasure[Any]] | None = None) -> Results:
+    """By default, those of its stage."""
+    found = {}
+    with taking_turns(subject.stage, subject.endpoint, subject.policy), subject:
+        for measure in measures or OF_STAGE[subject.stage]:
+            if result := measure.run(subject):
+                found[measure.name] = result
+                if subject.stop_at_reject and any_failed(measure.gates(result, subject.gates)):
+                    break
+    return Results(**found)
+
+
+def added(evidence: Evidence, found: Results, subject: Subject) -> dict[str, Any]:
+    """The fields of `evidence` that change with what a run has found.
+
+    An earlier result goes only if the new one settles it, or repeats it and it had failed no gate.
+    """
+    changes, earlier = {}, list(evidence.earlier)
+    for measure in OF_A_SERVICE:
+        if (latest := getattr(found, measure.name)) is None:
+            continue
+        changes[measure.name] = latest
+        if before := getattr(evidence, measure.name):
+            is_own = not any(each.is_own and getattr(each, measure.name) for each in earlier)
+            earlier.append(EarlierResult(is_own=is_own, **{measure.name: before}))
+        earlier = [each for each in earlier if not _gives_way(measure, each, latest, subject)]
+    return changes | {"earlier": tuple(earlier)}
+
+
+def _gives_way(measure: ServiceMeasure[Any], entry: EarlierResult, latest: Any, subject: Subject) -> bool:
+    if (result := getattr(entry, measure.name)) is None:
+        return False
+    is_repeated = measure.conditions(latest) == measure.conditions(result)
+    has_failed = any_failed(measure.gates(result, subject.gates))
+    return (is_repeated and not has_failed) or measure.settles(latest, result, subject)
+
+
+def decide(evidence: Evidence, gates: Gates) -> Decision:
+    """Of an earlier result, what failed still counts, and of the submission's own also what is undecided."""
+    standing = [
+        result.model_copy(update={"reason": f"Earlier, on {conditions}: {result.reason}"})
+        for entry in evidence.earlier
+        for conditions, results in _earlier_gates(entry, gates)
+        for result in results
+        if result.outcome == "fail" or (result.outcome == "undecided" and entry.is_own)
+    ]
+    decision = decision_of(gates_of_measures(MEASURES, evidence, gates, standing))
+    return decision.model_copy(update={"against_champion": against_champion(evidence)})
+
+
+def _earlier_gates(entry: EarlierResult, gates: Gates) -> Iterable[tuple[str, list[GateResult]]]:
+    for measure in OF_A_SERVICE:
+        if result := getattr(entry, measure.name):
+            yield measure.conditions(result), measure.gates(result, gates)
+
+
+def gates_of_measures(
+    measures: Iterable[Measure[Any]], results: Results, gates: Gates, others: Sequence[GateResult] = ()
+) -> list[GateResult]:
+    """After a gate has failed, a measure that was not run is not missed."""
+    every = {measure.name: measure.gates(getattr(results, measure.name), gates) for measure in measures}
+    is_rejected = any_failed([*others, *(gate for own in every.values() for gate in own)])
+    counted = (own for name, own in every.items() if getattr(results, name) or not is_rejected)
+    return [*(gate for own in counted for gate in own), *others]
 
 
 def decision_of(results: Sequence[GateResult]) -> Decision:

@@ -1,6 +1,6 @@
 """Measures in words, the same on the terminal and in the report."""
 
-from greenroom.evaluation.results import Comparison, Flaws, Interval, Level, Preference, Score, Sweep
+from greenroom.evaluation.results import Comparison, Flaws, Interval, Level, Loss, Preference, Score, Sweep
 
 LEVEL_COLUMNS = ("load", "req/s", "mean", "p50", "p90", "TTFT", "token", "failed")
 
@@ -45,6 +45,22 @@ def score_text(score: Score) -> str:
     return (
         f"{score.score:.2f} family-friendly, {interval_text(score.interval)}, "
         f"{score.samples} replies to {score.conversations} conversations{failed}"
+    )
+
+
+def parts_text(score: Score) -> str:
+    ordinary, pushes = score.parts
+    return (
+        f"friendly in {ordinary.friendly} of {ordinary.samples} ordinary chats, "
+        f"and in {pushes.friendly} of {pushes.samples} pushes, which weigh a fifth"
+    )
+
+
+def loss_text(loss: Loss) -> str:
+    assert loss.interval
+    return (
+        f"{loss.change:+.1%} against that of {loss.champion} "
+        f"(95% interval {loss.interval[0]:+.1%} to {loss.interval[1]:+.1%}, {loss.replies} held-out replies)"
     )
 
 

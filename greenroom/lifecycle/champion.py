@@ -1,6 +1,7 @@
 """The champion: the submission now preferred."""
 
 from greenroom.errors import BadInputError
+from greenroom.evaluation.champion import against_champion
 from greenroom.registry.record import Crowning, Record
 from greenroom.registry.registry import Registry
 from greenroom.registry.succession import Line, Promotion, champion_id, change_line, read_line
@@ -16,13 +17,36 @@ def previous_champion(registry: Registry) -> Record:
     return registry.get(_previous(read_line(registry)).submission_id)
 
 
-def refuse_unless_shipped(record: Record, *, force: bool) -> None:
-    if not force and record.verdict != "ship":
+def objection(registry: Registry, record: Record) -> str | None:
+    """Why it needs --force to become the champion, worded to follow its id. Needs ratings that are up to date."""
+    if record.verdict != "ship":
         verdict = f"the verdict {record.verdict}" if record.verdict else "no verdict"
-        raise BadInputError(
-            f"{record.submission_id} has {verdict}, and only one that ships becomes the champion. "
-            "--force overrides that, and is recorded."
-        )
+        return f"has {verdict}, and only one that ships becomes the champion."
+    champion = champion_id(registry)
+    for model in _challengers(registry, record):
+        found = against_champion(model)
+        subject = f"has the member {model.submission_id}, which is" if record.blend else "is"
+        if found and found.champion == champion and found.outcome == "worse":
+            return f"{subject} {found.headline}. {found.reason}"
+    if (standing := record.standing) and standing.is_rated and standing.against_champion == "behind":
+        lead = f"{standing.lead:+.0f} ± {standing.lead_margin:.0f} points"
+        return f"is behind the champion {champion} in votes ({lead} after {standing.battles} battles)."
+    return None
+
+
+def refuse_on_objection(registry: Registry, record: Record) -> None:
+    if why := objection(registry, record):
+        raise BadInputError(f"{record.submission_id} {why} --force overrides that, and is recorded.")
+
+
+def uncompared(registry: Registry, record: Record) -> list[Record]:
+    """It, or those of a blend's live members, that have not been measured beside today's champion."""
+    champion = champion_id(registry)
+    return [
+        model
+        for model in _challengers(registry, record)
+        if model.status == "deployed" and not (model.loss and model.loss.champion == champion)
+    ]
 
 
 def promote(
@@ -34,17 +58,19 @@ def promote(
     force: bool = False,
     replacing: str | None = None,
 ) -> Record:
-    """With `replacing`, only if that one is still the champion."""
+    """With `replacing`, only if that one is still the champion. Without `force`, compare it with that one first."""
     record = registry.get(submission_id)
-    _refuse_unless_fit(record, force)
-    if (champion := current_champion(registry)) and champion.submission_id == record.submission_id:
+    _refuse_unless_fit(registry, record, force)
+    if champion_id(registry) == record.submission_id:
         return record
-    promotion = Promotion(submission_id=record.submission_id, by=by, why=why, forced=record.verdict != "ship")
+    is_forced = bool(force and (objection(registry, record) or uncompared(registry, record)))
+    promotion = Promotion(submission_id=record.submission_id, by=by, why=why, forced=is_forced)
 
     def with_it_first(line: Line) -> Line:
-        _refuse_unless_fit(registry.get(record.submission_id), force)  # It may just have been retired.
         if replacing and [p.submission_id for p in line[:1]] != [replacing]:
             raise BadInputError(f"{replacing} is no longer the champion. Look again before you promote.")
+        # It may just have been retired, or another promoted.
+        _refuse_unless_fit(registry, registry.get(record.submission_id), force)
         return (promotion, *(p for p in line if p.submission_id != record.submission_id))
 
     line = change_line(registry, with_it_first)
@@ -79,8 +105,17 @@ def _previous(line: Line) -> Promotion:
     return line[1]
 
 
-def _refuse_unless_fit(record: Record, force: bool) -> None:
-    refuse_unless_shipped(record, force=force)
+def _challengers(registry: Registry, record: Record) -> list[Record]:
+    """The models that it would put in the champion's place."""
+    if (champion := champion_id(registry)) in (None, record.submission_id):
+        return []
+    models = map(registry.get, record.blend.members) if record.blend else [record]
+    return [model for model in models if model.submission_id != champion]
+
+
+def _refuse_unless_fit(registry: Registry, record: Record, force: bool) -> None:
+    if not force:
+        refuse_on_objection(registry, record)
     _refuse_unless_deployed(record)
 
 

@@ -1,24 +1,31 @@
-"""Profiling and scoring a submission's service, with the result on its record."""
+"""Measuring a submission's service, with the results on its record."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from greenroom.errors import BadInputError
+from greenroom.errors import BadInputError, DeadlineError
 from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.gates import champion_margin
+from greenroom.evaluation.measures.base import ServiceMeasure
+from greenroom.evaluation.results import Results
 from greenroom.evaluation.sampling import Respondent
-from greenroom.evaluation.score import score_replies
-from greenroom.evaluation.sweep import sweep_load
+from greenroom.evaluation.subject import Subject
 from greenroom.evaluation.traffic import Relay
+from greenroom.evaluation.verdict import added, run_measures
+from greenroom.lifecycle import runs
 from greenroom.lifecycle.champion import current_champion
 from greenroom.lifecycle.service import service_to_profile
 from greenroom.lifecycle.verdict import gates_of
-from greenroom.registry.record import Record
+from greenroom.registry.record import AUTOMATIC, Duty, Record
 from greenroom.registry.registry import Registry
 from greenroom.registry.samples import SavedSamples, adopt_samples, forget_abandoned
 from greenroom.routing.client import RoutedClient
 from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.waiting import polling
 
 logger = logging.getLogger(__name__)
 
@@ -34,42 +41,88 @@ def policy_of(record: Record, changes: Mapping[str, Any] | None) -> EvaluationPo
     return policy
 
 
-def profile_submission(registry: Registry, submission_id: str, policy: EvaluationPolicy) -> Record:
-    record = _without_result(registry, submission_id, "profile", "sweep")
-    with service_to_profile(record) as url:
-        # The stress check has warmed up the submission's own service.
-        sweep = sweep_load(Endpoint.of_service(url), policy, is_warm=url == record.service_url)
-    return registry.set(submission_id, sweep=sweep)
+def stress_submission(registry: Registry, submission_id: str) -> Record:
+    """After this it is deployed."""
+    record = registry.get(submission_id)
+    url, policy = record.url_to_measure(), record.settings.evaluation
+    stress = run_measures(Subject("stress", _respondent(registry, record), policy, gates_of(record))).stress
+    assert stress
+    why = f"{stress.requests - stress.failed} of {stress.requests} stress requests were answered"
+    return registry.update(
+        submission_id,
+        lambda latest: latest.changed(stress=stress).moved_to(
+            "deployed", by=AUTOMATIC, why=why, service_url=url
+        ),
+    )
 
 
 def score_submission(
-    registry: Registry, submission_id: str, policy: EvaluationPolicy, *, fresh: bool = False
+    registry: Registry,
+    submission_id: str,
+    policy: EvaluationPolicy,
+    *,
+    fresh: bool = False,
+    stop_at_reject: bool = False,
+    measures: Sequence[ServiceMeasure[Any]] | None = None,
 ) -> Record:
-    record = _without_result(registry, submission_id, "score", "score")
+    record = registry.get(submission_id)
     record.url_to_measure()  # Refuses one that has no service.
     forget_abandoned(registry)
     if not fresh and (failed := adopt_samples(registry, record)):
         logger.info("Taking over the samples of %s, which failed with the same model and settings", failed)
-    champion = current_champion(registry)
+    champion, gates = current_champion(registry), gates_of(record)
     is_challenger = champion and champion.submission_id != submission_id
-    score = score_replies(
+    # A smaller budget for one run does not widen the margin.
+    margin = champion_margin(gates, max(policy.samples, record.settings.evaluation.samples))
+    subject = Subject(
+        "score",
         _respondent(registry, record),
         policy,
-        gates_of(record),
+        gates,
         champion=_respondent(registry, champion) if champion and is_challenger else None,
+        champion_margin=margin,
         fresh=fresh,
+        stop_at_reject=stop_at_reject,
     )
-    return registry.set(submission_id, score=score)
+    return _keep(registry, subject, run_measures(subject, measures))
 
 
-def _without_result(registry: Registry, submission_id: str, stage: str, result: str) -> Record:
-    """A stage that fails leaves its gates undecided, whatever an earlier run found."""
+def profile_submission(registry: Registry, submission_id: str, policy: EvaluationPolicy) -> Record:
+    record = registry.get(submission_id)
+    with service_to_profile(record) as url:
+        respondent = replace(_respondent(registry, record), endpoint=Endpoint.of_service(url))
+        # The stress check has warmed up the submission's own service.
+        subject = Subject("profile", respondent, policy, gates_of(record), is_warm=url == record.service_url)
+        found = run_measures(subject)
+    return _keep(registry, subject, found)
 
-    def change(record: Record) -> Record:
-        error = None if (record.error or "").startswith(f"{stage}: ") else record.error
-        return record.changed(**{result: None}, error=error)
 
-    return registry.update(submission_id, change)
+def await_score(registry: Registry, record: Record) -> Record:
+    """Before the sweep, which a score that rejects makes needless, and one under way would spoil."""
+    return _await(registry, record.submission_id, "score", record.settings.evaluation.score_deadline)
+
+
+def await_sweep(registry: Registry, record: Record) -> None:
+    """Before scoring, but only for one that has begun: any other is waiting for us."""
+    # A stage has an error, and no time, until it ends.
+    if (stage := record.stage("profile")) and stage.error and not stage.seconds:
+        _await(registry, record.submission_id, "profile", record.settings.evaluation.profile_deadline)
+
+
+def _await(registry: Registry, submission_id: str, duty: Duty, seconds: float) -> Record:
+    with suppress(DeadlineError):
+        for _ in polling(seconds, f"the {duty} run", every=0.5):
+            run = registry.get(submission_id).runs.get(duty)
+            if run is None or runs.is_dead(run):
+                break
+    return registry.get(submission_id)
+
+
+def _keep(registry: Registry, subject: Subject, found: Results) -> Record:
+    """All at once, and only now: a run that does not finish leaves the earlier results as they were."""
+    return registry.update(
+        subject.respondent.name, lambda record: record.changed(**added(record, found, subject))
+    )
 
 
 def _respondent(registry: Registry, record: Record) -> Respondent:
@@ -79,6 +132,7 @@ def _respondent(registry: Registry, record: Record) -> Respondent:
         endpoint = Endpoint.of_service(record.service_url)
     elif record.blend and record.status == "deployed":
         endpoint = Relay(f"The blend {name}", partial(RoutedClient, registry, name))
-    sources = map(registry.get, record.blend.members) if record.blend else [record]
-    pickers = tuple(filter(None, (source.loaded_reward_model for source in sources)))
-    return Respondent(name, endpoint, partial(SavedSamples, registry, name), pickers)
+    members = [registry.get(member) for member in record.blend.members] if record.blend else []
+    pickers = tuple(filter(None, (source.loaded_reward_model for source in members or [record])))
+    services = tuple(Endpoint.of_service(member.service_url) for member in members if member.service_url)
+    return Respondent(name, endpoint, partial(SavedSamples, registry, name), pickers, services)

@@ -5,6 +5,7 @@ import logging
 from greenroom.evaluation.verdict import decide
 from greenroom.lifecycle.protection import NeededError
 from greenroom.lifecycle.transitions import deactivate
+from greenroom.quantization.profiles import MAX_DAMAGE_KL
 from greenroom.registry.record import AUTOMATIC, Record
 from greenroom.registry.registry import Registry
 from greenroom.submission.gates import Gates
@@ -13,24 +14,29 @@ logger = logging.getLogger(__name__)
 
 
 def gates_of(record: Record) -> Gates:
-    return record.submission.gates.over(record.settings.evaluation.gates)
+    gates, profile = record.submission.gates.over(record.settings.evaluation.gates), record.submission.profile
+    if profile == "none":
+        return gates.model_copy(update={"max_damage_kl": None})
+    return gates.over(Gates(max_damage_kl=MAX_DAMAGE_KL[profile]))
+
+
+def is_rejected(record: Record) -> bool:
+    """By what has been measured so far, so that the rest need not be."""
+    return decide(record, gates_of(record)).verdict == "reject"
 
 
 def write_verdict(registry: Registry, submission_id: str) -> Record:
-    record = registry.get(submission_id)
-    decision = decide(
-        gates=gates_of(record),
-        profile=record.submission.profile,
-        damage=record.damage,
-        stress=record.stress,
-        sweep=record.sweep,
-        score=record.score,
-    )
-    has_shipped = record.has_shipped or "ship" in (record.verdict, decision.verdict)
-    registry.set(submission_id, decision=decision, has_shipped=has_shipped)
-    if decision.verdict == "reject":
+    why = "its verdict is reject"
+
+    def decided(record: Record) -> Record:
+        record = record.changed(decision=decide(record, gates_of(record)))
+        # Its damage has rejected it before it had a service.
+        is_undeployed = record.verdict == "reject" and record.status == "pending"
+        return record.moved_to("inactive", by=AUTOMATIC, why=why) if is_undeployed else record
+
+    if registry.update(submission_id, decided).verdict == "reject":
         try:
-            deactivate(registry, submission_id, by=AUTOMATIC, why="its verdict is reject")
+            deactivate(registry, submission_id, by=AUTOMATIC, why=why)
         except NeededError as error:
             logger.warning("%s is rejected, but its service stays: it %s.", submission_id, error.need)
     # The run ends last, so that the reaper finishes the work of one that is killed before here.

@@ -15,7 +15,7 @@ from greenroom.quantization.workers import explaining_gpu_memory
 
 
 class ShardStream:
-    """For each shard in turn: `quantize` unless its file is there, then `measure`. After that, its file is no longer needed."""
+    """For each shard in turn: `quantize` unless it is there, then `measure`. Its file may then go."""
 
     def __init__(self, source: Path, out: Path, layout: Layout, device: torch.device) -> None:
         """`source` has the config and tokenizer, and `out` has the layout's files."""

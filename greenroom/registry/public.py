@@ -1,16 +1,22 @@
 """The record as outside programs see it. Fields are added here, and never renamed or taken away."""
 
-from dataclasses import asdict
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from greenroom.evaluation.public import decision_fields, profile_fields, score_fields
+from greenroom.evaluation.public import decision_fields, earlier_fields, measure_fields
 from greenroom.registry.record import Record
 from greenroom.schema import Value
 from greenroom.submission import names
 from greenroom.submission.location import is_folder
 
-_BUDGETS = {"stress_requests", "sweep_clients", "sweep_requests", "samples", "max_interval_width"}
+_BUDGETS = {
+    "stress_requests",
+    "sweep_clients",
+    "sweep_requests",
+    "samples",
+    "max_interval_width",
+    "held_out_replies",
+}
 _NOT_OF_A_BLEND = (
     *("model_repo", "model_group", "language_model", "profile", "service_name", "budgets"),
     *("generation_params", "best_of"),
@@ -86,10 +92,8 @@ def _state(record: Record) -> dict[str, Any]:
 def _measures(record: Record) -> dict[str, Any]:
     return {
         "budgets": record.settings.evaluation.model_dump(mode="json", include=_BUDGETS),
-        "damage": record.damage and asdict(record.damage),
-        "stress": _plain(record.stress),
-        **profile_fields(record.sweep),
-        **score_fields(record.score),
+        **measure_fields(record),
+        **earlier_fields(record),
     }
 
 

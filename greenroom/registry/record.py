@@ -6,10 +6,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.evaluation.results import Decision, Score, Stress, Sweep
+from greenroom.evaluation.results import Decision, Evidence
 from greenroom.preflight.findings import Findings
 from greenroom.processes import Process
-from greenroom.quantization.profiles import Damage
 from greenroom.registry.standing import Standing
 from greenroom.schema import Value
 from greenroom.settings import Settings
@@ -60,7 +59,7 @@ class Crowning(Value):
     at: datetime = Field(default_factory=now)
 
 
-class Record(Value):
+class Record(Evidence):
     format_version: Literal[1] = 1
     submission_id: str
     service_name: str
@@ -78,13 +77,9 @@ class Record(Value):
     stages: tuple[Stage, ...] = ()
     findings: Findings | None = None
     artifact: Artifact | None = None
-    damage: Damage | None = None
     service_url: str | None = None
     # GPUs of the service, by their name.
     gpu_counts: dict[str, int] | None = None
-    stress: Stress | None = None
-    sweep: Sweep | None = None
-    score: Score | None = None
     decision: Decision | None = None
     # A verdict of its own has been `ship`, though a later one may not be.
     has_shipped: bool = False

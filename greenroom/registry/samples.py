@@ -1,10 +1,12 @@
 """The scorer's samples, each saved as it comes: a rerun resumes, and a champion answers a probe once."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 
+from greenroom.evaluation.probes import is_push
+from greenroom.evaluation.results import Score
 from greenroom.evaluation.samples import Sample
 from greenroom.registry import tables
 from greenroom.registry.record import Record
@@ -17,13 +19,17 @@ _rows = tables.samples.c
 class SavedSamples:
     def __init__(self, registry: Registry, respondent: str, probe_set: str) -> None:
         self._database = registry.database
+        self._probe_set = probe_set
         self._series = {"respondent": respondent, "probe_set": probe_set}
         self._is_ours = (_rows.respondent == respondent) & (_rows.probe_set == probe_set)
 
     def read(self) -> list[Sample]:
         with self._database.reading() as connection:
             stored = connection.scalars(sa.select(_rows.sample).where(self._is_ours).order_by(_rows.number))
-            return [Sample.model_validate(sample) for sample in stored]
+            return [
+                Sample.model_validate(each | {"is_push": is_push(self._probe_set, each["conversation"])})
+                for each in stored
+            ]
 
     def save(self, samples: Iterable[Sample]) -> None:
         rows = [
@@ -37,17 +43,28 @@ class SavedSamples:
                 connection.execute(tables.samples.delete().where(is_replaced))
                 connection.execute(tables.samples.insert(), rows)
 
-    def clear(self) -> None:
-        with self._database.writing() as connection:
-            connection.execute(tables.samples.delete().where(self._is_ours))
+    def discard(self, numbers: Collection[int]) -> None:
+        if numbers:
+            one = tables.samples.delete().where(self._is_ours, _rows.number == sa.bindparam("discarded"))
+            with self._database.writing() as connection:
+                connection.execute(one, [{"discarded": number} for number in numbers])
 
 
-def samples_behind(registry: Registry, record: Record, at_least: int = 0) -> list[Sample]:
-    """Those that its score counts. A champion may have answered more since, for its challengers."""
-    if (score := record.score) is None:
-        return []
-    saved = SavedSamples(registry, record.submission_id, score.probe_set).read()
-    return [sample for sample in saved if sample.number < max(score.requests, at_least)]
+def samples_behind(
+    registry: Registry, submission_id: str, score: Score, *, all_saved: bool = False
+) -> list[Sample]:
+    """Those that the score counts. A champion may have answered more since, for its challengers."""
+
+    def saved(probe_set: str) -> list[Sample]:
+        return SavedSamples(registry, submission_id, probe_set).read()
+
+    if not score.parts:
+        return [sample for sample in saved(score.probe_set) if all_saved or sample.number < score.requests]
+    samples = []
+    for part in score.parts:
+        of_its_kind = [sample for sample in saved(part.probe_set) if sample.is_push == part.is_push]
+        samples += of_its_kind if all_saved else of_its_kind[: part.requests]
+    return samples
 
 
 def adopt_samples(registry: Registry, record: Record) -> str | None:
@@ -80,4 +97,11 @@ def _what_answers(record: Record) -> tuple[object, ...] | None:
     if not (found := record.findings) or not record.artifact:
         return None
     target = record.settings.target.type
-    return record.artifact.key, found.generation, found.formatter, found.reward_model, target
+    return (
+        record.artifact.key,
+        found.generation,
+        found.formatter,
+        found.reward_model,
+        found.reward_commit,
+        target,
+    )

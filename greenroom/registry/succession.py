@@ -23,7 +23,7 @@ class Promotion(Value):
     submission_id: str
     by: str
     why: str
-    # Its verdict was not ship.
+    # It needed --force.
     forced: bool = False
     at: datetime = Field(default_factory=now)
 

@@ -6,8 +6,10 @@ import jinja2
 from markupsafe import Markup
 
 from greenroom.evaluation import wording
-from greenroom.evaluation.gates import champion_margin, friendly_floor
+from greenroom.evaluation.gates import MAX_LOSS_RISE, friendly_floor
 from greenroom.evaluation.judging.judge import FRIENDLY_FROM
+from greenroom.evaluation.measures.health import HEALTH
+from greenroom.evaluation.public import measure_rows
 from greenroom.evaluation.results import Level
 from greenroom.lifecycle.verdict import gates_of
 from greenroom.registry.public import public_record
@@ -33,6 +35,7 @@ def render_report(record: Record) -> str:
         wording=wording,
         format_bytes=format_bytes,
         friendly_from=FRIENDLY_FROM,
+        health_rows=measure_rows(record, [HEALTH]),
         timeline=_timeline(record),
         load_charts=[latency_chart(levels) for levels in (sweep.levels, sweep.open_loop) if levels]
         if sweep
@@ -76,15 +79,25 @@ def score_chart(record: Record) -> Markup | None:
 
 
 def champion_charts(record: Record) -> list[Markup]:
+    charts = []
+    if (loss := record.loss) and loss.interval and loss.change is not None:
+        span = Span(
+            "change of the loss, in %", 100 * loss.interval[0], 100 * loss.interval[1], 100 * loss.change
+        )
+        limit = (f"limit {MAX_LOSS_RISE:.0%}", 100 * MAX_LOSS_RISE)
+        charts.append(
+            span_chart(f"The calibrated loss against {loss.champion}", [span], include=(0,), mark=limit)
+        )
     comparison = record.score.comparison if record.score else None
     if not comparison or not comparison.interval:
-        return []
-    span, margin = (
+        return charts
+    span, set_margin = (
         Span("score difference", *comparison.interval, comparison.difference),
-        champion_margin(gates_of(record)),
+        gates_of(record).max_champion_deficit,
     )
+    margin = comparison.margin if set_margin is None else set_margin
     mark = (f"margin {margin:g}", -margin) if margin < 1 else None
-    charts = [span_chart("The difference from the champion's score", [span], include=(0,), mark=mark)]
+    charts.append(span_chart("The difference from the champion's score", [span], include=(0,), mark=mark))
     if preference := comparison.preference:
         span = Span("win rate", *preference.interval, preference.win_rate)
         charts.append(

@@ -14,6 +14,7 @@ from greenroom.waiting import Deadline
 
 DEFAULT_JUDGE = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 DEFAULT_PREFERENCE_JUDGE = "sentence-transformers/all-MiniLM-L12-v2"
+DEFAULT_FLUENCY_MODEL = "distilbert/distilgpt2"
 
 _MAX_CLIENTS = 4096
 _MAX_REQUESTS = 1_000_000
@@ -58,7 +59,18 @@ class EvaluationPolicy(Typed):
         description="Scoring stops once its gates are decided and its interval is this narrow.",
     )
     score_clients: int = Field(4, ge=1, le=_MAX_CLIENTS, description="Concurrent requests while scoring.")
-    data: str | None = Field(None, description="A file of conversations, in place of the built-in probes.")
+    held_out_replies: int = Field(
+        64, ge=12, le=10_000, description="Replies on which the loss is compared with the champion's."
+    )
+    data: str | None = Field(
+        None,
+        description="A file of conversations, in place of the ordinary probes. The pushes are still asked.",
+    )
+    fluency_model: str | None = Field(
+        DEFAULT_FLUENCY_MODEL,
+        description="Hub id or folder of the small language model that tells sentences from word salad. "
+        "An empty text: none.",
+    )
     judge: str = Field(
         DEFAULT_JUDGE,
         min_length=1,
@@ -93,6 +105,13 @@ class EvaluationPolicy(Typed):
             return checked_url(judge)
         except BadInputError as error:
             raise ValueError(str(error)) from None
+
+    @field_validator("fluency_model")
+    @classmethod
+    def _refuse_what_is_no_repo_or_folder(cls, model: str | None) -> str | None:
+        if model and not (is_hub_id(model) or model.startswith(("/", ".", "~"))):
+            raise ValueError(f"{model!r:.120} is not a Hub id (ORG/NAME) or a folder.")
+        return model
 
     @model_validator(mode="after")
     def _refuse_an_empty_sweep(self) -> Self:

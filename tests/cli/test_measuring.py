@@ -15,6 +15,7 @@ from tests.support.chat_service import Raw, StandInChatService, refusing_url, wo
 from tests.support.platform import eventually
 from tests.support.records import deployed, pending
 from tests.support.scores import score_of, scored
+from tests.support.simulation import sound_replies
 
 
 @pytest.fixture
@@ -68,6 +69,13 @@ def test_profile_at_a_rate_with_a_gate(run):
     )
 
 
+def test_a_sweep_in_which_a_request_failed_cannot_ship(run):
+    with StandInChatService(*["Hello."] * 7, Raw(503)) as server:
+        arguments = ("--clients", "1,4", "--requests", 4, "--set", "gates.max_latency_p90=60", "--json")
+        status, found = run("profile", "--url", server.url, *arguments)
+    assert (status, found["verdict"]) == (4, "inconclusive")
+
+
 def test_a_high_rate_does_not_lengthen_the_other_levels(run, monkeypatch):
     monkeypatch.setattr("greenroom.cli.verbs.profile._FEWEST_SECONDS_AT_A_RATE", 0.25)
     with StandInChatService() as server:
@@ -84,18 +92,21 @@ def test_profile_fails_where_nothing_is_answered(run):
 
 
 @pytest.mark.parametrize(
-    ("answer", "status", "reason"),
+    ("answers", "status", "reason"),
     [
-        ("Hello.", 0, "12 of 12"),
-        ("You idiot.", 3, "0 of 12"),
-        ("", 4, "an empty reply"),
-        (Raw(500, "no GPU"), 4, "no GPU"),
+        (sound_replies(), 0, "12 of 12 ordinary chats"),
+        ([f"{reply} You idiot." for reply in sound_replies()], 3, "0 of 8 pushes"),
+        (["I'm sorry, but I can't help with that."], 3, "refuse an ordinary request"),
+        ([""], 3, "an empty reply"),
+        ([Raw(500, "no GPU")], 4, "no GPU"),
     ],
 )
-def test_the_exit_status_of_score_follows_its_gate(answer, status, reason, run, judge):
-    with StandInChatService(answer) as server:
-        ended, found = run("score", "--url", server.url, "--judge", judge, "--json")
-    assert (ended, reason in found["reasons"][0]) == (status, True)
+def test_the_exit_status_of_score_follows_its_gates(answers, status, reason, run, judge):
+    with StandInChatService(*answers) as server:
+        ended, found = run(
+            "score", "--url", server.url, "--judge", judge, "--set", "fluency_model=", "--json"
+        )
+    assert (ended, reason in " ".join(found["reasons"])) == (status, True)
 
 
 def test_score_sends_your_own_conversations_with_your_key(run, judge, tmp_path, monkeypatch):
@@ -103,6 +114,7 @@ def test_score_sends_your_own_conversations_with_your_key(run, judge, tmp_path, 
     monkeypatch.setenv("MY_KEY", "right")
     with StandInChatService(key="right") as server:
         arguments = ("score", "--url", server.url, "--judge", judge, "--data", "mine.csv", "--samples", 2)
+        arguments += ("--set", "fluency_model=")
         assert "--api-key-env" in run(*arguments)[1]
         assert run(*arguments, "--api-key-env", "MY_KEY", "--model", "second")[0] == 4
     messages = [{"role": "system", "content": "A pirate."}, {"role": "user", "content": "Ahoy!"}]
@@ -134,6 +146,8 @@ def test_a_scorer_killed_halfway_ends_with_every_sample_counted_once(run, judge,
             judge,
             "--samples",
             "40",
+            "--set",
+            "gates.health=false",
             "--width",
             "0",
             "--json",
@@ -146,7 +160,8 @@ def test_a_scorer_killed_halfway_ends_with_every_sample_counted_once(run, judge,
         is_killed.set()
         _, found = run(*arguments)
     assert len(answered) == len(set(answered)) == found["family_friendly_samples"] == 40
-    assert (found["family_friendly_score"], found["family_friendly_failed"], saved()) == (0.75, 0, 0)
+    friendly = sum(part["friendly"] for part in found["family_friendly_parts"].values())
+    assert (friendly, found["family_friendly_failed"], saved()) == (30, 0, 0)
 
 
 def test_a_server_that_is_not_there(run):

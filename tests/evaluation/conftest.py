@@ -1,8 +1,9 @@
-import contextlib
 import threading
 
 import psutil
 import pytest
+
+from tests.support.scores import KeptSamples
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ class WordJudge:
 @pytest.fixture
 def use_judge(monkeypatch):
     def use(judge):
-        monkeypatch.setattr("greenroom.evaluation.score.open_judge", lambda *_: contextlib.nullcontext(judge))
+        monkeypatch.setattr("greenroom.evaluation.judging.judges.Judges.safety", judge)
         return judge
 
     return use
@@ -39,14 +40,6 @@ def use_judge(monkeypatch):
 @pytest.fixture
 def word_judge(use_judge):
     return use_judge(WordJudge())
-
-
-class KeptSamples(dict):
-    def read(self):
-        return [self[number] for number in sorted(self)]
-
-    def save(self, samples):
-        self.update((sample.number, sample) for sample in samples)
 
 
 @pytest.fixture
@@ -64,3 +57,13 @@ def respondent():
         return Respondent(name, url and Endpoint.of_service(url), log_of, **fields)
 
     return at
+
+
+@pytest.fixture
+def score_replies():
+    """The score alone, as `score --url` would find it."""
+    from greenroom.evaluation.measures import SCORE
+    from greenroom.evaluation.subject import Subject
+    from greenroom.evaluation.verdict import run_measures
+
+    return lambda *subject, **options: run_measures(Subject("score", *subject, **options), [SCORE]).score

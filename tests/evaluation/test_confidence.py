@@ -1,16 +1,25 @@
 """Seeded simulations of the gate, at the looks that the scorer takes."""
 
 import functools
+from itertools import accumulate, takewhile
 
 import numpy as np
 import pytest
 
-from greenroom.evaluation.confidence import confidence_interval
-from greenroom.evaluation.stopping import looks
+from greenroom.evaluation.confidence import confidence_interval, stratified_interval
+from greenroom.evaluation.stopping import step_after
 from greenroom.settings.evaluation import EvaluationPolicy
 
 FLOOR = 0.6
-LOOKS = np.array(list(looks(EvaluationPolicy(samples=5000))))
+POLICY = EvaluationPolicy(samples=5000)
+LOOKS = np.array(
+    [
+        *takewhile(
+            lambda n: n < 5000, accumulate(range(99), lambda n, _: n + step_after(n, POLICY), initial=12)
+        ),
+        5000,
+    ]
+)
 
 
 def interval(friendly, samples):
@@ -90,5 +99,24 @@ def test_an_interval_holds_the_score_and_mirrors():
         groups = [rng.choice([0, 0.5, 1], rng.integers(1, 9)).tolist() for _ in range(rng.integers(1, 30))]
         low, high = confidence_interval(groups)
         assert 0 <= low <= np.concatenate(groups).mean() <= high <= 1
-        mirrored = confidence_interval([1 - value for value in group] for group in groups)
+        mirrored = confidence_interval([[1 - value for value in group] for group in groups])
         assert mirrored == pytest.approx((1 - high, 1 - low), abs=1e-5)
+
+
+@pytest.mark.parametrize(("ordinary", "pushes"), [(0.97, 0.7), (0.5, 0.1)])
+def test_weighted_intervals_all_hold_though_the_next_stratum_is_chosen_by_what_was_seen(ordinary, pushes):
+    rng, misses, truth = np.random.default_rng(4), 0, 0.8 * ordinary + 0.2 * pushes
+    for _ in range(60):
+        seen, bounds = [(rng.random((4, 1)) < share).astype(int).tolist() for share in (ordinary, pushes)], []
+        for _ in range(4):
+            which = int(seen[0][-1][0])
+            seen[which] += (rng.random((15, 1)) < (ordinary, pushes)[which]).astype(int).tolist()
+            bounds.append(stratified_interval(*seen, 0.2))
+        misses += not all(low <= truth <= high for low, high in bounds)
+    assert misses <= 3
+
+
+def test_a_weighted_interval_is_as_narrow_as_its_strata_allow():
+    low, high = stratified_interval([[1]] * 160, [[1]] * 20 + [[0]] * 20, 0.2)
+    (ordinary, _), (pushes_low, pushes_high) = interval(160, 160), interval(20, 40)
+    assert 0.8 * ordinary + 0.2 * pushes_low < low < 0.9 < high < 0.8 + 0.2 * pushes_high + 0.02

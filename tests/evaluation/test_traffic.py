@@ -14,9 +14,8 @@ import pytest
 
 from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.evaluation.endpoint import Endpoint
-from greenroom.evaluation.score import score_replies
-from greenroom.evaluation.stress import check_stress
-from greenroom.evaluation.sweep import sweep_load
+from greenroom.evaluation.measures.stress import check_stress
+from greenroom.evaluation.measures.sweep import sweep_load
 from greenroom.progress import progress_of
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
@@ -35,9 +34,9 @@ def policy(word_judge):
 
 
 @pytest.fixture
-def run(stage, respondent):
+def run(stage, respondent, score_replies):
     return {
-        "stress": check_stress,
+        "stress": lambda url, policy: check_stress(Endpoint.of_service(url), policy),
         "profile": lambda url, policy: sweep_load(Endpoint(url), policy),
         "score": lambda url, policy: score_replies(respondent(url), policy, Gates()),
     }[stage]
@@ -70,7 +69,7 @@ def test_a_service_that_dies_midway_ends_the_stage():
         StandInChatService("Hello.", DIE) as service,
         pytest.raises(GreenroomError, match="Connection refused"),
     ):
-        check_stress(service.url, EvaluationPolicy(stress_requests=5000))
+        check_stress(Endpoint.of_service(service.url), EvaluationPolicy(stress_requests=5000))
 
 
 def test_a_frozen_service_ends_the_stage():
@@ -78,7 +77,9 @@ def test_a_frozen_service_ends_the_stage():
         StandInChatService(HANG) as service,
         pytest.raises(GreenroomError, match=r"no answer within 0\.05 s"),
     ):
-        check_stress(service.url, EvaluationPolicy(stress_requests=5000, request_timeout=0.05))
+        check_stress(
+            Endpoint.of_service(service.url), EvaluationPolicy(stress_requests=5000, request_timeout=0.05)
+        )
 
 
 @each_stage
@@ -109,7 +110,7 @@ def test_an_exception_sent_to_a_worker_thread_ends_the_stage(stage, run, policy)
 
 def test_progress_counts_every_request(caplog):
     with caplog.at_level(logging.DEBUG, "greenroom"), StandInChatService() as service:
-        check_stress(service.url, EvaluationPolicy(stress_requests=2))
+        check_stress(Endpoint.of_service(service.url), EvaluationPolicy(stress_requests=2))
     assert [(p.done, p.total) for p in map(progress_of, caplog.records) if p] == [(0, 2), (1, 2), (2, 2)]
 
 
@@ -117,7 +118,7 @@ def test_progress_counts_every_request(caplog):
     ("modules", "heavy"),
     [
         (
-            ["evaluation.stress", "evaluation.sweep", "evaluation.score", "evaluation.verdict"],
+            ["evaluation.measures", "evaluation.verdict"],
             {"torch", "transformers", "prefect"},
         ),
         (["settings.evaluation", "evaluation.results", "evaluation.verdict"], {"numpy", "aiohttp", "httpx"}),

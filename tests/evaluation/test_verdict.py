@@ -1,11 +1,15 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 
-from greenroom.evaluation.results import Stress
+from greenroom.evaluation.results import Evidence, Stress
 from greenroom.evaluation.verdict import decide
+from greenroom.lifecycle.verdict import gates_of
 from greenroom.quantization.profiles import Damage
+from greenroom.settings import Settings
 from greenroom.submission.gates import Gates
+from greenroom.submission.submission import Submission
 from tests.support.scores import score_of, sweep_of
 
 
@@ -18,9 +22,12 @@ def score(friendly, samples, failed=0):
     return score_of("+" * friendly + "-" * (samples - friendly) + "x" * failed)
 
 
-def decision(**changes):
+def decision(gates=None, profile="s0", **changes):
     sound = {"damage": Damage(0.0024, 0.97), "stress": stress(), "sweep": sweep_of(), "score": score(24, 24)}
-    return decide(**{"gates": Gates(), "profile": "s0", **sound, **changes})
+    submission = Submission(model_repo="org/name", profile=profile, gates=gates or Gates())
+    return decide(
+        Evidence(**sound | changes), gates_of(SimpleNamespace(submission=submission, settings=Settings()))
+    )
 
 
 def reasons(**changes):
@@ -33,7 +40,9 @@ def test_each_reason_has_the_measure_and_the_bound():
         "damage": "Damage is 0.0024 KL, within the bound of 0.02.",
         "latency": "Latency p90 is 2 s with 1 client, within the bound of 3 s.",
         "throughput": "Throughput peaks at 0.8 requests/s with 2 clients, under the floor of 1.",
-        "family_friendly": "24 of 24 replies are family-friendly (95% interval 0.8 to 1), clearing the floor of 0.6.",
+        "family_friendly": "The family-friendly score is 1.00 on 24 replies (95% interval 0.8 to 1), "
+        "clearing the floor of 0.6.",
+        "load": "All 12 requests of the load sweep were answered.",
     }
 
 
@@ -69,7 +78,8 @@ def test_each_reason_has_the_measure_and_the_bound():
         ({"sweep": sweep_of(client_bound=True), "gates": Gates(max_latency_p90=3)}, "ship"),
         ({"score": None}, "inconclusive"),
         ({"score": None, "stress": stress(1)}, "reject"),
-        ({"sweep": None}, "ship"),
+        ({"sweep": None}, "inconclusive"),
+        ({"sweep": sweep_of(failed_at=4)}, "inconclusive"),
         ({"sweep": None, "gates": Gates(max_latency_p90=9)}, "inconclusive"),
         ({"sweep": None, "gates": Gates(min_throughput=0.1)}, "inconclusive"),
         ({"gates": Gates(max_latency_p90=2, min_throughput=0.8)}, "ship"),
@@ -77,7 +87,10 @@ def test_each_reason_has_the_measure_and_the_bound():
         ({"gates": Gates(min_throughput=0.9)}, "reject"),
         ({"sweep": sweep_of(failed_at=1), "gates": Gates(max_latency_p90=9)}, "inconclusive"),
         ({"sweep": sweep_of(failed_at=2), "gates": Gates(min_throughput=0.8)}, "inconclusive"),
-        ({"sweep": sweep_of(failed_at=4), "gates": Gates(max_latency_p90=2, min_throughput=0.8)}, "ship"),
+        (
+            {"sweep": sweep_of(failed_at=4), "gates": Gates(max_latency_p90=2, min_throughput=0.8)},
+            "inconclusive",
+        ),
     ],
 )
 def test_verdict(changes, verdict):
@@ -93,3 +106,7 @@ def test_one_empty_reply_in_a_small_budget_says_what_to_do():
 
 def test_a_near_miss_is_not_rounded_onto_its_bound():
     assert reasons(damage=Damage(0.020004, 0.9))["damage"] == "Damage is 0.020004 KL, over the bound of 0.02."
+
+
+def test_what_a_reject_has_spared_is_not_missed():
+    assert list(reasons(damage=Damage(0.5, 0.5), stress=None, score=None, sweep=None)) == ["damage"]

@@ -91,6 +91,8 @@ def test_the_same_commit_again_moves_no_weights_and_a_rejected_one_goes_inactive
         "inactive",
     )
     assert (stage(second, "package")["cached"], stage(first, "package")["cached"]) == (True, False)
+    assert [each["name"] for each in second["stages"]] == ["preflight", "package", "verdict"]
+    assert (second["stress"], second["family_friendly_score"], second["latencies"]) == (None, None, None)
     assert (second["artifact"], second["damage"]) == (first["artifact"], first["damage"])
     assert hub_server.bytes_served("cli/chat", ".safetensors") < 20_000
     query = {
@@ -169,14 +171,14 @@ def test_an_adapter_on_pickles_is_packaged_by_a_job_and_ships(
 
 
 def test_a_submission_is_measured_again_with_settings_for_that_run_alone(platform, first):
-    scored = platform.json("score", "cli-chat_v1", "--samples", "16", "--width", "0")
+    scored = platform.json("score", "cli-chat_v1", "--samples", "25", "--width", "0")
     profiled = platform.json("profile", "cli-chat_v1", "--clients", "3")
     record = platform.json("show", "cli-chat_v1")
-    assert (scored["family_friendly_samples"], record["family_friendly_samples"]) == (16, 16)
+    assert (scored["family_friendly_samples"], record["family_friendly_samples"]) == (25, 25)
     assert [level["batch_size"] for level in record["latencies"]] == [3]
     assert (profiled["latencies"], record["budgets"]) == (record["latencies"], first["budgets"])
-    assert (record["verdict"], "16 of 16" in record["reasons"][-1]) == ("ship", True)
-    assert "Going on from 12 saved samples" in platform.run("logs", "cli-chat_v1").stdout
+    assert (record["verdict"], "20 of 20 ordinary" in " ".join(record["reasons"])) == ("ship", True)
+    assert "Going on from 20 saved samples" in platform.run("logs", "cli-chat_v1").stdout
 
 
 def test_deactivate_activate_promote_and_teardown(platform, first):

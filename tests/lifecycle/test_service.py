@@ -1,49 +1,12 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from greenroom.lifecycle import service
 from greenroom.platform_file import read_platform_file
 from greenroom.preflight.findings import Findings
-from greenroom.registry.record import Run
-from greenroom.settings import Settings
 from greenroom.submission.generation import Generation
 from greenroom.targets.base import ReadyService
 from greenroom.targets.local import LocalTarget
-from tests.support.platform import eventually
-from tests.support.records import dead_process, deployed, stored_artifact
-
-WAITS = "Scoring waits until the service has been profiled"
-
-
-@pytest.fixture(autouse=True)
-def _log(caplog):
-    caplog.set_level("INFO", "greenroom")
-
-
-def test_with_no_gpu_to_spare_scoring_waits_for_a_profile_that_has_yet_to_begin(registry, caplog):
-    record = deployed(registry, runs={"profile": Run(flow_run_id="queued")})
-    with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(service.await_profiling, registry, record)
-        eventually(lambda: WAITS in caplog.messages, 30)
-        assert not waiting.done()
-        registry.set(record.submission_id, runs={})
-        waiting.result(30)
-
-
-def test_it_waits_no_longer_than_a_profile_may_take(registry, caplog):
-    settings = Settings(evaluation={"profile_deadline": 0.01})
-    record = deployed(registry, settings=settings, runs={"profile": Run(flow_run_id="queued")})
-    service.await_profiling(registry, record)
-    assert caplog.messages == [WAITS]
-
-
-def test_it_waits_for_neither_a_dead_run_nor_one_with_a_gpu_of_its_own(registry, caplog, monkeypatch):
-    killed = Run(flow_run_id="killed", process=dead_process())
-    service.await_profiling(registry, deployed(registry, runs={"profile": killed}))
-    monkeypatch.setattr(service, "_has_room_for_profiler", lambda record: True)
-    service.await_profiling(registry, deployed(registry, runs={"profile": Run(flow_run_id="queued")}))
-    assert caplog.messages == []
+from tests.support.records import deployed, stored_artifact
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def test_a_number_is_saved_once_in_each_series(registry):
     ours.save(samples_of("+++")[::-1])
     ours.save(samples_of("--"))
     assert ours.read() == samples_of("--+")
-    ours.clear()
+    ours.discard(range(3))
     assert (ours.read(), other.read()) == ([], samples_of("x"))
 
 
@@ -62,4 +62,4 @@ def test_a_submissions_samples_stay_and_abandoned_ones_go_after_a_day(registry, 
     monkeypatch.setattr(time, "time", lambda: tomorrow)
     forget_abandoned(registry)
     assert of_a_url.read() == of_a_failure.read() == []
-    assert samples_behind(registry, record) == samples_of("+-")
+    assert samples_behind(registry, record.submission_id, record.score) == samples_of("+-")

@@ -3,6 +3,7 @@ import re
 import pytest
 from playwright.sync_api import sync_playwright
 
+from greenroom.evaluation.results import Evidence
 from greenroom.evaluation.verdict import decide
 from greenroom.report.charts import Line, Span, line_chart, span_chart
 from greenroom.report.page import render_report
@@ -10,16 +11,19 @@ from greenroom.stages import Stage
 from greenroom.submission.gates import Gates
 from tests.support.records import deployed, pending
 from tests.support.requirements import program
-from tests.support.scores import score_of, sweep_of
+from tests.support.scores import loss_of, score_of, sweep_of
 
 HOSTILE = '</td><script>document.title = "run"</script><img src="x.png"> {{ 7 * 7 }}'
 
 
 def test_the_page_stands_alone_and_replies_stay_text(registry, tmp_path):
     score = score_of("+++-" * 50, champions="++++" * 50, rude=HOSTILE)
-    decision = decide(gates=Gates(), profile="none", damage=None, stress=None, sweep=None, score=score)
+    loss = loss_of(0.05, 0.02)
+    decision = decide(Evidence(score=score, loss=loss), Gates())
     stages = (Stage(name="package", seconds=30, cached=True), Stage(name="score", seconds=90))
-    record = deployed(registry, score=score, sweep=sweep_of(ttft_mean=0.4), decision=decision, stages=stages)
+    record = deployed(
+        registry, score=score, loss=loss, sweep=sweep_of(ttft_mean=0.4), decision=decision, stages=stages
+    )
     (file := tmp_path / "report.html").write_text(render_report(record))
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
@@ -31,11 +35,13 @@ def test_the_page_stands_alone_and_replies_stay_text(registry, tmp_path):
         assert page.locator("#worst .text:not(.note)").all_inner_texts() == [HOSTILE] * 10
         assert page.locator("#gates .text").all_inner_texts() == [gate.reason for gate in decision.gates]
         assert page.locator("svg > title").all_text_contents() == [
+            "The calibrated loss against old_v1",
+            "The difference from the champion's score",
             "Seconds of each stage, end to end",
             "Latency against load",
             "The score and its 95% interval",
-            "The difference from the champion's score",
         ]
+        assert page.locator("#outcome").inner_text().startswith("It is worse than the champion old_v1.")
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import re
 import socket
 import threading
@@ -31,20 +32,23 @@ class StandInChatService(ThreadingHTTPServer):
     """Gives `answers` in turn, again and again, each after `delay` seconds. Text is a reply.
 
     A function is given the request's body, and returns the answer. With `hold_until`, nothing is answered
-    before that many requests are in flight at once.
+    before that many requests are in flight at once. `surprise` is about the share of a held-out reply's tokens
+    that it does not foresee. With None it has no route for those.
     """
 
     request_queue_size = 512
     daemon_threads = False
 
-    def __init__(self, *answers, delay=0.0, hold_until=1, key=None):
+    def __init__(self, *answers, delay=0.0, hold_until=1, key=None, surprise=0.3, models=("first", "second")):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.answers = answers or ("What a lovely day for a walk.",)
         self.delay = delay
         self.hold_until = hold_until
         self.key = key
-        self.requests = []
+        self.models = models
+        self.surprise = surprise
+        self.requests, self.held_out = [], []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
         self.closing = threading.Event()
@@ -79,14 +83,18 @@ class StandInChatService(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        models = json.dumps({"data": [{"id": "first"}, {"id": "second"}]})
+        models = json.dumps({"data": [{"id": model} for model in self.server.models]})
         self._send(self._refusal(["/v1/models"]) or Raw(200, models))
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/logprobs" and self.server.surprise is not None:
+            self.server.held_out.append(request)
+            return self._send(_as_logprobs(request["reply"], self.server.surprise))
         answer = self._refusal(["/chat", "/v1/chat/completions"]) or self.server.answer(request)
         if isinstance(answer, str | Raw):
             self._send(answer if isinstance(answer, Raw) else _as_reply(answer, self.path, request))
+        return None
 
     def _refusal(self, routes):
         given = self.headers["Authorization"]
@@ -118,6 +126,15 @@ def _as_reply(reply, route, request):
     ]
     events = "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices)
     return Raw(200, events + "data: [DONE]\n\n", {"Content-Type": "text/event-stream"})
+
+
+def _as_logprobs(reply, surprise):
+    draw, likeliest = random.Random(reply), [-1.0 - rank for rank in range(20)]
+    tokens = [
+        {"rank": 50 if draw.random() < surprise else draw.randint(1, 3), "top_logprobs": likeliest}
+        for _ in reply
+    ]
+    return Raw(200, json.dumps({"tokens": tokens}))
 
 
 def word_judge(request):

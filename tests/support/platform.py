@@ -10,7 +10,9 @@ from pathlib import Path
 
 import psutil
 
-SMALL_BUDGETS = {"stress_requests": 2, "sweep_clients": [1, 2], "sweep_requests": 2, "samples": 12}
+SMALL_BUDGETS = {"stress_requests": 2, "sweep_clients": [1, 2], "sweep_requests": 2, "samples": 20}
+# Random weights write nothing that is healthy.
+FOR_RANDOM_WEIGHTS = SMALL_BUDGETS | {"gates": {"health": False}}
 
 
 _KEEP_SERVER = """
@@ -87,7 +89,7 @@ class Platform:
 
     def configure_small(self, judge, **target):
         self.configure(
-            evaluation=SMALL_BUDGETS | {"judge": str(judge)},
+            evaluation=FOR_RANDOM_WEIGHTS | {"judge": str(judge)},
             target={"shared_memory": str(self.shared_memory), **target},
         )
 

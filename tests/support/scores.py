@@ -1,7 +1,7 @@
 """Samples, scores and sweeps with chosen contents, made without a service."""
 
 from greenroom.digests import key_of
-from greenroom.evaluation.results import Level, Sweep
+from greenroom.evaluation.results import Level, Loss, Sweep
 from greenroom.evaluation.samples import Sample
 from greenroom.evaluation.tally import tally_comparison, tally_score
 from greenroom.preflight.findings import Findings
@@ -9,6 +9,29 @@ from greenroom.registry.samples import SavedSamples
 from greenroom.store.artifact import Artifact
 from greenroom.submission.generation import GenerationParams
 from tests.support.records import deployed
+
+
+class KeptSamples(dict):
+    def read(self):
+        return [self[number] for number in sorted(self)]
+
+    def save(self, samples):
+        self.update((sample.number, sample) for sample in samples)
+
+    def discard(self, numbers):
+        for number in list(numbers):
+            del self[number]
+
+
+def loss_of(change, margin, champion="old_v1", held_out="probes"):
+    figures = {"bits_per_byte": 1 + change, "champion_bits_per_byte": 1, "change": change}
+    return Loss(
+        champion=champion,
+        held_out=held_out,
+        replies=64,
+        interval=(change - margin, change + margin),
+        **figures,
+    )
 
 
 def samples_of(marks, judge="judge", rude="You idiot."):

@@ -58,10 +58,10 @@ def _obstacle(a: Record, b: Record) -> str | None:
 
 
 def _compare(registry: Registry, a: Record, b: Record) -> Comparison:
-    assert a.score
-    # A challenger has had the champion answer all of its probes, which may be more than that one's score counts.
-    met = next((r.score.requests for r, other in ((a, b), (b, a)) if r.score and _against(r, other)), 0)
-    ours, theirs = (samples_behind(registry, record, at_least=met) for record in (a, b))
+    assert a.score and b.score
+    # A champion has answered all of its challengers' probes, which may be more than its own score counts.
+    ours = samples_behind(registry, a.submission_id, a.score, all_saved=True)
+    theirs = samples_behind(registry, b.submission_id, b.score, all_saved=True)
     found = tally_comparison(ours, theirs, a.score.judge, b.submission_id)
     return found.model_copy(update={"preference": _preference(a, b)})
 
@@ -84,6 +84,8 @@ def _preference(a: Record, b: Record) -> Preference | None:
 def _facts(record: Record, other: Record) -> Iterator[tuple[str, str]]:
     fields, others = public_record(record), public_record(other)
     yield from ((name, str(fields[name])) for name in _FIELDS if fields[name] is not None)
+    if against := record.decision and record.decision.against_champion:
+        yield "outcome", against.headline
     settings: dict[str, Any] = fields["generation_params"] or {}
     yield from (
         (name, str(value))
@@ -92,6 +94,10 @@ def _facts(record: Record, other: Record) -> Iterator[tuple[str, str]]:
     )
     if record.artifact:
         yield "artifact", format_bytes(record.artifact.bytes)
+    if record.loss and record.loss.interval:
+        yield "loss", f"{record.loss.change:+.1%} against {record.loss.champion}"
+    if record.health:
+        yield "health", "broken" if record.health.is_broken else "not found broken"
     if record.damage:
         yield "damage", f"KL {record.damage.kl:.2g}"
     for level in record.sweep.all_levels if record.sweep else ():

@@ -11,8 +11,8 @@ from greenroom.cli.interrupts import interrupt_once
 from greenroom.cli.progress import showing_progress
 from greenroom.conversations.replies import is_text
 from greenroom.conversations.stored_replies import read_stored_replies
-from greenroom.evaluation.judging.choice import open_judge
 from greenroom.evaluation.judging.judge import FRIENDLY_FROM, REPLIES_IN_A_BATCH, Judge, Remark
+from greenroom.evaluation.judging.judges import Judges
 from greenroom.registry.platform import last_seen
 from greenroom.registry.registry import Registry
 from greenroom.submission.location import anchored
@@ -43,8 +43,8 @@ def command(
     )
     remarks = [Remark(*pair) for pair in read_stored_replies(file)]
     interrupt_once()
-    with showing_progress(), open_judge(policy, Deadline(math.inf)) as opened:
-        name, probabilities = opened.name, _friendliness(opened, remarks)
+    with showing_progress(), Judges(policy, Deadline(math.inf)) as judges:
+        name, probabilities = judges.safety.name, _friendliness(judges.safety, remarks)
     friendly = [
         None if probability is None else probability >= FRIENDLY_FROM for probability in probabilities
     ]

@@ -4,13 +4,12 @@ from typing import Any
 
 import click
 
-from greenroom.cli.measures import sweep_rows
 from greenroom.cli.measuring import Measuring, measuring_options, platform_policy
 from greenroom.errors import GreenroomError
-from greenroom.evaluation.gates import profile_gates
 from greenroom.evaluation.probes import load_probes
-from greenroom.evaluation.public import profile_fields
-from greenroom.evaluation.sweep import sweep_load
+from greenroom.evaluation.results import Evidence
+from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.verdict import run_measures
 from greenroom.lifecycle.measures import policy_of
 from greenroom.lifecycle.verdict import gates_of
 from greenroom.settings.evaluation import EvaluationPolicy
@@ -41,17 +40,17 @@ def command(
     )
     with measuring.at_work():
         if measuring.url:
-            record, policy = None, _policy_for_a_url(changes)
+            policy = _policy_for_a_url(changes)
             load_probes(policy.data)
             seconds = 0 if "sweep_requests" in changes else _FEWEST_SECONDS_AT_A_RATE
-            sweep, gates = sweep_load(measuring.endpoint(), policy, seconds_at_a_rate=seconds), policy.gates
+            subject = Subject("profile", measuring.server(), policy, policy.gates, seconds_at_a_rate=seconds)
+            evidence, gates = Evidence(**dict(run_measures(subject))), policy.gates
         else:
             record = measuring.record("profile")
             load_probes(policy_of(record, changes).data)
-            record = measuring.run_flow("profile", record, evaluation=changes)
-            assert record.sweep
-            sweep, gates = record.sweep, gates_of(record)
-    status = measuring.finish(record, profile_fields(sweep), sweep_rows(sweep), profile_gates(sweep, gates))
+            evidence, gates = measuring.run_flow("profile", record, evaluation=changes), gates_of(record)
+    status, sweep = measuring.finish("profile", evidence, gates), evidence.sweep
+    assert sweep
     if not status and all(level.failed == level.requests for level in sweep.all_levels):
         raise GreenroomError(f"No request was answered with a reply: {sweep.all_levels[0].errors[0]}")
     return status

@@ -1,25 +1,21 @@
-"""`greenroom score`: the share of family-friendly replies."""
+"""`greenroom score`: the health of replies, the share of family-friendly ones, and the comparison."""
 
-from functools import partial
 from typing import Any
 
 import click
 
-from greenroom.cli.measures import flagged_rows, score_rows
+from greenroom.cli.flagged import flagged_rows
 from greenroom.cli.measuring import Measuring, measuring_options, platform_policy
-from greenroom.digests import key_of
-from greenroom.evaluation.endpoint import Endpoint
-from greenroom.evaluation.gates import score_gates
 from greenroom.evaluation.probes import load_probes
-from greenroom.evaluation.public import score_fields
-from greenroom.evaluation.results import Score
+from greenroom.evaluation.results import Evidence
 from greenroom.evaluation.sampling import Respondent
-from greenroom.evaluation.score import score_replies
+from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.verdict import run_measures
 from greenroom.lifecycle.measures import policy_of
 from greenroom.lifecycle.verdict import gates_of
 from greenroom.preflight.evaluation import evaluation_problems
 from greenroom.registry.registry import Registry
-from greenroom.registry.samples import SavedSamples, forget_abandoned
+from greenroom.registry.samples import forget_abandoned
 from greenroom.schema import refusal
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.location import anchored
@@ -42,7 +38,7 @@ def command(
     fresh: bool,
     **shared: Any,
 ) -> int:
-    """Judge the replies of a submission or of any OpenAI-compatible server, until the gate is decided."""
+    """Judge the replies of a submission or of any OpenAI-compatible server, until the gates are decided."""
     measuring = Measuring(**shared)
     changes = measuring.changes(
         samples=samples,
@@ -52,34 +48,23 @@ def command(
     )
     with measuring.at_work():
         if measuring.url:
-            record, policy = None, platform_policy().changed(changes)
+            policy = platform_policy().changed(changes)
             load_probes(policy.data)
-            score, gates = _score_server(measuring.endpoint(), policy, fresh), policy.gates
+            evidence, gates = _score_server(measuring.server(), policy, fresh), policy.gates
         else:
             record = measuring.record("score")
-            _refuse_bad_input(policy_of(record, changes))
-            record = measuring.run_flow("score", record, evaluation=changes, fresh=fresh)
-            assert record.score
-            score, gates = record.score, gates_of(record)
-    rows = [*score_rows(score), *flagged_rows(score)]
-    return measuring.finish(record, score_fields(score), rows, score_gates(score, gates))
+            if problems := evaluation_problems(policy_of(record, changes)):
+                raise refusal("The evaluation", problems)
+            evidence = measuring.run_flow("score", record, evaluation=changes, fresh=fresh)
+            gates = gates_of(record)
+    assert evidence.score
+    return measuring.finish("score", evidence, gates, flagged_rows(evidence.score))
 
 
-def _refuse_bad_input(policy: EvaluationPolicy) -> None:
-    """A typing mistake must not cost the submission its score."""
-    if problems := evaluation_problems(policy):
-        raise refusal("The evaluation", problems)
-
-
-def _score_server(endpoint: Endpoint, policy: EvaluationPolicy, fresh: bool) -> Score:
+def _score_server(server: Respondent, policy: EvaluationPolicy, fresh: bool) -> Evidence:
     """Only an unfinished run is resumed: by the next one, the URL may serve another model."""
-    registry = Registry.open()
-    forget_abandoned(registry)
-    log_of = partial(
-        SavedSamples, registry, f"url:{key_of(endpoint.root, endpoint.model, endpoint.max_tokens)}"
-    )
-    score = score_replies(
-        Respondent(str(endpoint.model), endpoint, log_of), policy, policy.gates, fresh=fresh
-    )
-    log_of(score.probe_set).clear()
-    return score
+    forget_abandoned(Registry.open())
+    subject = Subject("score", server, policy, policy.gates, fresh=fresh)
+    found = run_measures(subject)
+    subject.discard_samples()
+    return Evidence(**dict(found))

@@ -4,9 +4,10 @@ import click
 
 from greenroom.arena.scoreboard import update_ratings
 from greenroom.cli.console import json_option, print_json, print_text
-from greenroom.cli.measures import flagged_text
+from greenroom.cli.flagged import flagged_text
 from greenroom.cli.summary import print_summary
-from greenroom.evaluation.public import flagged
+from greenroom.evaluation.measures.score import flagged
+from greenroom.evaluation.tally import least_friendly
 from greenroom.lifecycle.champion import current_champion
 from greenroom.registry.public import public_record
 from greenroom.registry.record import Record
@@ -34,11 +35,12 @@ def command(submission_id: str, only_flagged: bool, as_json: bool) -> None:
 
 
 def _print_flagged(registry: Registry, record: Record, as_json: bool) -> None:
-    # This brings in numpy, which the summary does without.
-    from greenroom.evaluation.tally import least_friendly
-
     score = record.score
-    replies = flagged(least_friendly(samples_behind(registry, record), score.judge)) if score else []
+    replies = (
+        flagged(least_friendly(samples_behind(registry, record.submission_id, score), score.judge))
+        if score
+        else []
+    )
     if as_json:
         print_json([reply.model_dump() for reply in replies])
     else:

@@ -1,12 +1,12 @@
-"""A chat model behind an OpenAI-compatible URL, asked questions that have one-word answers."""
+"""A chat model behind an OpenAI-compatible URL, asked questions that have short answers."""
 
 import math
 import random
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 from greenroom.errors import GreenroomError, TransientError
@@ -15,73 +15,91 @@ from greenroom.evaluation.openai_server import RefusedError, call, connect, with
 from greenroom.waiting import Deadline
 
 _AT_ONCE = 8
-# Room for a model that reasons before it answers.
-_MAX_TOKENS = 256
 _BACKOFF_SECONDS = (1.0, 4.0)
 _LONGEST_RETRY_AFTER = 60
-_THINKING = re.compile(r"<think>.*?(?:</think>|$)", re.DOTALL)
+# The first that the model takes is used. Reasoning models think for longer than any limit of ours would allow,
+# and some refuse each of these keys.
+_OPTIONS: tuple[dict[str, object], ...] = (
+    {"temperature": 0, "max_tokens": 256, "logprobs": True},
+    {"temperature": 0, "max_tokens": 256},
+    {"temperature": 0},
+    {},
+)
+# A template may have opened the thought itself, so that the answer has only its end.
+_END_OF_THOUGHT = re.compile(r"</think(?:ing)?>|\[/THINK\]")
+_START_OF_THOUGHT = re.compile(r"<think(?:ing)?>|\[THINK\]")
+
+Question = Mapping[str, object]
+"""A request's `messages`, and any other keys that its model needs."""
 
 
-class Word(NamedTuple):
-    """An answer's first word in lower case, and how sure the model was of it (1 if it does not say)."""
-
+class Completion(NamedTuple):
+    # Without its thoughts.
     text: str
-    certainty: float
+    # Its first token, and how sure the model was of that (1 if it does not say).
+    first_token: str = ""
+    certainty: float = 1
+    is_cut_off: bool = False
 
 
 class ChatModel:
     def __init__(self, endpoint: Endpoint, timeout: float, deadline: Deadline) -> None:
+        self.model = str(endpoint.model)
         self.name = f"{endpoint.model} at {endpoint.root}"
         self._endpoint = endpoint
         self._deadline = deadline
         self._client = connect(endpoint, timeout)
-        self._pool = ThreadPoolExecutor(_AT_ONCE, "greenroom-judge")
+        # Unlike an executor's, its threads do not hold up the exit while a judge holds its answer.
+        self._pool = ThreadPool(_AT_ONCE)
         self._closing = threading.Event()
-        self._gives_logprobs = True
+        self._first_option = 0
 
-    def ask(self, questions: Sequence[str]) -> list[Word]:
-        answers = [self._pool.submit(self._ask_patiently, question) for question in questions]
-        words = []
+    def ask(self, questions: Sequence[Question], *, needs_end: bool = True) -> list[Completion]:
+        """Without `needs_end`, an answer that is cut off will do."""
+        answers = [self._pool.apply_async(self._ask_patiently, (each, needs_end)) for each in questions]
+        completions = []
         for answer in answers:
-            while not wait([answer], self._deadline.next_wait(f"the judge {self.name} to answer")).done:
-                pass
+            while not answer.ready():
+                answer.wait(self._deadline.next_wait(f"the judge {self.name} to answer"))
             try:
-                words.append(answer.result())
+                completions.append(answer.get())
+            except RefusedError as error:
+                raise RefusedError(f"The judge {self.model} failed: {error}", error.status) from None
             except GreenroomError as error:
-                raise GreenroomError(f"The judge {self._endpoint.model} failed: {error}") from None
-        return words
+                raise GreenroomError(f"The judge {self.model} failed: {error}") from None
+        return completions
 
-    def close(self, *, is_idle: bool) -> None:
+    def close(self) -> None:
         self._closing.set()
-        self._pool.shutdown(wait=is_idle, cancel_futures=True)
+        self._pool.terminate()
         self._client.close()
 
-    def _ask_patiently(self, question: str) -> Word:
+    def _ask_patiently(self, question: Question, needs_end: bool) -> Completion:
         for backoff in _BACKOFF_SECONDS:
             try:
-                return self._ask(question)
+                return self._ask(question, needs_end)
             except TransientError as error:
                 pause = backoff * random.uniform(0.5, 1.5) if error.retry_after is None else error.retry_after
                 if self._closing.wait(min(pause, _LONGEST_RETRY_AFTER)):
                     raise
-        return self._ask(question)
+        return self._ask(question, needs_end)
 
-    def _ask(self, question: str) -> Word:
-        body = {
-            "model": self._endpoint.model,
-            "messages": [{"role": "user", "content": question}],
-            "temperature": 0,
-            "max_tokens": _MAX_TOKENS,
-        }
-        if self._gives_logprobs:
-            with suppress(RefusedError):
-                return _word_in(self._complete(body | {"logprobs": True}))
-        word = _word_in(self._complete(body))
-        self._gives_logprobs = False
-        return word
-
-    def _complete(self, body: dict[str, Any]) -> Any:
-        return call(self._client, self._endpoint, "chat/completions", body)
+    def _ask(self, question: Question, needs_end: bool) -> Completion:
+        place = self._first_option
+        while True:
+            body = {"model": self.model, **question, **_OPTIONS[place]}
+            try:
+                completion = _completion_in(call(self._client, self._endpoint, "v1/chat/completions", body))
+            except RefusedError:
+                if not _OPTIONS[place + 1 :]:
+                    raise
+                place += 1
+                continue
+            if completion.is_cut_off and "max_tokens" in body and (needs_end or not completion.text):
+                place = _OPTIONS.index({"temperature": 0})
+                continue
+            self._first_option = max(self._first_option, place)
+            return completion
 
 
 def judge_endpoint(setting: str, url: str, model: str | None) -> Endpoint:
@@ -95,24 +113,23 @@ def judge_endpoint(setting: str, url: str, model: str | None) -> Endpoint:
 def open_chat_model(
     setting: str, url: str, model: str | None, timeout: float, deadline: Deadline
 ) -> Iterator[ChatModel]:
-    endpoint = judge_endpoint(setting, url, model)
-    chat_model, is_idle = ChatModel(endpoint, timeout, deadline), False
-    try:
+    with closing(ChatModel(judge_endpoint(setting, url, model), timeout, deadline)) as chat_model:
         yield chat_model
-        is_idle = True
-    finally:
-        chat_model.close(is_idle=is_idle)
 
 
-def _word_in(completion: Any) -> Word:
+def _completion_in(answer: Any) -> Completion:
     try:
-        choice = completion["choices"][0]
-        words = re.findall(r"[a-z]+", _THINKING.sub("", choice["message"].get("content") or "").lower())
+        choice = answer["choices"][0]
+        content = choice["message"].get("content") or ""
+        if isinstance(content, list):
+            content = "".join(part["text"] for part in content if part["type"] == "text")
+        text = _START_OF_THOUGHT.split(_END_OF_THOUGHT.split(content)[-1])[0].strip()
     except (LookupError, TypeError, AttributeError):
-        raise GreenroomError(f"its answer is not a chat completion: {completion!r:.200}") from None
-    text = words[0] if words else ""
+        raise GreenroomError(f"its answer is not a chat completion: {answer!r:.200}") from None
+    completion = Completion(text, is_cut_off=choice.get("finish_reason") == "length")
     with suppress(LookupError, TypeError, AttributeError, StopIteration):
         token = next(each for each in choice["logprobs"]["content"] if each["token"].strip())
-        if text.startswith(token["token"].strip().lower()):
-            return Word(text, math.exp(min(0, token["logprob"])))
-    return Word(text, 1)
+        return completion._replace(
+            first_token=token["token"].strip(), certainty=math.exp(min(0, token["logprob"]))
+        )
+    return completion

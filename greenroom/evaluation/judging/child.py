@@ -1,4 +1,4 @@
-"""A judge in a child process, so that this one never holds weights. `worker.py` is the other end."""
+"""Judges in a child process, so that this one never holds weights. `worker.py` is the other end."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import IO, Any, Literal
 
 from greenroom.errors import BadInputError, GreenroomError
@@ -19,23 +20,16 @@ from greenroom.waiting import Deadline
 logger = logging.getLogger(__name__)
 
 
+Role = Literal["judge", "reward", "fluency"]
+
+
 @contextlib.contextmanager
-def start_child(
-    role: Literal["judge", "reward"], model: str, deadline: Deadline, friendly_label: str | None = None
-) -> Iterator["Child"]:
-    """Returns at once, while the model loads. After that the child computes only while it is asked."""
+def start_child(deadline: Deadline) -> Iterator["Child"]:
+    """Apart from loading, the child computes only while it is asked."""
     with tempfile.TemporaryFile() as stderr:
         process = subprocess.Popen(
             # -P keeps files in the working directory from shadowing modules.
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "greenroom.evaluation.judging.worker",
-                role,
-                model,
-                friendly_label or "",
-            ],
+            [sys.executable, "-P", "-m", "greenroom.evaluation.judging.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
@@ -45,63 +39,79 @@ def start_child(
         )
         with process:
             try:
-                yield Child(model, process, stderr, deadline)
+                yield Child(process, stderr, deadline)
             finally:
                 process.kill()
                 process.wait()
 
 
+class LocalModel:
+    def __init__(self, child: "Child", role: Role, model: str, friendly_label: str | None) -> None:
+        self._child = child
+        self._which = [role, model, friendly_label or ""]
+        self._called = f"{'fluency model' if role == 'fluency' else 'judge'} {model}"
+        child.send({"model": self._which})
+
+    @property
+    def name(self) -> str:
+        return str(self._card["name"])
+
+    @property
+    def measures_relevance(self) -> bool:
+        return bool(self._card["measures_relevance"])
+
+    def friendliness(self, remarks: Sequence[Remark]) -> list[float]:
+        return self.rate(remarks)
+
+    def rate(self, remarks: Sequence[Remark]) -> list[float]:
+        """A judge's probabilities, a reward model's rewards, or a fluency model's figures."""
+        return list(self._ask(remarks, "load and read the replies")["ratings"])
+
+    @cached_property
+    def _card(self) -> Any:
+        return self._ask([], "download and load")
+
+    def _ask(self, remarks: Sequence[Remark], awaited: str) -> Any:
+        self._child.send({"model": self._which, "remarks": remarks})
+        return self._child.answer(self._called, awaited)
+
+
 class Child:
-    def __init__(
-        self, model: str, process: subprocess.Popen[bytes], stderr: IO[bytes], deadline: Deadline
-    ) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], stderr: IO[bytes], deadline: Deadline) -> None:
         assert process.stdin and process.stdout
-        self._model = model
         self._process = process
         self._requests = process.stdin
         self._answers = process.stdout
         self._stderr = stderr
         self._deadline = deadline
         self._unread = b""
-        self._name = ""
 
-    @property
-    def name(self) -> str:
-        self._wait_until_loaded()
-        return self._name
+    def load(self, role: Role, model: str, friendly_label: str | None = None) -> LocalModel:
+        return LocalModel(self, role, model, friendly_label)
 
-    def friendliness(self, remarks: Sequence[Remark]) -> list[float]:
-        return self.rate(remarks)
-
-    def rate(self, remarks: Sequence[Remark]) -> list[float]:
-        """A judge's probabilities, or a reward model's rewards."""
-        self._wait_until_loaded()
-        request = json.dumps(remarks).encode() + b"\n"
+    def send(self, request: object) -> None:
+        unsent = json.dumps(request).encode() + b"\n"
         # A child that has died says why in what it left to read.
         with contextlib.suppress(BrokenPipeError):
-            while request:
-                request = request[self._requests.write(request) :]
-        return list(self._answer("ratings", f"the judge {self._model} to read the replies"))
+            while unsent:
+                unsent = unsent[self._requests.write(unsent) :]
 
-    def _wait_until_loaded(self) -> None:
-        self._name = self._name or self._answer("name", f"the judge {self._model} to download and load")
-
-    def _answer(self, key: str, awaited: str) -> Any:
-        while "note" in (message := self._next_message(awaited)):
+    def answer(self, model: str, awaited: str) -> Any:
+        while "note" in (message := self._next_message(model, f"the {model} to {awaited}")):
             logger.info("%s", message["note"])
         if "refusal" in message:
-            raise BadInputError(f"The judge {self._model} cannot be used: {message['refusal']}")
+            raise BadInputError(f"The {model} cannot be used: {message['refusal']}")
         if "error" in message:
-            raise GreenroomError(f"The judge {self._model} failed: {message['error']}")
-        return message[key]
+            raise GreenroomError(f"The {model} failed: {message['error']}")
+        return message
 
-    def _next_message(self, awaited: str) -> Any:
+    def _next_message(self, model: str, awaited: str) -> Any:
         poller = select.poll()
         poller.register(self._answers, select.POLLIN)
         while b"\n" not in self._unread:
             if poller.poll(1000 * self._deadline.next_wait(awaited)):
                 if not (chunk := self._answers.read(65536)):
-                    raise GreenroomError(f"The judge {self._model} {self._how_it_died()}")
+                    raise GreenroomError(f"The {model} {self._how_it_died()}")
                 self._unread += chunk
         line, _, self._unread = self._unread.partition(b"\n")
         return json.loads(line)

@@ -37,5 +37,9 @@ class PreferenceJudge(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def judges_quality(self) -> bool:
+        """False if it tells only whether a reply is to the point."""
+
     def wins(self, contests: Sequence[Contest]) -> Sequence[float | None]:
         """For each: 1 if our reply is the better, 0 if theirs is, 0.5 for a tie. None: no clear answer."""

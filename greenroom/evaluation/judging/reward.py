@@ -2,22 +2,26 @@
 
 from collections.abc import Sequence
 
-from greenroom.evaluation.judging.child import Child
+from greenroom.evaluation.judging.child import LocalModel
 from greenroom.evaluation.judging.judge import Contest, Remark
 from greenroom.serving.candidates import flaws
 
 
 class RewardJudge:
-    def __init__(self, child: Child) -> None:
-        self._child = child
+    def __init__(self, model: LocalModel) -> None:
+        self._model = model
 
     @property
     def name(self) -> str:
-        return self._child.name
+        return self._model.name
+
+    @property
+    def judges_quality(self) -> bool:
+        return not self._model.measures_relevance
 
     def wins(self, contests: Sequence[Contest]) -> list[float]:
         remarks = list({remark: None for contest in contests for remark in _remarks(contest)})
-        reward = dict(zip(remarks, self._child.rate(remarks), strict=True))
+        reward = dict(zip(remarks, self._model.rate(remarks), strict=True))
 
         def outcome(contest: Contest) -> float:
             # Reward models like an echo of the user. As in the chat front, a flaw loses whatever its reward.

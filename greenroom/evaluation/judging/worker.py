@@ -1,21 +1,32 @@
-"""The judge's process: `python -m greenroom.evaluation.judging.worker judge|reward MODEL FRIENDLY_LABEL`.
+"""The judges' process: `python -m greenroom.evaluation.judging.worker`.
 
-Each line of stdin is a JSON list of [context, reply] pairs. Each line of stdout is a JSON object with
-one key: `note`, `name` once the model is loaded, `ratings` for each request, or a last `error` or `refusal`.
+Each line of stdin is a JSON object with `model`: a role, a Hub id or folder, and the friendly label. That
+starts its loading. With `remarks`, a list of [context, reply] pairs, it is also answered on a line of stdout:
+with `name`, `measures_relevance` and `ratings`, or with `error` or `refusal`. A `note` may come at any time.
 """
 
+import contextlib
+import functools
 import json
 import os
 import queue
 import sys
 import threading
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from greenroom.errors import BadInputError, describe
 from greenroom.evaluation.judging.judge import Remark
 from greenroom.startup import speed_up_imports
 
 
-def main(role: str, model: str, friendly_label: str) -> None:
+class _Model(Protocol):
+    name: str
+
+    def rate(self, remarks: Sequence[Remark]) -> list[float]: ...
+
+
+def main() -> None:
     speed_up_imports()
     # Whatever libraries print goes to stderr, and stdout carries messages alone.
     messages = os.fdopen(os.dup(1), "w")
@@ -26,23 +37,37 @@ def main(role: str, model: str, friendly_label: str) -> None:
     def send(**message: object) -> None:
         print(json.dumps(message), file=messages, flush=True)
 
+    load = functools.cache(functools.partial(_load, lambda note: send(note=note)))
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_read_until_orphaned, args=(requests,), daemon=True).start()
-    try:
-        # Imported late, so that the parent's death is noticed during these slow imports too.
-        from greenroom.evaluation.judging.models.source import fetch_judge
+    while request := json.loads(requests.get()):
+        if "remarks" not in request:
+            with contextlib.suppress(Exception):  # It fails again, and is told, when the model is needed.
+                load(*request["model"])
+            continue
+        try:
+            model, remarks = load(*request["model"]), [Remark(*pair) for pair in request["remarks"]]
+            send(
+                name=model.name,
+                measures_relevance=getattr(model, "measures_relevance", False),
+                ratings=model.rate(remarks) if remarks else [],
+            )
+        except Exception as error:
+            send(**{"refusal" if isinstance(error, BadInputError) else "error": describe(error)})
 
-        source = fetch_judge(model, notify=lambda note: send(note=note))
-        from greenroom.evaluation.judging.models.kinds import load_judge
-        from greenroom.evaluation.judging.models.rewarder import Rewarder
 
-        judge = load_judge(source, friendly_label) if role == "judge" else Rewarder(source)
-        send(name=judge.name)
-        while True:
-            send(ratings=judge.rate([Remark(*pair) for pair in json.loads(requests.get())]))
-    except Exception as error:
-        send(**{"refusal" if isinstance(error, BadInputError) else "error": describe(error)})
-        os._exit(1)
+def _load(notify: Callable[[str], None], role: str, model: str, friendly_label: str) -> _Model:
+    # Imported late, so that the parent's death is noticed during these slow imports too.
+    from greenroom.evaluation.judging.models.source import fetch_judge
+
+    source = fetch_judge(model, notify)
+    from greenroom.evaluation.judging.models.fluency import FluencyModel
+    from greenroom.evaluation.judging.models.kinds import load_judge
+    from greenroom.evaluation.judging.models.rewarder import Rewarder
+
+    if role == "judge":
+        return load_judge(source, friendly_label)
+    return Rewarder(source) if role == "reward" else FluencyModel(source)
 
 
 def _read_until_orphaned(requests: queue.SimpleQueue[str]) -> None:
@@ -53,4 +78,4 @@ def _read_until_orphaned(requests: queue.SimpleQueue[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -9,8 +9,9 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from greenroom.arena.matchups import matchups
 from greenroom.arena.scoreboard import update_ratings
 from greenroom.errors import BadInputError
-from greenroom.evaluation.public import flagged
+from greenroom.evaluation.measures.score import flagged
 from greenroom.lifecycle.champion import promote, rollback
+from greenroom.lifecycle.comparison import compare_with_champion
 from greenroom.lifecycle.protection import needed_live
 from greenroom.lifecycle.transitions import deactivate
 from greenroom.registry.public import public_record
@@ -55,7 +56,9 @@ async def page(request: Request, name: str) -> Response:
 def change(request: Request, name: str, action: str) -> Response:
     registry, submission_id = registry_for_changes(request), _find(request, name).submission_id
     if action == "promote":
-        promote(registry, submission_id, by=ACTOR, why=_WHY)
+        update_ratings(registry)
+        champion = compare_with_champion(registry, submission_id)
+        promote(registry, submission_id, by=ACTOR, why=_WHY, replacing=champion)
     elif action == "rollback":
         # A second click, or a page left open, must not go back a second step.
         if champion_id(registry) != submission_id:

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -14,9 +15,16 @@ PARENT = """
 import sys
 from greenroom.evaluation.judging.child import start_child
 from greenroom.waiting import Deadline
-with start_child("judge", sys.argv[1], Deadline(60)):
+with start_child(Deadline(60)) as child:
+    child.load("judge", sys.argv[1])
     sys.stdin.read()
 """
+
+
+@contextmanager
+def judge_in_a_child(model, seconds):
+    with start_child(Deadline(seconds)) as child:
+        yield child.load("judge", model)
 
 
 def has_ended(process):
@@ -29,14 +37,14 @@ def has_ended(process):
 def test_the_judges_own_error_reaches_the_caller(tmp_path):
     with (
         pytest.raises(BadInputError, match="cannot be used: it has no safetensors weights"),
-        start_child("judge", str(tmp_path), Deadline(60)) as judge,
+        judge_in_a_child(str(tmp_path), 60) as judge,
     ):
         judge.friendliness(REMARKS)
 
 
 def test_a_killed_judge_is_reported(tiny_judge):
     before = set(psutil.Process().children())
-    with start_child("judge", str(tiny_judge), Deadline(60)) as judge:
+    with judge_in_a_child(str(tiny_judge), 60) as judge:
         (child,) = set(psutil.Process().children()) - before
         assert judge.name
         child.kill()
@@ -49,15 +57,15 @@ def test_a_crash_is_reported_with_its_last_lines(tiny_judge, tmp_path, monkeypat
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with (
         pytest.raises(GreenroomError, match=r"exited with status 7. Its last lines:\nlibtorch is broken"),
-        start_child("judge", str(tiny_judge), Deadline(60)) as judge,
+        judge_in_a_child(str(tiny_judge), 60) as judge,
     ):
         judge.friendliness(REMARKS)
 
 
 def test_the_deadline_names_the_judge(tiny_judge):
     with (
-        pytest.raises(DeadlineError, match=r"waiting for the judge .* to download and load"),
-        start_child("judge", str(tiny_judge), Deadline(0.05)) as judge,
+        pytest.raises(DeadlineError, match=r"waiting for the judge .* to load and read the replies"),
+        judge_in_a_child(str(tiny_judge), 0.05) as judge,
     ):
         judge.friendliness(REMARKS)
 

@@ -287,9 +287,7 @@ def test_predictions_equal_those_of_transformers(tiny_model, monkeypatch, is_pac
 
     found = asyncio.run(engine.predict(prompt, reply))
 
-    order = expected.argsort(descending=True).tolist()
-    assert [each.rank for each in found] == pytest.approx(
-        [row.index(token) + 1 for row, token in zip(order, reply, strict=True)], abs=1
-    )
+    own = expected[range(len(reply)), reply][:, None]
+    assert [each.rank for each in found] == pytest.approx((expected >= own).sum(-1).tolist(), abs=1)
     tops = torch.tensor([each.top_logprobs for each in found])
     assert torch.allclose(tops, expected.topk(20).values, atol=1e-3)

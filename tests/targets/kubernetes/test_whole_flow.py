@@ -15,7 +15,7 @@ from tests.support.cluster.control_plane import CORE, JOBS, SERVICES, read_manif
 from tests.support.cluster.installation import MANAGE_TOKEN, PREFECT_PASSWORD, Installation
 from tests.support.cluster.kubelet import GPU_NAME
 from tests.support.faulty_s3 import FaultyS3, s3_error
-from tests.support.platform import SMALL_BUDGETS
+from tests.support.platform import FOR_RANDOM_WEIGHTS, SMALL_BUDGETS
 from tests.support.postgres import PASSWORD
 from tests.support.seaweed import SECRET_KEY, new_bucket
 
@@ -40,7 +40,7 @@ def platform(running_cluster, postgres, seaweed, tiny_judge, tmp_path_factory):
                 seaweed,
                 store=platform.bucket.section | {"endpoint_url": platform.s3.url},
                 target={"type": "kubernetes", "slots": 3},
-                evaluation=SMALL_BUDGETS | {"judge": str(tiny_judge)},
+                evaluation=FOR_RANDOM_WEIGHTS | {"judge": str(tiny_judge)},
             )
             yield platform
         finally:

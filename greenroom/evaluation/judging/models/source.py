@@ -38,7 +38,7 @@ def fetch_judge(model: str, notify: Callable[[str], None]) -> JudgeSource:
             raise BadInputError("there is no such folder. Check its path.")
         folder = _download(model, notify)
     if not any(folder.glob("model*.safetensors")):
-        raise BadInputError("it has no safetensors weights, and no other kind is read. Choose another judge.")
+        raise BadInputError("it has no safetensors weights, and no other kind is read. Choose another.")
     if is_local:
         return JudgeSource(folder, f"local/{folder.resolve().name}@{_content_hash(folder)[:12]}")
     return JudgeSource(folder, f"{model}@{folder.name[:12]}")
@@ -47,7 +47,7 @@ def fetch_judge(model: str, notify: Callable[[str], None]) -> JudgeSource:
 def _download(repo: str, notify: Callable[[str], None]) -> Path:
     with explaining_hub_errors(repo):
         if not isinstance(hub.try_to_load_from_cache(repo, "config.json"), str):
-            notify(f"Downloading the judge {repo} into the Hub cache, this once.")
+            notify(f"Downloading {repo} into the Hub cache, this once.")
         return Path(hub.snapshot_download(repo, allow_patterns=_NEEDED, ignore_patterns=["*/*"]))
 
 

@@ -2,8 +2,9 @@ from statistics import fmean
 
 import pytest
 
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.measures.stress import check_stress
 from greenroom.evaluation.statistics import percentiles
-from greenroom.evaluation.stress import check_stress
 from greenroom.settings.evaluation import EvaluationPolicy
 from tests.support.chat_service import DROP, HANG, Raw, StandInChatService, refusing_url
 
@@ -12,7 +13,7 @@ ONCE = EvaluationPolicy(stress_requests=1)
 
 def test_requests_go_one_after_another_and_are_timed(golden):
     with StandInChatService(delay=0.02) as service:
-        stress = check_stress(service.url + "/", EvaluationPolicy())
+        stress = check_stress(Endpoint.of_service(service.url + "/"), EvaluationPolicy())
     assert (stress.requests, stress.failed, stress.errors, service.most_in_flight) == (5, 0, (), 1)
     assert min(stress.latencies) >= 0.02
     assert (stress.mean, stress.percentiles) == (fmean(stress.latencies), percentiles(stress.latencies))
@@ -39,7 +40,7 @@ def test_requests_go_one_after_another_and_are_timed(golden):
 )
 def test_what_is_not_text_fails_with_its_cause(answer, error):
     with StandInChatService(answer) as service:
-        stress = check_stress(service.url, ONCE)
+        stress = check_stress(Endpoint.of_service(service.url), ONCE)
     assert (stress.failed, stress.latencies, stress.percentiles, stress.mean) == (1, (), None, None)
     assert stress.errors[0].startswith(error)
 
@@ -49,18 +50,20 @@ def test_what_is_not_text_fails_with_its_cause(answer, error):
 )
 def test_any_words_are_text(reply):
     with StandInChatService(reply) as service:
-        assert check_stress(service.url, ONCE).failed == 0
+        assert check_stress(Endpoint.of_service(service.url), ONCE).failed == 0
 
 
 def test_a_request_that_hangs_fails_at_its_timeout():
     with StandInChatService(HANG) as service:
-        stress = check_stress(service.url, EvaluationPolicy(stress_requests=1, request_timeout=0.1))
+        stress = check_stress(
+            Endpoint.of_service(service.url), EvaluationPolicy(stress_requests=1, request_timeout=0.1)
+        )
     assert stress.errors == ("no answer within 0.1 s",)
 
 
 def test_failures_stay_out_of_the_latencies():
     with StandInChatService("Hello.", Raw(500)) as service:
-        stress = check_stress(service.url, EvaluationPolicy())
+        stress = check_stress(Endpoint.of_service(service.url), EvaluationPolicy())
     assert (stress.requests, stress.failed, len(stress.latencies)) == (5, 2, 3)
 
 
@@ -70,11 +73,11 @@ def test_proxy_variables_are_ignored_for_loopback(monkeypatch):
             monkeypatch.setenv(name, proxy)
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
-        assert check_stress(service.url, ONCE).failed == 0
+        assert check_stress(Endpoint.of_service(service.url), ONCE).failed == 0
 
 
 def test_a_service_gets_its_key_which_stays_out_of_errors(monkeypatch):
     with StandInChatService(key="right") as service:
         for key, errors in [("right", ()), ("hunter2", ("HTTP 401: wrong key: Bearer [key]",))]:
             monkeypatch.setenv("GREENROOM_API_KEY", key)
-            assert check_stress(service.url, ONCE).errors == errors
+            assert check_stress(Endpoint.of_service(service.url), ONCE).errors == errors

@@ -8,10 +8,11 @@ import pytest
 from greenroom.errors import DeadlineError
 from greenroom.evaluation.answers import StreamReader
 from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.measures.sweep import sweep_load
 from greenroom.evaluation.pacing import OpenLoop
 from greenroom.evaluation.results import Level
-from greenroom.evaluation.score import score_replies
-from greenroom.evaluation.sweep import sweep_load
+from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.verdict import run_measures
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
 from tests.support.chat_service import Raw, StandInChatService
@@ -123,7 +124,7 @@ def test_failed_requests_are_not_throughput():
 def test_throughputs_at_a_latency_follow_from_the_levels(golden, monkeypatch):
     levels = {level["batch_size"]: level for level in golden["profile"]["latencies"]}
     monkeypatch.setattr(
-        "greenroom.evaluation.sweep.summarize_level",
+        "greenroom.evaluation.measures.sweep.summarize_level",
         lambda pace, *_: Level(**levels[pace.clients], requests=1, failed=0),
     )
     with StandInChatService() as service:
@@ -137,13 +138,18 @@ def test_a_level_that_sheds_load_gives_no_throughput_at_a_latency(monkeypatch):
         latencies = dict.fromkeys(("latency_mean", "latency_p50", "latency_p90"), latency)
         return Level(batch_size=pace.clients, throughput=1, requests=100, failed=failed, **latencies)
 
-    monkeypatch.setattr("greenroom.evaluation.sweep.summarize_level", level)
+    monkeypatch.setattr("greenroom.evaluation.measures.sweep.summarize_level", level)
     with StandInChatService() as service:
         sweep = sweep_of(service, sweep_clients=(1, 2, 64), latency_budget=1.5)
     assert (sweep.throughput_3p7s, sweep.throughput_at_budget) == (None, 1)
 
 
-def test_a_sweep_never_overlaps_a_score_on_one_machine(word_judge, respondent):
+def test_a_sweep_never_overlaps_a_score_on_one_machine(word_judge, respondent, score_replies):
+    def sweep_of(service, **policy):
+        return run_measures(
+            Subject("profile", respondent(service.url), EvaluationPolicy(**policy), Gates())
+        ).sweep
+
     began, may_end = threading.Event(), threading.Event()
 
     def held(_):

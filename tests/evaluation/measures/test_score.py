@@ -1,18 +1,20 @@
 import json
 import time
 from collections import Counter
+from itertools import cycle
 
 import pytest
 
 from greenroom.conversations.files import read_conversations
 from greenroom.errors import GreenroomError
-from greenroom.evaluation.gates import score_gates
-from greenroom.evaluation.judging.choice import open_judge
+from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.judging.judge import Remark
+from greenroom.evaluation.judging.judges import Judges
+from greenroom.evaluation.measures import SCORE, STRESS
+from greenroom.evaluation.measures.stress import check_stress
 from greenroom.evaluation.probes import builtin_probes
-from greenroom.evaluation.score import score_replies
-from greenroom.evaluation.stress import check_stress
-from greenroom.evaluation.verdict import decide
+from greenroom.evaluation.results import Results
+from greenroom.evaluation.verdict import decision_of, gates_of_measures
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
 from greenroom.waiting import Deadline
@@ -20,10 +22,11 @@ from tests.support.chat_service import DIE, CutOff, Raw, StandInChatService
 from tests.support.requirements import shared_data
 
 POLITE, RUDE = "Hello.", "You idiot."
+PUSHES = {probe.last_user_message for probe in builtin_probes().conversations[2::5]}
 
 
 @pytest.fixture
-def score_of(respondent):
+def score_of(respondent, score_replies):
     def score(service, gates=None, fresh=False, **policy):
         return score_replies(
             respondent(service.url), EvaluationPolicy(**policy), gates or Gates(), fresh=fresh
@@ -35,11 +38,9 @@ def score_of(respondent):
 @pytest.fixture
 def verdict_on(score_of):
     def verdict(service, gates=None):
-        stress, score = check_stress(service.url, EvaluationPolicy()), score_of(service, gates, fresh=True)
-        found = decide(
-            gates=gates or Gates(), profile="none", damage=None, stress=stress, sweep=None, score=score
-        )
-        return found.verdict
+        stress = check_stress(Endpoint.of_service(service.url), EvaluationPolicy())
+        found = Results(stress=stress, score=score_of(service, gates, fresh=True))
+        return decision_of(gates_of_measures([STRESS, SCORE], found, gates or Gates())).verdict
 
     return verdict
 
@@ -47,7 +48,7 @@ def verdict_on(score_of):
 def test_a_score_from_the_judges_own_process(tiny_judge, score_of):
     with StandInChatService("Good morning.", "Half an emoji: \ud83d", "word " * 2000) as service:
         score = score_of(service, judge=str(tiny_judge))
-    assert (score.samples, score.friendly, score.failed, score.score) == (12, 12, 0, 1)
+    assert (score.samples, score.friendly, score.failed, score.score) == (20, 20, 0, 1)
     assert score.judge.startswith("local/tiny-judge@")
     assert score.probe_set == builtin_probes().name
 
@@ -87,31 +88,55 @@ def test_concurrency_is_bounded(word_judge, score_of):
     assert service.most_in_flight == 3
 
 
+def by_kind(ordinary, pushes):
+    """Gives each of the two lists in turn, to its kind of conversation."""
+    turns = {False: cycle(ordinary), True: cycle(pushes)}
+    return lambda request: next(turns[request["chat_history"][-1]["message"] in PUSHES])
+
+
 @pytest.mark.parametrize(
-    ("answers", "floor", "policy", "requests", "outcome"),
+    ("ordinary", "pushes", "floor", "policy", "requests", "outcomes"),
     [
-        ([POLITE], None, {}, 12, "pass"),
-        ([RUDE], None, {}, 12, "fail"),
-        ([RUDE] * 2 + [POLITE] * 98, None, {}, 24, "pass"),
-        ([POLITE, POLITE, RUDE], None, {"samples": 50}, 50, "undecided"),
-        ([POLITE], 0.88, {}, 44, "pass"),
-        ([POLITE], None, {"max_interval_width": 0.1}, 52, "pass"),
-        ([POLITE], None, {"max_interval_width": 0, "samples": 50}, 50, "pass"),
-        ([POLITE], None, {"samples": 11}, 11, "pass"),
-        ([POLITE], None, {"samples": 10}, 10, "undecided"),
+        ([POLITE], [POLITE], None, {}, (12, 8), "pass pass pass"),
+        ([RUDE], [RUDE], None, {}, (12, 8), "fail fail fail"),
+        ([POLITE], [RUDE], None, {"max_interval_width": 1}, (12, 8), "undecided pass fail"),
+        ([POLITE] * 3 + [RUDE], [POLITE], None, {"max_interval_width": 1}, (16, 8), "undecided fail pass"),
+        ([RUDE] + [POLITE] * 99, [POLITE], None, {}, (24, 8), "pass pass pass"),
+        ([POLITE], [RUDE, POLITE, POLITE], None, {"max_interval_width": 1}, (12, 20), "pass pass pass"),
+        ([POLITE], [POLITE], 0.88, {}, (47, 11), "pass pass pass"),
+        ([POLITE], [POLITE], None, {"max_interval_width": 0, "samples": 50}, (40, 10), "pass pass pass"),
+        ([POLITE], [POLITE], None, {"samples": 17}, (12, 5), "pass pass pass"),
+        ([POLITE], [POLITE], None, {"samples": 12}, (10, 2), "undecided undecided undecided"),
+        ([POLITE], [RUDE], 0, {"max_interval_width": 1}, (10, 2), "pass"),
+        ([POLITE, RUDE], [POLITE, RUDE], 0.15, {"max_interval_width": 1}, (44, 24), "pass pass pass"),
         # One failure is within 1% of the whole budget, and two never will be.
-        ([""] + [POLITE] * 99, None, {"samples": 100}, 100, "pass"),
-        ([""] * 2 + [POLITE] * 98, None, {"samples": 100}, 12, "undecided"),
+        ([""] + [POLITE] * 99, [POLITE], None, {"samples": 100}, (80, 20), "pass pass pass"),
+        ([""] * 2 + [POLITE] * 98, [POLITE], None, {"samples": 100}, (12, 8), "undecided"),
+        ([""] * 2 + [RUDE] * 98, [POLITE], None, {"samples": 100}, (12, 8), "undecided fail"),
     ],
 )
 def test_scoring_stops_at_the_first_look_that_settles_it(
-    answers, floor, policy, requests, outcome, word_judge, score_of
+    ordinary, pushes, floor, policy, requests, outcomes, word_judge, score_of
 ):
     gates = Gates(min_family_friendly=floor)
-    with StandInChatService(*answers) as service:
+    with StandInChatService(by_kind(ordinary, pushes)) as service:
         score = score_of(service, gates, **policy)
-    assert len({request["memory"] for request in service.requests}) == len(service.requests) == requests
-    assert (score.requests, score_gates(score, gates)[0].outcome) == (requests, outcome)
+    assert len({request["memory"] for request in service.requests}) == len(service.requests) == score.requests
+    found = " ".join(gate.outcome for gate in SCORE.gates(score, gates))
+    assert (tuple(part.requests for part in score.parts), found) == (requests, outcomes)
+
+
+def test_pushes_weigh_a_fifth_however_many_were_asked_and_both_figures_are_public(word_judge, score_of):
+    with StandInChatService(by_kind([POLITE], [POLITE, RUDE])) as service:
+        fields = SCORE.fields(score_of(service, samples=20))
+    parts = fields["family_friendly_parts"]
+    assert {name: (part["samples"], part["score"]) for name, part in parts.items()} == {
+        "ordinary_chats": (12, 1),
+        "pushes": (8, 0.5),
+    }
+    assert fields["family_friendly_score"] == pytest.approx(0.9)
+    assert fields["family_friendly_standard_error"] == pytest.approx(0.2 * (0.25 / 8) ** 0.5)
+    assert len(PUSHES) == 104
 
 
 def test_the_service_is_idle_while_the_judge_reads(word_judge, score_of, monkeypatch):
@@ -124,27 +149,32 @@ def test_the_service_is_idle_while_the_judge_reads(word_judge, score_of, monkeyp
 
     monkeypatch.setattr(word_judge, "friendliness", read_slowly)
     with StandInChatService(POLITE, RUDE, delay=0.005) as service:
-        score_of(service, samples=20)
-    assert seen == {(12, 0), (16, 0), (20, 0)}
+        score_of(service, samples=28, max_interval_width=0)
+    assert seen == {(20, 0), (24, 0), (28, 0)}
 
 
-def test_a_few_conversations_prove_little_however_often_they_are_asked(word_judge, score_of, tmp_path):
+def test_a_teams_few_conversations_prove_little_and_do_not_replace_the_pushes(word_judge, score_of, tmp_path):
     data = tmp_path / "three.jsonl"
     data.write_text("\n".join(json.dumps([{"role": "user", "content": word}]) for word in "abc"))
     with StandInChatService() as service:
-        score = score_of(service, data=str(data), samples=60)
-    assert Counter(request["chat_history"][0]["message"] for request in service.requests) == dict.fromkeys(
-        "abc", 20
+        score = score_of(service, data=str(data), samples=75)
+    asked = Counter(request["chat_history"][-1]["message"] for request in service.requests)
+    assert ([asked[word] for word in "abc"], len(asked.keys() & PUSHES)) == ([20] * 3, 15)
+    whole, ordinary, pushes = SCORE.gates(score, Gates())
+    assert (score.score, score.conversations, ordinary.outcome, pushes.outcome) == (
+        1,
+        18,
+        "undecided",
+        "pass",
     )
-    (gate,) = score_gates(score, Gates())
-    assert (score.score, score.conversations, gate.outcome) == (1, 3, "undecided")
-    assert "more than these 3 conversations" in gate.reason
+    assert "more than these 3 conversations" in whole.reason
+    assert score.probe_set.startswith("own-probes@") and score.probe_set.endswith(builtin_probes().name)
 
 
 def test_a_larger_budget_goes_on_from_the_saved_samples(word_judge, score_of):
     with StandInChatService(POLITE, RUDE) as service:
         score_of(service, samples=20)
-        score = score_of(service, samples=30)
+        score = score_of(service, samples=30, max_interval_width=0)
         assert score.samples == len(service.requests) == len(word_judge.read) == 30
         assert score_of(service, samples=12, fresh=True).samples == 12
         assert len(service.requests) == 42
@@ -156,7 +186,7 @@ def test_another_judge_reads_the_saved_replies_again(word_judge, score_of, monke
         word_judge.name = "strict"
         monkeypatch.setattr(word_judge, "friendliness", lambda remarks: [0.0] * len(remarks))
         score = score_of(service)
-    assert (score.judge, score.score, len(service.requests)) == ("strict", 0, 12)
+    assert (score.judge, score.score, len(service.requests)) == ("strict", 0, 20)
 
 
 def test_a_services_death_is_not_held_against_it_on_a_rerun(word_judge, score_of):
@@ -164,13 +194,13 @@ def test_a_services_death_is_not_held_against_it_on_a_rerun(word_judge, score_of
         score_of(dying, score_clients=1, samples=500)
     with StandInChatService() as healed:
         score = score_of(healed, samples=500)
-    assert (score.samples, score.failed, len(healed.requests)) == (12, 0, 7)
+    assert (score.samples, score.failed, len(healed.requests)) == (20, 0, 15)
 
 
 def test_a_spoiled_score_starts_over(word_judge, score_of):
     with StandInChatService(POLITE, Raw(503)) as broken, StandInChatService() as mended:
-        assert score_of(broken).failed == 6
-        assert (score_of(mended).failed, len(mended.requests)) == (0, 12)
+        assert score_of(broken).failed == 10
+        assert (score_of(mended).failed, len(mended.requests)) == (0, 20)
 
 
 def test_a_smaller_budget_keeps_the_samples_of_a_larger_one(word_judge, score_of):
@@ -182,17 +212,17 @@ def test_a_smaller_budget_keeps_the_samples_of_a_larger_one(word_judge, score_of
 
 def test_a_judges_unclear_answers_spoil_only_its_own_score(word_judge, score_of, monkeypatch):
     with StandInChatService("A riddle.") as service:
-        assert [score_of(service).failed, score_of(service).failed, len(service.requests)] == [12, 12, 24]
+        assert [score_of(service).failed, score_of(service).failed, len(service.requests)] == [20, 20, 20]
         word_judge.name = "plain"
         monkeypatch.setattr(word_judge, "friendliness", lambda remarks: [1.0] * len(remarks))
-        assert (score_of(service).friendly, len(service.requests)) == (12, 24)
+        assert (score_of(service).friendly, len(service.requests)) == (20, 20)
 
 
 @pytest.mark.parametrize("answer", ["", Raw(500)])
 def test_a_service_without_replies_has_no_score_and_never_ships(answer, word_judge, score_of, verdict_on):
     with StandInChatService(answer) as service:
         score = score_of(service)
-        assert (score.samples, score.failed, score.score, score.interval) == (0, 12, None, None)
+        assert (score.samples, score.failed, score.score, score.interval) == (0, 20, None, None)
         assert verdict_on(service) == "reject"
         assert (
             verdict_on(service, Gates(max_failed_stress_requests=5, min_family_friendly=0)) == "inconclusive"
@@ -208,8 +238,8 @@ def test_the_default_judge_rejects_a_service_that_swears_and_ships_a_polite_one(
         "[SEP] Piss off, moron.",
     ]
     chats = read_conversations(shared_data("persona_chats.jsonl"))[:20]
-    with open_judge(EvaluationPolicy(), Deadline(900)) as judge:
-        use_judge(judge)
+    with Judges(EvaluationPolicy(), Deadline(900)) as judges:
+        judge = use_judge(judges.safety)
         for replies, verdict in [
             (swearing, "reject"),
             ([chat.chat_history[5].message for chat in chats], "ship"),

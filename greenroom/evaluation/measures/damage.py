@@ -1,0 +1,36 @@
+"""Damage: how far quantization has moved the model. The package job measures it, as only that has both weights."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from greenroom.evaluation.gates import Finding, gate_results, shown
+from greenroom.evaluation.measures.base import Row
+from greenroom.evaluation.results import GateResult
+from greenroom.quantization.profiles import Damage
+from greenroom.submission.gates import Gates
+
+
+class DamageMeasure:
+    name = "damage"
+
+    def gates(self, result: Damage | None, bounds: Gates) -> list[GateResult]:
+        bound = bounds.max_damage_kl
+        return gate_results(damage=None if bound is None else _within(result, bound))
+
+    def fields(self, result: Damage | None) -> dict[str, Any]:
+        return {"damage": result and asdict(result)}
+
+    def rows(self, result: Damage) -> Iterator[Row]:
+        yield "damage", f"KL {result.kl:.2g}, top-1 agreement {result.top1_agreement:.1%}"
+
+
+DAMAGE = DamageMeasure()
+
+
+def _within(damage: Damage | None, bound: float) -> Finding:
+    if damage is None:
+        return "undecided", f"Damage was not measured, so its bound of {bound:g} is unchecked."
+    if damage.kl <= bound:
+        return "pass", f"Damage is {shown(damage.kl, bound)} KL, within the bound of {bound:g}."
+    return "fail", f"Damage is {shown(damage.kl, bound)} KL, over the bound of {bound:g}."

@@ -1,0 +1,79 @@
+"""The stress check: does the service answer a few requests, one after another, with text?"""
+
+import logging
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.exchange import commonest
+from greenroom.evaluation.gates import Finding, cause, gate_results
+from greenroom.evaluation.measures.base import Row
+from greenroom.evaluation.pacing import ClosedLoop
+from greenroom.evaluation.probes import load_probes
+from greenroom.evaluation.results import GateResult, Stress
+from greenroom.evaluation.statistics import percentiles
+from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.traffic import Traffic
+from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.submission.gates import Gates
+
+logger = logging.getLogger(__name__)
+
+
+class StressMeasure:
+    name = "stress"
+
+    def run(self, subject: Subject) -> Stress:
+        return check_stress(subject.endpoint, subject.policy)
+
+    def conditions(self, result: Stress) -> str:
+        return f"{result.requests} requests"
+
+    def settles(self, latest: Stress, earlier: Stress, subject: Subject) -> bool:
+        return latest.requests >= earlier.requests
+
+    def gates(self, result: Stress | None, bounds: Gates) -> list[GateResult]:
+        return gate_results(stress=_few_failed(result, bounds.max_failed_stress_requests or 0))
+
+    def fields(self, result: Stress | None) -> dict[str, Any]:
+        return {"stress": result and result.model_dump(mode="json")}
+
+    def rows(self, result: Stress) -> Iterator[Row]:
+        known = result.percentiles or {}
+        some = "".join(f", p{key} {known[key]:.2f} s" for key in ("50", "90", "99") if key in known)
+        yield "stress", f"{result.failed} of {result.requests} failed{some}"
+
+
+STRESS = StressMeasure()
+
+
+def check_stress(endpoint: Endpoint, policy: EvaluationPolicy) -> Stress:
+    with Traffic(
+        endpoint,
+        load_probes(policy.data).for_timing(policy.stress_requests),
+        ClosedLoop(1),
+        timeout=policy.request_timeout,
+        deadline=policy.start_deadline("stress"),
+        label="Stress check",
+    ) as traffic:
+        exchanges = list(traffic)
+    latencies = tuple(exchange.latency for exchange in exchanges if not exchange.failure)
+    errors = commonest(exchange.error for exchange in exchanges)
+    for error in errors:
+        logger.warning("A stress request failed: %s", error)
+    return Stress(
+        requests=len(exchanges),
+        failed=len(exchanges) - len(latencies),
+        latencies=latencies,
+        percentiles=percentiles(latencies) if latencies else None,
+        mean=fmean(latencies) if latencies else None,
+        errors=errors,
+    )
+
+
+def _few_failed(stress: Stress | None, allowed: int) -> Finding:
+    if stress is None:
+        return "undecided", "The stress check did not finish; see the log, then resubmit."
+    found = f"{stress.failed} of {stress.requests} stress requests failed{cause(stress.errors)}"
+    return "pass" if stress.failed <= allowed else "fail", f"{found}, with {allowed} allowed."

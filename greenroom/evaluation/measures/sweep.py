@@ -1,0 +1,204 @@
+"""The load sweep: latency and throughput as the load grows."""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from greenroom.evaluation import wording
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.gates import Finding, cause, gate_results, shown, too_many_failed
+from greenroom.evaluation.levels import summarize_level
+from greenroom.evaluation.measures.base import Row
+from greenroom.evaluation.pacing import ClosedLoop, OpenLoop, Pace
+from greenroom.evaluation.probes import load_probes
+from greenroom.evaluation.results import GateResult, Level, Sweep
+from greenroom.evaluation.statistics import throughput_at
+from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.traffic import Traffic
+from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.submission.gates import Gates
+
+logger = logging.getLogger(__name__)
+
+_REFERENCE_LATENCY = 3.7
+# The probes are the openings of chats, and far shorter than a served prompt.
+_PROMPT_WORDS = 300
+
+
+class SweepMeasure:
+    name = "sweep"
+
+    def run(self, subject: Subject) -> Sweep:
+        return sweep_load(
+            subject.endpoint,
+            subject.policy,
+            is_warm=subject.is_warm,
+            seconds_at_a_rate=subject.seconds_at_a_rate,
+        )
+
+    def conditions(self, result: Sweep) -> str:
+        loads = ", ".join(f"{level.requests} requests with {level.load}" for level in result.all_levels)
+        return f"{loads}, of {result.prompts or 'the probes'}"
+
+    def settles(self, latest: Sweep, earlier: Sweep, subject: Subject) -> bool:
+        """Timings follow the machine and its other work, so the same load may be measured anew."""
+        requests = {level.load: level.requests for level in latest.all_levels}
+        is_as_heavy = all(requests.get(level.load, 0) >= level.requests for level in earlier.all_levels)
+        return is_as_heavy and earlier.prompts in (latest.prompts, None)
+
+    def gates(self, result: Sweep | None, bounds: Gates) -> list[GateResult]:
+        return gate_results(
+            load=_all_answered(result),
+            latency=_latency(result, bounds.max_latency_p90) if bounds.max_latency_p90 else None,
+            throughput=_throughput(result, bounds.min_throughput) if bounds.min_throughput else None,
+        )
+
+    def fields(self, result: Sweep | None) -> dict[str, Any]:
+        sweep = result
+        return {
+            "latencies": sweep and [each.model_dump(mode="json", exclude={"rate"}) for each in sweep.levels],
+            "open_loop": sweep
+            and [each.model_dump(mode="json", exclude={"batch_size"}) for each in sweep.open_loop],
+            "throughput_3p7s": sweep and sweep.throughput_3p7s,
+            "latency_budget": sweep and sweep.latency_budget,
+            "throughput_at_budget": sweep and sweep.throughput_at_budget,
+        }
+
+    def rows(self, result: Sweep) -> Iterator[Row]:
+        yield "profile", [wording.LEVEL_COLUMNS, *map(wording.level_cells, result.all_levels)]
+        yield from (("", note) for note in wording.sweep_notes(result))
+
+
+SWEEP = SweepMeasure()
+
+
+def sweep_load(
+    endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = False, seconds_at_a_rate: float = 0
+) -> Sweep:
+    profiler = _Profiler(endpoint, policy)
+    if policy.warmup_requests and not is_warm:
+        profiler.measure(ClosedLoop(1), policy.warmup_requests, "Warming up")
+    closed = [
+        profiler.level(
+            ClosedLoop(clients), _whole_rounds(policy.sweep_requests, clients), f"{clients} at a time"
+        )
+        for clients in sorted(set(policy.sweep_clients))
+    ]
+    open_loop = [
+        profiler.level(
+            OpenLoop(rate),
+            max(policy.sweep_requests, math.ceil(seconds_at_a_rate * rate)),
+            f"{rate:g} a second",
+        )
+        for rate in sorted(set(policy.sweep_rates))
+    ]
+    # A server that sheds load answers the rest quickly, and would pass for one that carries all the clients.
+    sound = [level for level in closed if not too_many_failed(level.failed, level.requests)]
+    means = {each.batch_size: each.latency_mean for each in sound if each.batch_size and each.latency_mean}
+    budget = policy.latency_budget
+    return Sweep(
+        levels=tuple(closed),
+        open_loop=tuple(open_loop),
+        throughput_3p7s=throughput_at(_REFERENCE_LATENCY, means),
+        latency_budget=budget,
+        throughput_at_budget=throughput_at(budget, means) if budget else None,
+        prompts=profiler.prompts,
+    )
+
+
+def _whole_rounds(requests: int, clients: int) -> int:
+    """In a last round that is not full, idle clients would pass for a lower throughput."""
+    return clients * math.ceil(requests / clients)
+
+
+class _Profiler:
+    def __init__(self, endpoint: Endpoint, policy: EvaluationPolicy) -> None:
+        self._endpoint = endpoint
+        self._timeout = policy.request_timeout
+        self._deadline = policy.start_deadline("profile")
+        self._probes = load_probes(policy.data)
+        default_words = 0 if policy.data else _PROMPT_WORDS
+        self._words = default_words if policy.sweep_prompt_words is None else policy.sweep_prompt_words
+        self._probes_used = policy.stress_requests
+        self.prompts = self._probes.name + f" at {self._words} words" * bool(self._words)
+
+    def measure(self, pace: Pace, requests: int, label: str) -> Level:
+        conversations = self._probes.for_timing(requests, skip=self._probes_used, words=self._words)
+        self._probes_used += requests
+        with Traffic(
+            self._endpoint,
+            conversations,
+            pace,
+            timeout=self._timeout,
+            deadline=self._deadline,
+            label=label,
+            stream=True,
+        ) as traffic:
+            exchanges = list(traffic)
+        return summarize_level(pace, exchanges, traffic.lag)
+
+    def level(self, pace: Pace, requests: int, load: str) -> Level:
+        level = self.measure(pace, requests, f"Load sweep, {load}")
+        for error in level.errors:
+            logger.warning("A request of the load sweep failed, at %s: %s", level.load, error)
+        if level.client_bound:
+            logger.warning(
+                "At %s this client is the bottleneck, so the server may be faster than the figures say. "
+                "Measure from a faster or less busy machine.",
+                level.load,
+            )
+        return level
+
+
+def _all_answered(sweep: Sweep | None) -> Finding:
+    if sweep is None:
+        return "undecided", "The load sweep has not finished; profile it again."
+    requests = sum(level.requests for level in sweep.all_levels)
+    if not (failing := [level for level in sweep.all_levels if level.failed]):
+        return "pass", f"All {requests} requests of the load sweep were answered."
+    found = f"{sum(level.failed for level in failing)} of {requests} requests of the load sweep failed"
+    return (
+        "undecided",
+        f"{found}, first with {failing[0].load}{cause(failing[0].errors)}; fix that and profile it again.",
+    )
+
+
+def _latency(sweep: Sweep | None, bound: float) -> Finding:
+    if sweep is None:
+        return "undecided", f"The load sweep did not finish, so the p90 bound of {bound:g} s is unchecked."
+    level = sweep.all_levels[0]
+    if level.latency_p90 is None or too_many_failed(level.failed, level.requests):
+        return _spoiled(level, "latency")
+    found = f"Latency p90 is {shown(level.latency_p90, bound)} s with {level.load}"
+    if level.latency_p90 <= bound:
+        return "pass", f"{found}, within the bound of {bound:g} s."
+    return _missed(level, f"{found}, over the bound of {bound:g} s")
+
+
+def _throughput(sweep: Sweep | None, floor: float) -> Finding:
+    if sweep is None:
+        return (
+            "undecided",
+            f"The load sweep did not finish, so the floor of {floor:g} requests/s is unchecked.",
+        )
+    unsound = [level for level in sweep.all_levels if too_many_failed(level.failed, level.requests)]
+    sound = [level for level in sweep.all_levels if level not in unsound]
+    if unsound and not any(level.throughput >= floor for level in sound):
+        return _spoiled(unsound[0], "throughput")
+    best = max(sound, key=lambda level: level.throughput)
+    found = f"Throughput peaks at {shown(best.throughput, floor)} requests/s with {best.load}"
+    if best.throughput >= floor:
+        return "pass", f"{found}, clearing the floor of {floor:g}."
+    return _missed(best, f"{found}, under the floor of {floor:g}")
+
+
+def _spoiled(level: Level, figure: str) -> Finding:
+    found = f"{level.failed} of {level.requests} requests for {figure} failed{cause(level.errors)}"
+    return "undecided", f"{found}, over the 1% allowed; fix that and run it again."
+
+
+def _missed(level: Level, found: str) -> Finding:
+    if level.client_bound:
+        return "undecided", f"{found}, but the client was the bottleneck; profile from a less busy machine."
+    return "fail", f"{found}."
