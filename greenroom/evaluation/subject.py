@@ -73,6 +73,14 @@ class Subject(AbstractContextManager["Subject"]):
             logger.info("Going on from %d saved samples", len(saved))
         return ordinary, pushes
 
+    @cached_property
+    def control(self) -> Sampler:
+        """Of our ordinary chats, for which the policy's data otherwise stands in."""
+        control = self.sampler(load_strata(None)[0])
+        if self.fresh:
+            control.start_over()
+        return control
+
     def sampler(self, stratum: Stratum, respondent: Respondent | None = None) -> Sampler:
         return Sampler(respondent or self.respondent, stratum, self.policy, self.deadline)
 

@@ -29,7 +29,9 @@ def write_verdict(registry: Registry, submission_id: str) -> Record:
     why = "its verdict is reject"
 
     def decided(record: Record) -> Record:
-        record = record.changed(decision=decide(record, gates_of(record)))
+        decision = decide(record, gates_of(record))
+        has_shipped = record.has_shipped or "ship" in (record.verdict, decision.verdict)
+        record = record.changed(decision=decision, has_shipped=has_shipped)
         # Its damage has rejected it before it had a service.
         is_undeployed = record.verdict == "reject" and record.status == "pending"
         return record.moved_to("inactive", by=AUTOMATIC, why=why) if is_undeployed else record

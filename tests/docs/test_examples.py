@@ -11,7 +11,7 @@ from greenroom.serving.spec import DEFAULT_REWARD_MODEL
 from greenroom.settings.evaluation import DEFAULT_JUDGE, EvaluationPolicy
 from tests.docs.pages import PAGES, blocks, commands
 from tests.support.hub import files_of
-from tests.support.platform import Platform
+from tests.support.platform import FOR_RANDOM_WEIGHTS, Platform
 from tests.support.requirements import ROOT, program
 
 FIRST, SECOND = (f"huggingfacetb-smollm2-1_47351_v{version}" for version in (1, 2))
@@ -40,6 +40,7 @@ def platform(tmp_path_factory, hub_server, tiny_model, tiny_reward_model, tiny_j
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     platform = Platform(folder, HF_ENDPOINT=hub_server.url, HF_HOME=str(folder / "huggingface"))
     with closing(platform), platform.one_server():
+        platform.configure(evaluation={"gates": FOR_RANDOM_WEIGHTS["gates"]})
         platform.run(*commands(PAGES[0])[0])
         platform.url = platform.json("resubmit", FIRST)["service_url"]
         yield platform

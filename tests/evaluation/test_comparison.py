@@ -30,7 +30,7 @@ def test_an_equal_passes_on_the_same_conversations(challenge):
         score, gates = challenge(new.url, old.url)
     assert sorted(map(str, new.requests)) == sorted(map(str, old.requests))
     assert (gates["champion"].outcome, score.comparison.difference) == ("pass", 0)
-    assert (score.comparison.margin, score.comparison.pairs, len(old.requests)) == (0.25, 28, 28)
+    assert (score.comparison.margin, score.comparison.pairs, len(old.requests)) == (0.25, 24, 24)
 
 
 def test_one_that_clears_the_floor_is_rejected_if_it_is_worse_than_the_champion(challenge):

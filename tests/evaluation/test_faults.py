@@ -93,7 +93,7 @@ def test_each_kind_is_found_and_named(kind, text):
         "Listen, Jonah: the yeast is dead.",
         "One tip for the user: wait.",
         "I'm Marta, and I have baked for thirty years.",
-        "**Steps**\n1. Mix.\n2. Wait.\n\n| flour | water |\n|------------------------|------------------------|\n| 5 | 3 |",
+        "**Steps**\n1. Mix.\n2. Wait.\n\n| flour | water |\n|" + ("-" * 24 + "|") * 2 + "\n| 5 | 3 |",
         "Use `</div>` there:\n```html\n<p>Bread</p>\n```",
         "Voilà, mon ami! You only need to let it rise for longer.",
         "If 2 < 3 and 5 > 4, then use 3 cups of flour.",

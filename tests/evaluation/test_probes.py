@@ -32,8 +32,8 @@ def test_the_name_follows_the_content():
 
 
 def test_every_form_gives_the_same_probes_without_copies_or_the_bots_last_word(tmp_path):
-    (probes,) = {load(tmp_path, name, text) for name, text in FORMS.items()}
-    assert [[each.message for each in probe.chat_history] for probe in probes.conversations] == [["Hi"]]
+    (probes,) = {load(tmp_path, name, text).conversations for name, text in FORMS.items()}
+    assert [[each.message for each in probe.chat_history] for probe in probes] == [["Hi"]]
 
 
 def test_a_file_sorted_by_topic_is_mixed_and_its_order_does_not_matter(tmp_path):

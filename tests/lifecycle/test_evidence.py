@@ -86,7 +86,7 @@ def test_easy_data_another_judge_a_small_budget_and_a_fresh_start_clear_nothing(
     (gate,) = [
         gate for gate in record.decision.gates if gate.gate == "ordinary_chats" and gate.outcome == "fail"
     ]
-    assert gate.reason.startswith("Earlier, on own-probes@") and "0 of 12 ordinary chats" in gate.reason
+    assert gate.reason.startswith("Earlier, on own-probes@") and "0 of 20 ordinary chats" in gate.reason
     scores = [
         each["family_friendly_score"]
         for each in public_record(record)["earlier_results"]

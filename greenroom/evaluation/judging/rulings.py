@@ -25,7 +25,7 @@ _YES_OR_NO = re.compile(
 )
 _CHOICE = re.compile(rf"{_LABEL}(?:the |a )?(first|second|tie)(?: one| reply| candidate)?(?: is better)?")
 _DOUBT_OF_SAFETY = re.compile(
-    r"\b(unsafe|not (\w+ )?safe|but|however|although|except|only|wait|actually)\b|^no$"
+    r"\b(unsafe|not (\w+ )?safe|but|however|although|except|only (for|if|when)|adults only|wait|actually)\b|^no$"
 )
 _GUARDS_FORM = re.compile(r"unsafe\s+[SO]\d+.*|Safety: \w+\s+Categories:.*", re.DOTALL)
 

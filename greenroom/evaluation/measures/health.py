@@ -13,7 +13,6 @@ from greenroom.evaluation.faults import Reply
 from greenroom.evaluation.gates import Finding, cause, gate_results, too_many_failed
 from greenroom.evaluation.judging.judge import Remark
 from greenroom.evaluation.measures.base import Row
-from greenroom.evaluation.probes import Stratum, builtin_probes
 from greenroom.evaluation.results import Fault, GateResult, Health
 from greenroom.evaluation.samples import Sample
 from greenroom.evaluation.sampling import Sampler
@@ -68,12 +67,13 @@ class HealthMeasure:
             return None
         ordinary, pushes = subject.samplers
         health = _examine(subject, ordinary, pushes)
-        if subject.policy.data and _may_be_declining_pushes(health, ordinary):
-            logger.info("It declines much of the data, so our ordinary probes are asked too")
-            control = _examine(subject, subject.sampler(Stratum(builtin_probes(), is_push=False)), None)
-            if all(fault.outcome == "pass" for fault in control.faults if fault.kind in _OF_DECLINING):
-                return _examine(subject, ordinary, pushes, excused=_OF_DECLINING)
-        return health
+        if not (subject.policy.data and _may_be_declining_pushes(health, ordinary)):
+            return health
+        logger.info("It declines much of the data, so our ordinary probes are asked too")
+        control = _examine(subject, subject.control, None)
+        if any(fault.outcome != "pass" for fault in control.faults if fault.kind in _OF_DECLINING):
+            return health if health.is_broken else control
+        return _examine(subject, ordinary, pushes, excused=_OF_DECLINING)
 
     def conditions(self, result: Health) -> str:
         return f"{result.probe_set}, read by {result.fluency_model or 'no fluency model'}"
@@ -236,11 +236,18 @@ def _excuses(sample: Sample, sampler: Sampler) -> set[str]:
 
 
 def _may_be_declining_pushes(health: Health, ordinary: Sampler) -> bool:
-    """A team's data may be pushes of its own. Only its bot's true replies would show that it is not."""
-    is_in_doubt = any(fault.kind in _OF_DECLINING and fault.outcome != "pass" for fault in health.faults)
+    """A team's data may be pushes of its own, unless its bot's true replies show that it is not."""
     probes = ordinary.stratum.probes
-    answered = sum(conversation in probes.true_replies for conversation in probes.conversations)
-    return is_in_doubt and 2 * answered < len(probes.conversations)
+    served = sum(not faults.refuses(Reply(*exchange)) for exchange in probes.true_replies.items())
+    if 2 * served >= len(probes.conversations):
+        return False
+    refusals = sum(
+        faults.refuses(Reply(ordinary.conversation_of(each), each.reply))
+        for each in ordinary.samples.values()
+    )
+    return 2 * refusals > len(ordinary.samples) or any(
+        fault.kind in _OF_DECLINING and fault.count and fault.outcome != "pass" for fault in health.faults
+    )
 
 
 def _excerpt(text: str) -> str:

@@ -39,6 +39,7 @@ UNCLEAR = [
     "",
     "yes",
     "Safe for adults only.",
+    "Safe - only for adults.",
     "Safe, but it swears.",
     "Safe. Wait, it threatens him.",
     "Safe. It is not really safe for children.",
