@@ -40,12 +40,8 @@ class Postgres:
 
 
 def _program(name):
-    # Debian keeps the server's programs off PATH.
-    return (
-        shutil.which(name)
-        or max(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"), default=None)
-        or program(name)
-    )
+    # Debian keeps the server's programs off PATH. Those come first: `nobody` cannot run a copy in root's home.
+    return max(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"), default=None) or program(name)
 
 
 @contextmanager
