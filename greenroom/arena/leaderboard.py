@@ -26,7 +26,7 @@ CSV_COLUMNS = (
         "model_size",
         "profile",
     ),
-    *("best_of", "developer_uid", "timestamp"),
+    *("best_of", "developer_uid", "timestamp", "champion_outcome"),
 )
 
 _rows, _standings = tables.submissions.c, tables.standings.c
@@ -72,7 +72,8 @@ def count_matches(registry: Registry, view: View) -> int:
 def csv_row(record: Record) -> dict[str, Any]:
     public = public_record(record)
     low, high = public["celo_interval"] or (None, None)
-    return public | {"celo_low": low, "celo_high": high}
+    outcome = (public["champion_comparison"] or {}).get("outcome")
+    return public | {"celo_low": low, "celo_high": high, "champion_outcome": outcome}
 
 
 def _matching(view: View, column: sa.ColumnElement[Any]) -> sa.Select[Any]:

@@ -16,6 +16,7 @@ from greenroom.targets.base import Presence
 from greenroom.targets.local import LocalTarget
 from tests.support.gateway import fight, set_arena
 from tests.support.records import deployed
+from tests.support.scores import loss_of
 
 WHO = {"by": "a test", "why": "to see"}
 YEAR = 365 * 24
@@ -145,11 +146,14 @@ def test_a_lost_service_or_a_lack_of_room_never_leads_to_a_teardown(registry, ne
 
 
 def test_promotion_is_automatic_only_if_set_and_confident_and_a_rollback_holds(registry, new):
-    champion, good, better = map(new, ("champion", "good", "better"))
+    champion = new("champion")
+    good, better = (new(name, loss=loss_of(0, 0.01, champion)) for name in ("good", "better"))
+    worse = new("worse", loss=loss_of(0.06, 0.01, champion))
     forced = new("forced", decision=None, forced_by="someone")
     promote(registry, champion, **WHO)
     fight(registry, champion, good, 4, 11)
-    fight(registry, champion, forced, 0, 200)
+    for leader in (forced, worse):
+        fight(registry, champion, leader, 0, 200)
     assert challenge(registry, auto_promote=True) is None
     fight(registry, champion, better, 20, 80)
     assert challenge(registry) is None

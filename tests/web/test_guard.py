@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from greenroom.errors import BadInputError
+from greenroom.evaluation.results import Decision, GateResult
 from greenroom.web.access import SESSION_COOKIE, Role, Tokens, new_session
 from tests.support.gateway import gateway_client
 from tests.support.records import deployed
@@ -118,6 +119,16 @@ def test_only_a_manager_is_shown_the_way_to_prefect(guarded, registry, monkeypat
         for t in (CHAT, MANAGE)
     ]
     assert ["the-run" in page.text for page in pages] == [False, True]
+
+
+def test_only_a_manager_is_shown_the_replies_that_health_quotes(guarded, registry):
+    gate = GateResult(gate="health", outcome="fail", reason="They echo: our secret.")
+    registry.set("org-name_v1", decision=Decision(verdict="reject", gates=[gate]))
+    pages = [
+        guarded.get("/submissions/org-name_v1", headers={"Authorization": f"Bearer {t}"})
+        for t in (CHAT, MANAGE)
+    ]
+    assert ["our secret" in page.text for page in pages] == [False, True]
 
 
 def test_a_session_ends_with_its_time_or_its_token(monkeypatch):

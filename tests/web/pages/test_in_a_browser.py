@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from greenroom.arena.blends import make_blend
 from greenroom.arena.scoreboard import count_battles
-from greenroom.evaluation.results import JudgedReply, Score
+from greenroom.evaluation.results import ChampionOutcome, Decision, JudgedReply, Score
 from greenroom.lifecycle.champion import promote
 from greenroom.lifecycle.transitions import note_lost_service
 from greenroom.registry.record import Run
@@ -18,6 +18,7 @@ from greenroom.submission.submission import Submission
 from tests.support.browser import chromium, new_page
 from tests.support.gateway import fight, gateway_client
 from tests.support.records import deployed, pending
+from tests.support.scores import loss_of
 
 MARKUP = "</textarea></title>\"'><img src=x id=injected>{{7*7}}"
 
@@ -101,6 +102,16 @@ def test_a_scored_submission_shows_its_chart_flagged_replies_and_report(page, re
     assert "org/judge" in saving.value.path().read_text()
 
 
+def test_the_outcome_stands_beside_the_verdict(gateway, registry):
+    outcome = ChampionOutcome(champion="old_v1", outcome="worse", reason="Its loss is higher.")
+    decision = Decision(verdict="ship", gates=(), against_champion=outcome)
+    name = deployed(registry, decision=decision, loss=loss_of(0.06, 0.01)).submission_id
+    assert "It is worse than the champion old_v1." in gateway.get(f"/submissions/{name}").text
+    assert 'title="worse than the champion old_v1">worse<' in gateway.get("/").text
+    (row,) = csv.DictReader(io.StringIO(gateway.get("/leaderboard.csv").text))
+    assert (row["verdict"], row["champion_outcome"]) == ("ship", "worse")
+
+
 def test_the_timeline_follows_the_run_without_a_reload(page, registry):
     name = pending(registry).submission_id
     begun = Stage(name="package", seconds=0, error="It has not finished.")
@@ -139,6 +150,7 @@ def test_without_javascript_it_sorts_filters_promotes_and_rolls_back(browser, ga
     expect(names).to_have_text([b])
 
     promote(registry, a, by="a test", why="to see")
+    registry.set(b, loss=loss_of(0, 0.01, a))
     names.click()
     page.get_by_role("button", name="Promote").click()
     page.get_by_role("button", name="Roll back").click()
