@@ -22,7 +22,7 @@ from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
 from greenroom.flows.score import score as score_flow
 from greenroom.lifecycle import runs
-from greenroom.lifecycle.verdict import is_rejected
+from greenroom.lifecycle.verdict import is_rejected, needs_scoring
 from greenroom.quantization.profiles import Profile
 from greenroom.registry.public import public_record
 from greenroom.registry.record import Duty, Record
@@ -30,8 +30,6 @@ from greenroom.submission.formatter import Formatter
 from greenroom.submission.gates import Gates
 from greenroom.submission.generation import GenerationParams
 from greenroom.submission.submission import Submission
-
-_MEASURES: dict[Duty, Flow[..., Any]] = {"score": score_flow, "profile": profile_flow}
 
 
 @flow(flow_run_name="submit {model_repo}")
@@ -85,7 +83,7 @@ def submit(
             recipe = stages.preflight(record.submission, record.settings, record.submission_id)
             slot.take_for_new_service(registry)
             package_submission(record, recipe, refresh)
-            if not _is_rejected(record):
+            if not is_rejected(registry.get(record.submission_id)):
                 stages.deploy(record.submission_id)
                 stages.stress(record.submission_id)
             slot.release()
@@ -93,15 +91,17 @@ def submit(
     return public_record(registry.get(record.submission_id))
 
 
-def _is_rejected(record: Record) -> bool:
-    return is_rejected(open_registry().get(record.submission_id))
-
-
 def _score_and_profile(record: Record) -> None:
     """As runs of their own where there is a worker, else as subflows. Either may fail: the service stays."""
-    for duty, measure in _MEASURES.items():
-        if not _is_rejected(record) and not (flow_runs.has_worker() and _schedule(duty, record)):
-            measure(record.submission_id, stop_at_reject=True, return_state=True)
+    if needs_scoring(open_registry().get(record.submission_id)):
+        _measure("score", score_flow, record)
+    if not is_rejected(open_registry().get(record.submission_id)):
+        _measure("profile", profile_flow, record)
+
+
+def _measure(duty: Duty, measure: Flow[..., Any], record: Record) -> None:
+    if not (flow_runs.has_worker() and _schedule(duty, record)):
+        measure(record.submission_id, stop_at_reject=True, return_state=True)
 
 
 def _schedule(duty: Duty, record: Record) -> bool:

@@ -16,6 +16,8 @@ class Stress(Value):
     percentiles: dict[str, float] | None
     mean: float | None
     errors: tuple[str, ...] = ()
+    # Of the failed requests, those that got a reply without words.
+    empty: int = 0
 
 
 class Level(Value):

@@ -36,7 +36,9 @@ def _score(registry: Registry, record: Record) -> None:
     try:
         with runs.heartbeat(registry, submission_id, "score"):
             policy = record.settings.evaluation
-            score_submission(registry, submission_id, policy, stop_at_reject=True, measures=measures)
+            score_submission(
+                registry, submission_id, policy, stop_at_reject=True, measures=measures, needs_champion=True
+            )
     except BaseException as error:
         runs.abort(registry, submission_id, "score", describe(error))
         raise

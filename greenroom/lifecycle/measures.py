@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from greenroom.errors import BadInputError, DeadlineError
+from greenroom.errors import BadInputError, DeadlineError, GreenroomError
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import champion_margin
 from greenroom.evaluation.measures.base import ServiceMeasure
@@ -64,7 +64,9 @@ def score_submission(
     fresh: bool = False,
     stop_at_reject: bool = False,
     measures: Sequence[ServiceMeasure[Any]] | None = None,
+    needs_champion: bool = False,
 ) -> Record:
+    """With `needs_champion`, a champion that cannot be asked is an error, and the record stays as it is."""
     record = registry.get(submission_id)
     record.url_to_measure()  # Refuses one that has no service.
     forget_abandoned(registry)
@@ -84,7 +86,13 @@ def score_submission(
         fresh=fresh,
         stop_at_reject=stop_at_reject,
     )
-    return _keep(registry, subject, run_measures(subject, measures))
+    found = run_measures(subject, measures)
+    if needs_champion and found.loss and found.loss.error:
+        raise GreenroomError(
+            f"{submission_id} cannot be compared with the champion. {found.loss.error} "
+            f"Mend that, as with `greenroom activate {found.loss.champion}`, or promote with --force."
+        )
+    return _keep(registry, subject, found)
 
 
 def profile_submission(registry: Registry, submission_id: str, policy: EvaluationPolicy) -> Record:

@@ -25,6 +25,11 @@ def is_rejected(record: Record) -> bool:
     return decide(record, gates_of(record)).verdict == "reject"
 
 
+def needs_scoring(record: Record) -> bool:
+    """Empty replies reject, but are only a symptom: the loss or the health of the others may name the cause."""
+    return not is_rejected(record) or bool(record.stress and record.stress.empty)
+
+
 def write_verdict(registry: Registry, submission_id: str) -> Record:
     why = "its verdict is reject"
 

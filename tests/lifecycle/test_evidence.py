@@ -11,7 +11,7 @@ from greenroom.evaluation.results import Stress
 from greenroom.lifecycle.champion import current_champion, objection, promote
 from greenroom.lifecycle.comparison import compare_with_champion
 from greenroom.lifecycle.measures import policy_of, profile_submission, score_submission
-from greenroom.lifecycle.verdict import write_verdict
+from greenroom.lifecycle.verdict import needs_scoring, write_verdict
 from greenroom.quantization.profiles import Damage
 from greenroom.registry.public import public_record
 from greenroom.registry.standing import Standing
@@ -162,6 +162,15 @@ def test_a_promotion_first_compares_with_todays_champion(registry, new, score):
     assert (current_champion(registry).submission_id, read_line(registry)[0].forced) == (third, True)
 
 
+def test_a_champion_that_cannot_be_asked_stops_a_promotion_and_changes_no_verdict(registry, new, score):
+    with StandInChatService(rude_when_provoked) as service:
+        before = score(name := new(service))
+        promote(registry, deployed(registry).submission_id, **WHO)
+        with pytest.raises(GreenroomError, match=r"cannot be compared with the champion.*--force"):
+            compare_with_champion(registry, name)
+    assert registry.get(name).decision == before.decision
+
+
 def test_a_promotion_leaves_a_stored_score_as_it_is(registry, new):
     with StandInChatService() as service:
         promote(registry, new(service), **WHO)
@@ -190,3 +199,9 @@ def test_one_that_is_behind_in_votes_needs_force(registry):
     behind, close = (Standing(**figures, lead=lead, lead_margin=150) for lead in (-400, -100))
     assert "in votes (-400 ± 150 points" in objection(registry, deployed(registry).changed(standing=behind))
     assert objection(registry, deployed(registry).changed(standing=close)) is None
+
+
+@pytest.mark.parametrize(("failed", "empty", "is_scored"), [(0, 0, True), (2, 0, False), (2, 2, True)])
+def test_after_the_stress_check_only_empty_replies_still_want_a_cause(failed, empty, is_scored, registry):
+    stress = STRESS.model_copy(update={"failed": failed, "empty": empty})
+    assert needs_scoring(deployed(registry, stress=stress, damage=Damage(0, 1))) is is_scored

@@ -12,13 +12,16 @@ from tests.support.records import deployed, stored_artifact
 @pytest.mark.parametrize(
     ("line", "seconds"), [("slots: 1", 1800), ("idle_seconds: 5", 5), ("idle_seconds: 0", None)]
 )
-def test_the_platform_file_says_when_a_service_unloads(registry, tmp_path, monkeypatch, line, seconds):
+def test_a_service_gets_the_platforms_idle_time_and_the_pinned_reward_model(
+    registry, tmp_path, monkeypatch, line, seconds
+):
     (tmp_path / "platform.yaml").write_text(f"target: {{{line}}}")
     sizes = {"commit": None, "architecture": "Llama", "parameters": 1, "source_bytes": 1}
+    reward = {"reward_model": "org/reward", "reward_commit": "c" * 40}
     record = deployed(
         registry,
         settings=read_platform_file(tmp_path / "platform.yaml").settings,
-        findings=Findings(**sizes, generation=Generation(), formatter=None, reward_model="org/reward"),
+        findings=Findings(**sizes, generation=Generation(), formatter=None, **reward),
         artifact=stored_artifact(),
     )
     specs = []
@@ -26,4 +29,4 @@ def test_the_platform_file_says_when_a_service_unloads(registry, tmp_path, monke
         LocalTarget, "deploy", lambda _, owner, spec, size: specs.append(spec) or ReadyService("", {})
     )
     service.start_service(registry, record)
-    assert [spec.idle_seconds for spec in specs] == [seconds]
+    assert [(spec.idle_seconds, spec.reward_revision) for spec in specs] == [(seconds, "c" * 40)]

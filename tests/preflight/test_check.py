@@ -381,6 +381,11 @@ def test_wrong_settings_are_told_together(hub, check, tiny_model):
         check(tiny_model, reward_model=str(tiny_model))
 
 
+def test_the_reward_models_commit_is_pinned(hub, check, tiny_model, tiny_reward_model):
+    commit = hub.push("preflight/reward", files_of(tiny_reward_model))
+    assert check(tiny_model, reward_model="preflight/reward").findings.reward_commit == commit
+
+
 def test_what_will_not_be_used_need_not_be_there(hub, tiny_model, tiny_judge, monkeypatch):
     monkeypatch.setattr("greenroom.preflight.check.DEFAULT_REWARD_MODEL", "org/absent")
     submission, settings = (

@@ -69,6 +69,7 @@ def check_stress(endpoint: Endpoint, policy: EvaluationPolicy) -> Stress:
         percentiles=percentiles(latencies) if latencies else None,
         mean=fmean(latencies) if latencies else None,
         errors=errors,
+        empty=sum(exchange.failure == "empty" for exchange in exchanges),
     )
 
 

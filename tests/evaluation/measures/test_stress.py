@@ -81,3 +81,9 @@ def test_a_service_gets_its_key_which_stays_out_of_errors(monkeypatch):
         for key, errors in [("right", ()), ("hunter2", ("HTTP 401: wrong key: Bearer [key]",))]:
             monkeypatch.setenv("GREENROOM_API_KEY", key)
             assert check_stress(Endpoint.of_service(service.url), ONCE).errors == errors
+
+
+def test_empty_replies_are_counted_among_the_failures():
+    with StandInChatService("", "!!!", Raw(500), "Hello.", "Hello.") as service:
+        stress = check_stress(Endpoint.of_service(service.url), EvaluationPolicy())
+    assert (stress.failed, stress.empty) == (3, 2)
