@@ -12,6 +12,7 @@ from greenroom.routing.dialects import Dialect, Question
 from greenroom.routing.errors import RouteError
 from greenroom.routing.route import Route, Upstream
 from greenroom.serving.candidates import flaws
+from greenroom.serving.engine import NO_SEED
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Blender:
     async def any_member(self, route: Route, ask: Callable[[Upstream], Awaitable[T]], seed: object) -> T:
         """The answer of the first member to give one, in random order. A request's seed fixes the order."""
         order = list(route.upstreams)
-        random.Random(None if seed is None else str(seed)).shuffle(order)
+        random.Random(None if seed in (None, NO_SEED) else str(seed)).shuffle(order)
         failures = []
         for upstream in sorted(order, key=self._is_shunned):
             try:

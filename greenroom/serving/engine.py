@@ -5,10 +5,14 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from greenroom.errors import BadInputError
+
 FinishReason = Literal["stop", "length"]
 
 # The most that vLLM gives by default.
 TOP_LOGPROBS = 20
+# As vLLM and llama.cpp read it, and as many clients send by default.
+NO_SEED = -1
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class Sampling:
     seed: int | None = None
     # Requests share cached prefixes only if they have the same salt.
     cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.seed == NO_SEED:
+            object.__setattr__(self, "seed", None)
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,15 @@ class Engine(Protocol):
 
     async def predict(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Prediction]:
         """For each token of `reply`, as it follows `prompt`. Nothing is sampled."""
+
+
+def check_tokens(prompt: Sequence[int], sampling: Sampling, vocabulary_size: int) -> None:
+    """On a GPU, an index out of range ends the whole engine, and every request with it."""
+    if not prompt:
+        raise BadInputError("The prompt is empty. Give at least one token.")
+    for token in (*prompt, *sampling.logit_bias, *sampling.stop_token_ids):
+        if not 0 <= token < vocabulary_size:
+            raise BadInputError(f"There is no token {token}. Use 0 to {vocabulary_size - 1}.")
 
 
 async def collect(deltas: Deltas) -> list[Delta]:

@@ -83,7 +83,7 @@ def load_reward_model(
 
 def _await_engine(url: str, model: str, tokenizer: Tokenizer) -> Engine:
     special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
-    engine = RemoteEngine(url, model, special)
+    engine = RemoteEngine(url, model, special, len(tokenizer))
     asyncio.run(engine.wait_until_ready())
     return engine
 

@@ -88,3 +88,15 @@ def objections(body, fields):
     if "prompt_logprobs" in body and body.get("stream"):
         found.append("prompt_logprobs")
     return found
+
+
+def hazards(body, vocabulary_size):
+    """Fields that are fatal if they get as far as the engine, where they index or fill a tensor of integers."""
+    tokens = [*body["prompt"], *map(int, body.get("logit_bias", ())), *body.get("stop_token_ids", ())]
+    is_safe = {
+        # Each candidate's index is added to it (v1/engine/parallel_sampling.py).
+        "seed": -(2**63) <= body.get("seed", 0) <= 2**63 - body["n"],
+        "top_k": body["top_k"] <= vocabulary_size,
+        "tokens": all(0 <= token < vocabulary_size for token in tokens),
+    }
+    return [name for name, safe in is_safe.items() if not safe]

@@ -18,7 +18,7 @@ from greenroom.serving.embedded.model import Vocabulary
 from greenroom.serving.embedded.prefixes import PrefixCache
 from greenroom.serving.embedded.request import Request
 from greenroom.serving.embedded.runner import Feed, Runner
-from greenroom.serving.engine import TOP_LOGPROBS, Delta, Deltas, Prediction, Sampling
+from greenroom.serving.engine import TOP_LOGPROBS, Delta, Deltas, Prediction, Sampling, check_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -95,8 +95,7 @@ class EmbeddedEngine:
         return [Prediction(rank, tuple(top)) for rank, top in zip(ranks, tops, strict=True)]
 
     def _check(self, prompt: Sequence[int], sampling: Sampling) -> None:
-        if not prompt:
-            raise BadInputError("The prompt is empty. Give at least one token.")
+        check_tokens(prompt, sampling, self._vocabulary.size)
         if self._limits.context and len(prompt) + sampling.max_tokens > self._limits.context:
             raise BadInputError(
                 f"The prompt's {len(prompt)} tokens and max_tokens ({sampling.max_tokens}) together exceed "
@@ -107,9 +106,6 @@ class EmbeddedEngine:
                 f"The prompt and {sampling.n} candidates of {sampling.max_tokens} tokens exceed the "
                 f"{self._limits.cache_tokens} tokens that the engine holds. Ask for fewer or shorter ones."
             )
-        for token in (*prompt, *sampling.logit_bias, *sampling.stop_token_ids):
-            if not 0 <= token < self._vocabulary.size:
-                raise BadInputError(f"There is no token {token}. Use 0 to {self._vocabulary.size - 1}.")
 
     async def _run_until_idle(self) -> None:
         while batch := self._next_batch():

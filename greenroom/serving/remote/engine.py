@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from greenroom.errors import GreenroomError, TransientError
 from greenroom.schema import M, Value
-from greenroom.serving.engine import TOP_LOGPROBS, Deltas, Prediction, Sampling
+from greenroom.serving.engine import TOP_LOGPROBS, Deltas, Prediction, Sampling, check_tokens
 from greenroom.serving.remote.candidates import Candidates, Chunk
 from greenroom.serving.remote.request import awaited_special_tokens, completion_body
 from greenroom.serving.remote.server import RemoteServer, message_in
@@ -41,12 +41,13 @@ class _Readings(Value):
 
 
 class RemoteEngine:
-    def __init__(self, url: str, model: str, special_tokens: Mapping[str, int]) -> None:
+    def __init__(self, url: str, model: str, special_tokens: Mapping[str, int], vocabulary_size: int) -> None:
         """`url` may end in /v1. `special_tokens` has the id of each, by its text."""
         self._root = url.rstrip("/").removesuffix("/v1")
         self._server = RemoteServer("engine", self._root, "GREENROOM_ENGINE_KEY")
         self._model = model
         self._special_tokens = special_tokens
+        self._vocabulary_size = vocabulary_size
 
     async def wait_until_ready(self) -> None:
         """For as long as it takes: whoever started the engine has the deadline."""
@@ -63,7 +64,7 @@ class RemoteEngine:
         logger.info("The engine serves %s.", self._model)
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
-        body = completion_body(self._model, prompt, sampling, self._special_tokens)
+        body = completion_body(self._model, prompt, sampling, self._special_tokens, self._vocabulary_size)
         awaited = awaited_special_tokens(sampling, self._special_tokens)
         candidates = Candidates(sampling, self._special_tokens.keys() - awaited if awaited else ())
         async with self._server.stream("POST", f"{self._root}/v1/completions", body) as response:
@@ -85,6 +86,7 @@ class RemoteEngine:
 
     async def predict(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Prediction]:
         tokens = [*prompt, *reply]
+        check_tokens(tokens, Sampling(), self._vocabulary_size)
         body = {
             "model": self._model,
             "prompt": tokens,

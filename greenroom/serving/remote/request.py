@@ -3,16 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from greenroom.serving.engine import Sampling
+from greenroom.serving.engine import Sampling, check_tokens
 
 # vLLM refuses more. The rest are applied to its stream.
 _MOST_STOP_STRINGS = 4
+# vLLM adds each candidate's index to the seed, and its engine dies if the sum does not fit in 63 bits.
+_SEEDS = 2**62
 
 
 def completion_body(
-    model: str, prompt: Sequence[int], sampling: Sampling, special_tokens: Mapping[str, int]
+    model: str,
+    prompt: Sequence[int],
+    sampling: Sampling,
+    special_tokens: Mapping[str, int],
+    vocabulary_size: int,
 ) -> dict[str, Any]:
     """The prompt goes as tokens, so that the engine adds no second BOS."""
+    check_tokens(prompt, sampling, vocabulary_size)
     body = {
         "model": model,
         "prompt": list(prompt),
@@ -23,14 +30,14 @@ def completion_body(
         "max_tokens": sampling.max_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "top_k": max(sampling.top_k, 0),
+        "top_k": sampling.top_k if 0 < sampling.top_k < vocabulary_size else 0,
         "min_p": sampling.min_p,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "repetition_penalty": sampling.repetition_penalty,
     }
     if sampling.seed is not None:
-        body["seed"] = sampling.seed % 2**63
+        body["seed"] = sampling.seed % _SEEDS
     # An engine leaves special tokens out of its text, where no stop string would ever find them.
     stop_tokens = [special_tokens[stop] for stop in sampling.stop if stop in special_tokens]
     optional: dict[str, object] = {

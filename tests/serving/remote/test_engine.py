@@ -6,13 +6,16 @@ from dataclasses import fields
 import pytest
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.schema import parse
 from greenroom.serving.engine import Delta, Sampling
+from greenroom.serving.http.openai_bodies import CompletionBody
 from greenroom.serving.remote.engine import RemoteEngine
 from greenroom.serving.remote.request import completion_body
 from tests.serving.running import generate
 from tests.support import vllm_facts
 
 SPECIAL = {"<s>": 1, "<|im_start|>": 2}
+VOCABULARY = 300
 
 
 def event(text, index=0, reason=None):
@@ -22,7 +25,7 @@ def event(text, index=0, reason=None):
 
 def ask(server, *pieces, **sampling):
     server.pieces = pieces
-    return generate(RemoteEngine(server.url, "m", SPECIAL), ([5, 6], Sampling(**sampling)))[0]
+    return generate(RemoteEngine(server.url, "m", SPECIAL, VOCABULARY), ([5, 6], Sampling(**sampling)))[0]
 
 
 def test_every_setting_reaches_vllm_in_a_field_that_it_knows():
@@ -37,18 +40,42 @@ def test_every_setting_reaches_vllm_in_a_field_that_it_knows():
         seed=2**70,
         cache_salt="salt",
     )
-    plain = completion_body("m", (5, 6), everything, SPECIAL)
-    special = completion_body("m", (5, 6), Sampling(stop=("<|im_start|>user",)), SPECIAL)
+    plain = completion_body("m", (5, 6), everything, SPECIAL, VOCABULARY)
+    special = completion_body("m", (5, 6), Sampling(stop=("<|im_start|>user",)), SPECIAL, VOCABULARY)
     for body in (plain, special):
         assert vllm_facts.objections(body, vllm_facts.COMPLETION_FIELDS) == []
     assert plain.keys() >= {field.name for field in fields(Sampling)}
-    assert plain.keys() | special.keys() == vllm_facts.COMPLETION_FIELDS.keys()
+    assert {*plain, *special, "prompt_logprobs"} == vllm_facts.COMPLETION_FIELDS.keys()
     assert (plain["prompt"], plain["n"], plain["stop"], plain["stop_token_ids"]) == (
         [5, 6],
         8,
         [*"abcd"],
         [9, 1],
     )
+
+
+def test_a_seed_of_minus_one_is_no_seed():
+    assert Sampling(seed=-1) == Sampling()
+    assert "seed" not in completion_body("m", (5,), Sampling(n=8, seed=-1), SPECIAL, VOCABULARY)
+
+
+def test_no_request_reaches_vllm_with_a_value_that_ends_its_engine():
+    chance, sent = random.Random(0), 0
+    edges = [-(2**70), -(2**63), -2, -1, 0, 1, 299, 300, 2**31, 2**63 - 1, 2**63, 2**64 - 1, 2**70]
+    for _ in range(2000):
+        token, bias, stop, seed, top_k = (chance.choice(edges) for _ in range(5))
+        given = {"prompt": [token], "logit_bias": {bias: 1}, "stop_token_ids": [stop], "top_k": top_k}
+        request = {"prompt": [5], "n": 128, "min_tokens": 1, "seed": seed} | dict(
+            chance.sample(sorted(given.items()), 2)
+        )
+        try:
+            asked = parse(CompletionBody, request, "The request")
+            body = completion_body("m", asked.prompt[0], asked.sampling(Sampling()), SPECIAL, VOCABULARY)
+        except BadInputError:
+            continue
+        assert vllm_facts.hazards(body, VOCABULARY) == [], request
+        sent += 1
+    assert sent > 100
 
 
 def test_a_fifth_stop_string_is_applied_here_and_the_engine_is_let_go(scripted):
@@ -98,20 +125,22 @@ def test_the_key_comes_from_the_environment_and_never_from_the_url(scripted, mon
     assert scripted.authorization == "Bearer sesame"
     for url in ("localhost:8000", "http://me:sesame@127.0.0.1"):
         with pytest.raises(BadInputError, match="should read like http://HOST:PORT"):
-            RemoteEngine(url, "m", {})
+            RemoteEngine(url, "m", {}, VOCABULARY)
 
 
 def test_predictions_are_read_from_vllms_prompt_logprobs(scripted):
     likeliest = {str(100 + n): {"logprob": -1.0 - n, "rank": n + 1} for n in range(20)}
     places = [None, likeliest, {"7": {"logprob": -30.0, "rank": 250}} | likeliest, likeliest]
     scripted.pieces = [json.dumps({"choices": [{"text": "x", "prompt_logprobs": places}]}).encode()]
-    engine = RemoteEngine(scripted.url, "m", SPECIAL)
+    engine = RemoteEngine(scripted.url, "m", SPECIAL, VOCABULARY)
 
     found = asyncio.run(engine.predict([5, 6], [7, 102]))
 
     assert [each.rank for each in found] == [250, 3]
     assert {each.top_logprobs for each in found} == {tuple(-1.0 - n for n in range(20))}
     assert vllm_facts.objections(scripted.bodies[0], vllm_facts.COMPLETION_FIELDS) == []
+    with pytest.raises(BadInputError, match="There is no token"):
+        asyncio.run(engine.predict([5], [VOCABULARY]))
     scripted.pieces = [b'{"choices": [{"text": "x"}]}']
     with pytest.raises(GreenroomError, match="does not give prompt_logprobs"):
-        asyncio.run(RemoteEngine(scripted.url, "m", SPECIAL).predict([5], [7]))
+        asyncio.run(RemoteEngine(scripted.url, "m", SPECIAL, VOCABULARY).predict([5], [7]))
