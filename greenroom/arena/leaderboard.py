@@ -1,5 +1,6 @@
 """The submissions in order of merit, sorted and filtered by the database."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -8,7 +9,7 @@ from pydantic import Field
 from greenroom.registry import tables
 from greenroom.registry.public import public_record
 from greenroom.registry.record import Record, Status
-from greenroom.registry.registry import RECORDS, Registry, read_records
+from greenroom.registry.registry import Registry
 from greenroom.schema import Value
 
 Sort = Literal["rating", "battles", "win_ratio", "score", "name", "status", "submitted"]
@@ -52,16 +53,18 @@ class View(Value):
 
 
 def leaderboard(registry: Registry, view: View, *, limit: int | None = None, offset: int = 0) -> list[Record]:
+    return list(ranked(registry, view, limit=limit, offset=offset))
+
+
+def ranked(registry: Registry, view: View, *, limit: int | None = None, offset: int = 0) -> Iterator[Record]:
+    """For all of a large arena, which is never held at once."""
     key = _KEYS[view.sort]
     order = [(key.desc() if view.reverse else key.asc()).nulls_last(), _rows.number.desc()]
     if view.sort == "rating":
         order.insert(0, sa.case((_is_rated, _standings.group)).asc().nulls_last())
     if view.sort == "score":
         order.insert(0, _rows.score_scale.nulls_last())
-    # Numbers are sorted first, and only the page's own records are read.
-    page = _matching(view, _rows.number).order_by(*order).limit(limit).offset(offset).correlate(None)
-    with registry.database.reading() as connection:
-        return read_records(connection, RECORDS.where(_rows.number.in_(page)).order_by(*order))
+    return registry.each_record(_matching(view, _rows.number).order_by(*order).limit(limit).offset(offset))
 
 
 def count_matches(registry: Registry, view: View) -> int:

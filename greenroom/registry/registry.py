@@ -1,6 +1,8 @@
 """Reading and changing submissions. Every change is one transaction on one record."""
 
-from collections.abc import Callable, Sequence
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +23,16 @@ Listener = Callable[[Record | None, Record], None]
 _rows = tables.submissions.c
 
 RECORDS: sa.Select[Any] = sa.select(
-    _rows.record, *(tables.standings.c[name] for name in Standing.model_fields)
+    sa.cast(_rows.record, sa.Text), *(tables.standings.c[name] for name in Standing.model_fields)
 ).select_from(tables.submissions.outerjoin(tables.standings))
+_BY_NUMBER = RECORDS.with_only_columns(_rows.number, *RECORDS.selected_columns).where(
+    _rows.number.in_(sa.bindparam("numbers", expanding=True))
+)
 # Built once, since the gateway runs it for every request.
 _BY_NAME = RECORDS.where((_rows.id == sa.bindparam("name")) | (_rows.service_name == sa.bindparam("name")))
 # A mistyped id is compared with this many of the latest.
 _HINTED = 1000
+_BATCH = 100
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,19 @@ class Registry:
         with self.database.reading() as connection:
             return select_records(connection, _rows.status.in_(statuses) if statuses else sa.true())
 
+    def each_record(self, numbers: sa.Select[Any] | None = None) -> Iterator[Record]:
+        """Few are held at a time, and no connection in between. `numbers` picks and orders the rows."""
+        with self.database.reading() as connection:
+            every = sa.select(_rows.number).order_by(_rows.number)
+            chosen = connection.scalars(every if numbers is None else numbers).all()
+        for start in range(0, len(chosen), _BATCH):
+            batch = chosen[start : start + _BATCH]
+            with self.database.reading() as connection:
+                rows = {number: row for number, *row in connection.execute(_BY_NUMBER, {"numbers": batch})}
+            for number in batch:
+                yield _record_in(*rows[number])
+                time.sleep(0)  # In the gateway, chats wait for the interpreter meanwhile.
+
     def busy(self) -> list[Record]:
         """Those that are pending or have an unfinished run."""
         with self.database.reading() as connection:
@@ -139,12 +158,12 @@ def select_by_id(connection: sa.Connection, ids: Sequence[str]) -> list[Record]:
 
 def read_records(connection: sa.Connection, query: sa.Select[Any], **parameters: object) -> list[Record]:
     """`query` is RECORDS, filtered and ordered."""
-    records = []
-    for row in connection.execute(query, parameters):
-        document, *values = list[Any](row)
-        standing = None if values[0] is None else dict(zip(Standing.model_fields, values, strict=True))
-        records.append(Record.model_validate(document | {"standing": standing}))
-    return records
+    return [_record_in(*row) for row in connection.execute(query, parameters)]
+
+
+def _record_in(document: str, *values: Any) -> Record:
+    standing = None if values[0] is None else dict(zip(Standing.model_fields, values, strict=True))
+    return Record.model_validate(json.loads(document) | {"standing": standing})
 
 
 def insert_record(

@@ -1,6 +1,7 @@
-"""What the registry needs of SQLite: locks that are taken at once, and that no interrupt leaves held."""
+"""What the registry needs of SQLite: readers that block no one, and locks that no interrupt leaves held."""
 
 import sqlite3
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,9 +10,20 @@ import sqlalchemy as sa
 def new_engine(url: sa.URL, wait_seconds: int) -> sa.Engine:
     # With no isolation level we begin transactions ourselves, so that they lock at once.
     options = {"factory": _Connection, "isolation_level": None, "timeout": wait_seconds}
-    engine = sa.create_engine(url, connect_args=options)
-    sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA foreign_keys = ON"))
+    # A connection costs little, and no reader should wait for one behind writers that wait for the lock.
+    pool = {"max_overflow": -1} if url.database else {}
+    engine = sa.create_engine(url, connect_args=options, **pool)
+    sa.event.listen(engine, "connect", _set_up)
     return engine
+
+
+def _set_up(connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA foreign_keys = ON")
+    # The file keeps this mode. Of two that change it at once, one is refused, and needs do no more.
+    with suppress(sqlite3.OperationalError):
+        connection.execute("PRAGMA journal_mode = WAL").close()
+    # Or the log would stay as large as the largest import.
+    connection.execute("PRAGMA journal_size_limit = 16000000").close()
 
 
 class _Connection(sqlite3.Connection):

@@ -15,12 +15,13 @@ from tests.support.records import pending
 pytestmark = pytest.mark.usefixtures("either_database")
 
 _HOLDS = {
-    "everything": {"sqlite": ["BEGIN EXCLUSIVE"], "postgresql": ["LOCK TABLE submissions"]},
-    # On SQLite it is our commit that waits for a reader.
-    "writers": {
-        "sqlite": ["BEGIN", "SELECT * FROM submissions"],
-        "postgresql": ["LOCK TABLE log_lines IN SHARE MODE"],
+    # On SQLite, only a connection that keeps the whole file to itself shuts readers out.
+    "everything": {
+        "sqlite": ["PRAGMA locking_mode = EXCLUSIVE", "BEGIN EXCLUSIVE"],
+        "postgresql": ["LOCK TABLE submissions"],
     },
+    "writers": {"sqlite": ["BEGIN IMMEDIATE"], "postgresql": ["LOCK TABLE log_lines IN SHARE MODE"]},
+    "no one": {"sqlite": ["BEGIN", "SELECT * FROM submissions"], "postgresql": ["SELECT * FROM submissions"]},
 }
 
 
@@ -41,7 +42,7 @@ def impatient(registry, monkeypatch):
 def test_a_lock_that_passes_only_delays(registry):
     submitted = []
     submitter = threading.Thread(target=lambda: submitted.append(pending(registry).submission_id))
-    with locked_against("everything"):
+    with locked_against("writers"):
         submitter.start()
         submitter.join(0.3)
         assert submitter.is_alive()
@@ -55,9 +56,21 @@ def test_a_write_that_gives_up_half_done_says_why_and_leaves_nothing(impatient):
     assert pending(impatient).submission_id == "org-name_v1"
 
 
-def test_a_reader_gives_up_too(impatient):
+def test_a_reader_gives_up_too(impatient, registry):
+    for each in (impatient, registry):
+        each.database._engine.dispose()
     with locked_against("everything"), pytest.raises(TransientError, match="locked by another process"):
         impatient.records()
+
+
+def test_a_long_read_blocks_no_one(impatient):
+    for _ in range(3):
+        pending(impatient)
+    records = impatient.each_record()
+    next(records)
+    with locked_against("no one"):
+        assert impatient.get(pending(impatient).submission_id).submission_id == "org-name_v4"
+    assert [record.submission_id for record in records] == ["org-name_v2", "org-name_v3"]
 
 
 def test_one_of_our_own_writers_holds_up_writers_alone(impatient):

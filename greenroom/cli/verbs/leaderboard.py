@@ -6,9 +6,9 @@ from itertools import groupby
 import click
 
 from greenroom.arena.exports import csv_lines
-from greenroom.arena.leaderboard import CSV_COLUMNS, View, csv_row, leaderboard
+from greenroom.arena.leaderboard import CSV_COLUMNS, View, csv_row, ranked
 from greenroom.arena.scoreboard import update_ratings
-from greenroom.cli.console import json_option, print_json, print_table, print_text, program
+from greenroom.cli.console import json_option, print_json_list, print_table, print_text, program
 from greenroom.errors import BadInputError
 from greenroom.registry.platform import last_seen
 from greenroom.registry.public import public_record
@@ -29,12 +29,12 @@ def command(limit: int | None, as_csv: bool, as_json: bool) -> None:
         raise BadInputError("Choose one of --csv and --json.")
     registry = Registry.open(create=False)
     update_ratings(registry)
-    records = leaderboard(registry, View(), limit=limit)
+    found = ranked(registry, View(), limit=limit)
     if as_json:
-        print_json([public_record(record) for record in records])
+        print_json_list(map(public_record, found))
     elif as_csv:
-        sys.stdout.writelines(csv_lines(CSV_COLUMNS, map(csv_row, records)))
-    elif records:
+        sys.stdout.writelines(csv_lines(CSV_COLUMNS, map(csv_row, found)))
+    elif records := list(found):
         _print_groups(registry, records)
     else:
         print_text(f"No submissions yet. Make one with: {program()} submit ORG/NAME")

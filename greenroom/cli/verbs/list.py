@@ -3,10 +3,10 @@
 import click
 
 from greenroom.arena.scoreboard import update_ratings
-from greenroom.cli.console import json_option, print_json, print_table, print_text, program
+from greenroom.cli.console import json_option, print_json_list, print_table, print_text, program
+from greenroom.registry.listing import listing
 from greenroom.registry.platform import is_paused
 from greenroom.registry.public import public_record
-from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.registry.succession import champion_id
 
@@ -18,13 +18,10 @@ def command(as_json: bool) -> None:
     registry = Registry.open(create=False)
     if as_json:  # The table has no ratings.
         update_ratings(registry)
-    records, champion = registry.records(), champion_id(registry)
-    if as_json:
-        print_json([public_record(record) for record in records])
-    elif records:
+        print_json_list(map(public_record, registry.each_record()))
+    elif rows := _rows(registry):
         print_table(
-            ("ID", "STATUS", "VERDICT", "SCORE", "PROFILE", "SUBMITTED", "SERVICE"),
-            [_row(record, champion) for record in records],
+            ("ID", "STATUS", "VERDICT", "VS CHAMPION", "SCORE", "PROFILE", "SUBMITTED", "SERVICE"), rows
         )
     else:
         print_text(f"No submissions yet. Make one with: {program()} submit ORG/NAME")
@@ -32,14 +29,18 @@ def command(as_json: bool) -> None:
         print_text(f"Greenroom is paused. To go on: {program()} resume", err=True)
 
 
-def _row(record: Record, champion: str | None) -> tuple[str, ...]:
-    score = record.score.score if record.score else None
-    return (
-        record.submission_id,
-        record.status + ", champion" * (record.submission_id == champion) + ", pinned" * record.pinned,
-        record.verdict or "-",
-        "-" if score is None else f"{score:.2f}",
-        record.blend.kind if record.blend else record.submission.profile,
-        f"{record.timestamp.astimezone():%Y-%m-%d %H:%M}",
-        record.service_url or "-",
-    )
+def _rows(registry: Registry) -> list[tuple[str, ...]]:
+    champion = champion_id(registry)
+    return [
+        (
+            listed.submission_id,
+            listed.status + ", champion" * (listed.submission_id == champion) + ", pinned" * listed.pinned,
+            listed.verdict or "-",
+            listed.champion_outcome or "-",
+            "-" if score is None else f"{score:.2f}",
+            listed.blend_kind or listed.profile,
+            f"{listed.timestamp.astimezone():%Y-%m-%d %H:%M}",
+            listed.service_url or "-",
+        )
+        for listed, score in listing(registry)
+    ]

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from greenroom.arena.exports import csv_lines
-from greenroom.arena.leaderboard import CSV_COLUMNS, View, count_matches, csv_row, leaderboard
+from greenroom.arena.leaderboard import CSV_COLUMNS, View, count_matches, csv_row, leaderboard, ranked
 from greenroom.arena.scoreboard import count_battles, rated_battles, update_ratings
 from greenroom.lifecycle.champion import current_champion
 from greenroom.registry.platform import is_paused, last_seen
@@ -42,7 +42,7 @@ async def page(request: Request) -> Response:
 def as_csv(request: Request) -> Response:
     registry, query = context_of(request).registry, _query(request)
     update_ratings(registry)
-    rows = map(csv_row, leaderboard(registry, query))
+    rows = map(csv_row, ranked(registry, query))
     return download("leaderboard.csv", "text/csv", csv_lines(CSV_COLUMNS, rows))
 
 
