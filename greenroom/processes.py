@@ -38,6 +38,12 @@ class Process(Value):
         except psutil.Error:
             return False
 
+    def is_stopped(self) -> bool:
+        """By SIGSTOP, so it is alive and does nothing."""
+        with suppress(psutil.Error):
+            return self.is_alive() and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
     def wait(self, seconds: float) -> bool:
         """Whether the process has ended by then."""
         end = time.monotonic() + seconds
@@ -49,13 +55,23 @@ class Process(Value):
         """End the process group that this one leads: by SIGTERM, and after `grace` seconds by SIGKILL."""
         for request in (signal.SIGTERM, signal.SIGKILL):
             if self.is_alive():
-                with suppress(ProcessLookupError):
+                with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.pid, request)
+                    os.killpg(self.pid, signal.SIGCONT)  # Or one that is stopped would not hear it.
                 self.wait(grace)
         # If it is our child, it stays in the process table until we ask how it ended.
         with suppress(psutil.Error, ChildProcessError):
             if psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE:
                 os.waitpid(self.pid, os.WNOHANG)
+
+    def kill_survivors(self, folder: Path) -> None:
+        """Those of its group that have outlived it. They work in `folder`, unlike a later group of the same id."""
+        if self.boot != _boot_id() or psutil.pid_exists(self.pid):
+            return
+        for other in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if os.getpgid(other.pid) == self.pid and folder.samefile(other.cwd()):
+                    other.kill()
 
 
 def _start_time(process: psutil.Process) -> float:

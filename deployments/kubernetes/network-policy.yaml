@@ -1,4 +1,4 @@
-# A service asks for no key, so only flow runs and the gateway may reach it. To let Prometheus
+# Beside a service's key: only flow runs and the gateway may reach it. To let Prometheus
 # or an application in, add it under `from`. This needs a network plugin that enforces policies.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -90,6 +90,8 @@ def _gpus(api: Api) -> str:
 def _pods(settings: Settings) -> str:
     if settings.store.type != "s3":
         raise GreenroomError("Pods cannot read a store that is a folder. Set store.type to s3.")
+    if missing := reach.missing_key(settings.target):
+        raise GreenroomError(f"The Kubernetes target: {missing}")
     if not (url := reach.prefect_api_url(settings.target)):
         raise Caution("A Job must know where Prefect is. Set PREFECT_API_URL or target.prefect_api_url.")
     return f"Jobs run {settings.target.image}, and report to Prefect at {url}"

@@ -3,14 +3,16 @@
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from greenroom.registry.platform import last_seen
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.serving.spec import ServiceSpec
 from greenroom.store.artifact import artifact_prefix
 from greenroom.store.factory import open_store
 from greenroom.store.upkeep import verify
+from greenroom.targets.base import NoRoomError, Target
 from greenroom.targets.factory import open_target
 from greenroom.targets.footprint import Footprint
 
@@ -20,7 +22,7 @@ logger = logging.getLogger(__name__)
 def start_service(registry: Registry, record: Record) -> Record:
     assert record.artifact
     verify(open_store(record.settings), record.artifact)
-    service = open_target(record.settings).deploy(record.submission_id, _spec(record), _footprint(record))
+    service = _target(registry, record).deploy(record.submission_id, _spec(record), _footprint(record))
     logger.info("The service is ready at %s", service.url)
     return registry.set(record.submission_id, service_url=service.url, gpu_counts=service.gpu_counts)
 
@@ -29,12 +31,26 @@ def start_service(registry: Registry, record: Record) -> Record:
 def service_to_profile(record: Record) -> Iterator[str]:
     """The URL of a service of the profiler's own, or with no GPU to spare that of the main one."""
     url = record.url_to_measure()
-    if _has_room_for_profiler(record):
-        target = open_target(record.settings)
-        with target.profiler(record.submission_id, _spec(record), _footprint(record)) as service:
-            yield service.url
-        return
-    yield url
+    with ExitStack() as stack:
+        if _has_room_for_profiler(record):
+            own = _target(Registry.open(), record).profiler(
+                record.submission_id, _spec(record), _footprint(record)
+            )
+            try:
+                url = stack.enter_context(own).url
+            except NoRoomError as error:
+                logger.info("%s The main service is profiled.", error)
+        yield url
+
+
+def _target(registry: Registry, record: Record) -> Target:
+    """With today's image of Greenroom, since that of the record may not know the arguments that we now give."""
+    settings, today = record.settings, last_seen(registry).settings.target
+    if settings.target.type == today.type == "kubernetes":
+        settings = settings.model_copy(
+            update={"target": settings.target.model_copy(update={"image": today.image})}
+        )
+    return open_target(settings)
 
 
 def _has_room_for_profiler(record: Record) -> bool:

@@ -7,13 +7,14 @@ from typing import Any
 
 import aiohttp
 
+from greenroom.evaluation.endpoint import key_in
 from greenroom.routing.errors import RouteError
 from greenroom.routing.route import Upstream
 
 Json = dict[str, Any]
 
-_HEADERS = {"Content-Type": "application/json"}
 _CONNECT_SECONDS = 3
+_HEALTH_SECONDS = 5
 # Shorter than a service keeps an idle connection, so that we never reuse one just as it is closed.
 _KEEP_ALIVE_SECONDS = 30
 
@@ -22,11 +23,24 @@ class Connections:
     """On aiohttp, whose pool stays fast with hundreds of requests in flight. Each service bounds its own queue."""
 
     def __init__(self) -> None:
+        self._headers = {"Content-Type": "application/json"}
+        if key := key_in("GREENROOM_API_KEY"):
+            self._headers["Authorization"] = f"Bearer {key}"
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
         self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
     async def close(self) -> None:
         await self._session.close()
+
+    async def check_health(self, upstream: Upstream) -> None:
+        timeout = aiohttp.ClientTimeout(total=_HEALTH_SECONDS)
+        with suppress(TimeoutError, aiohttp.ClientError):
+            async with self._session.get(
+                f"{upstream.url}/health", timeout=timeout, allow_redirects=False
+            ) as response:
+                if response.status == 200:
+                    return
+        raise RouteError(503, f"{upstream.submission_id} is not ready: its service fails its health check.")
 
     async def post(self, upstream: Upstream, path: str, body: Json, seconds: float, expected: str) -> Json:
         """`expected` is a key that the reply must have."""
@@ -59,12 +73,14 @@ class Connections:
         # With escapes and spaces, a body that was within the limit here could be over it at the service.
         data = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
         response = await self._session.post(
-            url, data=data, headers=_HEADERS, timeout=timeout, allow_redirects=False
+            url, data=data, headers=self._headers, timeout=timeout, allow_redirects=False
         )
         if response.status == 200:
             return response
         async with response:
             cause = _cause(await response.read())
+        if response.status == 401:
+            cause = "its GREENROOM_API_KEY is not the gateway's. Restart whichever has the old one."
         # The caller can mend a bad request, or wait. Anything else is between us and the service.
         status = response.status if response.status in (400, 413, 422, 429) else 502
         message = f"{upstream.submission_id} answered {response.status}: {cause}"

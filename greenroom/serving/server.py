@@ -40,7 +40,13 @@ def address_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: bool = False) -> None:
+def serve(
+    spec: ServiceSpec,
+    listener: socket.socket,
+    *,
+    is_network_guarded: bool = False,
+    has_open_metrics: bool = False,
+) -> None:
     host, port = listener.getsockname()[:2]
     api_key = None if is_network_guarded else required_key(host)
     find_folder(spec.model_path, with_weights=not spec.engine_url)
@@ -59,7 +65,8 @@ def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: boo
     from greenroom.serving.http.app import create_app
     from greenroom.serving.loading import load_service
 
-    app = create_app(load_service(spec), api_key)
+    app = create_app(load_service(spec), api_key, has_open_metrics=has_open_metrics)
+    _leave_the_hub()
     signal.signal(signal.SIGINT, on_interrupt)
     # uvicorn drains first, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -80,6 +87,14 @@ def serve(spec: ServiceSpec, listener: socket.socket, *, is_network_guarded: boo
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     uvicorn.Server(config).run([listener])
+
+
+def _leave_the_hub() -> None:
+    """The reward model is in the Hub's cache now. Unless offline, transformers would still ask for an adapter."""
+    from huggingface_hub import constants
+
+    os.environ.pop("HF_TOKEN", None)
+    constants.HF_HUB_OFFLINE = True
 
 
 def required_key(address: str) -> str | None:

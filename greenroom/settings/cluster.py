@@ -64,7 +64,8 @@ class ClusterSettings(Typed):
         "greenroom-s3", description="Kubernetes: the Secret with the store's keys, if any."
     )
     tokens_secret: str = Field(
-        "greenroom-tokens", description="Kubernetes: the Secret with HF_TOKEN and Prefect's key, if any."
+        "greenroom-tokens",
+        description="Kubernetes: the Secret with GREENROOM_API_KEY, HF_TOKEN and Prefect's key.",
     )
     prefect_api_url: str | None = Field(
         None, description="Kubernetes: Prefect's API as a Job reaches it. Empty: PREFECT_API_URL."

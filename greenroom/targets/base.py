@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from typing import Protocol
 from uuid import UUID
 
+from greenroom.errors import GreenroomError
 from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.spec import JobSpec
 from greenroom.serving.spec import ServiceSpec
 from greenroom.targets.footprint import Footprint
+
+
+class NoRoomError(GreenroomError):
+    """The hardware that seemed spare is taken."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Target(Protocol):
     def profiler(
         self, owner: str, spec: ServiceSpec, footprint: Footprint
     ) -> AbstractContextManager[ReadyService]:
-        """A second service with one replica, which is removed afterwards whatever happens."""
+        """A second service with one replica, which is removed afterwards whatever happens. Or NoRoomError."""
 
     def remove_profiler(self, owner: str) -> None: ...
 
@@ -66,5 +71,8 @@ class Target(Protocol):
 
     def survey(self) -> dict[str, Presence]:
         """Every owner that has left anything, running or not."""
+
+    def is_answering(self, owner: str, url: str) -> bool:
+        """Whether the owner's service, which was ready at `url`, passes its health check now."""
 
     def service_log(self, owner: str) -> str: ...

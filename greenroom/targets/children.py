@@ -4,7 +4,6 @@ Each is in a session of its own, so that a signal meant for a run never reaches 
 for each owner holds the identity of each process, for whoever must end it later.
 """
 
-import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -15,15 +14,9 @@ from greenroom.errors import GreenroomError
 from greenroom.processes import Process
 from greenroom.schema import Value
 from greenroom.targets.endings import ended
+from greenroom.targets.environment import Kind, environment_of
 
-# Each may hold a path relative to where the user was.
-_PATH_VARIABLES = (
-    "HF_HOME",
-    "HF_HUB_CACHE",
-    "PREFECT_HOME",
-    "AWS_CONFIG_FILE",
-    "AWS_SHARED_CREDENTIALS_FILE",
-)
+_GRACE_SECONDS = 10
 
 
 class Started(Value):
@@ -39,44 +32,45 @@ class Children:
 
     def start(
         self,
+        kind: Kind,
         identity: Path,
         command: Sequence[str],
         log: Path,
         *,
         fds: Sequence[int] = (),
         variables: Mapping[str, str] | None = None,
+        secret: str = "",
     ) -> subprocess.Popen[bytes]:
+        """`secret` is its standard input: what is in a process's environment stays readable for its whole life."""
         with log.open("ab") as output:
             child = subprocess.Popen(
                 command,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 pass_fds=fds,
                 start_new_session=True,
                 # A worker's run has a temporary working directory, which a service outlives.
                 cwd=self._home,
-                env={**self._environment(), **(variables or {})},
+                env={**environment_of(kind, self._home), **(variables or {})},
             )
         try:
             started = Started(
                 process=Process.of(child.pid), starter=Process.of(), shared_memory=self._shared_memory
             )
             identity.write_text(started.model_dump_json())
+            assert child.stdin
+            with suppress(BrokenPipeError), child.stdin:
+                child.stdin.write(secret.encode())
         except BaseException:
             child.kill()  # No one could find it later.
             raise
         return child
 
-    def _environment(self) -> dict[str, str]:
-        # `PREFECT__` variables tie a process to the run that a worker started, and a child is not that run.
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT__")}
-        # These services are on loopback, and our own clients send no key.
-        for name in ("GREENROOM_API_KEY", "VLLM_API_KEY"):
-            inherited.pop(name, None)
-        for name in filter(inherited.get, _PATH_VARIABLES):
-            inherited[name] = str(Path(inherited[name]).expanduser().absolute())
-        return inherited | {"GREENROOM_HOME": str(self._home), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    def stop(self, process: Process) -> None:
+        process.stop_group(_GRACE_SECONDS)
+        # vLLM's workers would keep their GPUs.
+        process.kill_survivors(self._home)
 
 
 def read_started(identity: Path) -> Started | None:

@@ -27,14 +27,16 @@ from greenroom.store.fetch import fetch_artifact
 from greenroom.targets import vllm
 from greenroom.targets.base import Presence, ReadyService
 from greenroom.targets.children import Children, Started, child_ended, read_started
+from greenroom.targets.environment import Kind
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.gpu_box import VllmLaunch, plan_vllm
 from greenroom.targets.job_output import Receiver
+from greenroom.targets.logfiles import end_of, read_log, text_since
 from greenroom.waiting import polling
 
 _MODULES = {"job": "greenroom.flows.package_job", "service": "greenroom.serving"}
 _KINDS = ("job", "service", "engine")
-_GRACE_SECONDS = 10
+_HEALTH_SECONDS = 5
 
 Child = subprocess.Popen[bytes]
 
@@ -74,7 +76,7 @@ class LocalTarget:
     def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> ReadyService:
         self.remove(owner)
         launch, children = plan_vllm(self._settings, footprint), {}
-        earlier = len(self.service_log(owner))
+        earlier = end_of(self._service_log(owner))
         try:
             spec = spec.model_copy(update={"model_path": self._folder_of(owner, spec.model_path)})
             if launch:
@@ -109,7 +111,7 @@ class LocalTarget:
             if not is_there:
                 return
             for started in self._started(owner).values():
-                started.process.stop_group(_GRACE_SECONDS)
+                self._children.stop(started.process)
                 remove_scratch(owner, started.shared_memory)
             shutil.rmtree(self._owners / owner, ignore_errors=True)
 
@@ -117,17 +119,25 @@ class LocalTarget:
         found = {}
         for folder in self._owners.glob("*/"):
             if (started := self._started(folder.name)) or (folder / "model").exists():
-                job = started.pop("job", None)
+                job = started.get("job")
                 found[folder.name] = Presence(
-                    has_service="service" in started and all(s.process.is_alive() for s in started.values()),
+                    has_service=_is_running(started),
                     has_awaited_job=bool(job and job.starter.is_alive()),
                 )
         return found
 
+    def is_answering(self, owner: str, url: str) -> bool:
+        # The port of one that has ended may be another's by now.
+        if not _is_running(self._started(owner)):
+            return False
+        with suppress(httpx.HTTPError, OSError, ValueError):
+            spec = ServiceSpec.model_validate_json((self._owners / owner / "service.json").read_bytes())
+            with httpx.Client(trust_env=False, verify=False, timeout=_HEALTH_SECONDS) as client:
+                return all(client.get(f"{each}/health").is_success for each in (url, spec.engine_url) if each)
+        return False
+
     def service_log(self, owner: str) -> str:
-        with suppress(FileNotFoundError):
-            return self._service_log(owner).read_text(errors="replace")
-        return ""
+        return read_log(self._service_log(owner))
 
     def _service_log(self, owner: str) -> Path:
         return make_folder(self._logs) / f"{owner}.log"
@@ -139,19 +149,25 @@ class LocalTarget:
         fetch_artifact(self._open_store(), uri, folder)
         return str(folder)
 
-    def _start(self, owner: str, kind: str, spec: Value, log: Path, fds: Sequence[int] = ()) -> Child:
+    def _start(self, owner: str, kind: Kind, spec: Value, log: Path, fds: Sequence[int] = ()) -> Child:
         spec_file = make_folder(self._owners / owner) / f"{kind}.json"
         spec_file.write_text(spec.model_dump_json(indent=2))
         # -P keeps whatever is in the working directory from being imported.
         command = [sys.executable, "-P", "-m", _MODULES[kind], str(spec_file), *(f"--fd={fd}" for fd in fds)]
-        return self._children.start(spec_file.with_suffix(".process"), command, log, fds=fds)
+        token = _hub_token() if kind == "service" else ""
+        command += ["--hub-token-on-stdin"] * bool(token)
+        return self._children.start(
+            kind, spec_file.with_suffix(".process"), command, log, fds=fds, secret=token
+        )
 
     def _start_vllm(self, owner: str, spec: ServiceSpec, launch: VllmLaunch) -> tuple[Child, ServiceSpec]:
         with socket.create_server(("127.0.0.1", 0)) as vacant:
             port = vacant.getsockname()[1]
         identity = make_folder(self._owners / owner) / "engine.process"
         command = launch.command(spec.model_path, spec.model_name, port)
-        engine = self._children.start(identity, command, self._service_log(owner), variables=launch.variables)
+        engine = self._children.start(
+            "engine", identity, command, self._service_log(owner), variables=launch.variables
+        )
         before_it = {"engine_url": f"http://127.0.0.1:{port}", "max_requests": vllm.MAX_REQUESTS}
         return engine, spec.model_copy(update=before_it)
 
@@ -161,7 +177,9 @@ class LocalTarget:
             for _ in polling(self._settings.deploy_deadline, awaited, every=0.2):
                 for name, child in children.items():
                     if (status := child.poll()) is not None:
-                        raise child_ended(name, status, self.service_log(owner)[earlier:].splitlines())
+                        raise child_ended(
+                            name, status, text_since(self._service_log(owner), earlier).splitlines()
+                        )
                 with suppress(httpx.HTTPError):
                     health = client.get("/health").raise_for_status()
                     break
@@ -170,6 +188,15 @@ class LocalTarget:
     def _started(self, owner: str) -> dict[str, Started]:
         found = {kind: read_started(self._owners / owner / f"{kind}.process") for kind in _KINDS}
         return {kind: started for kind, started in found.items() if started}
+
+
+def _is_running(started: dict[str, Started]) -> bool:
+    processes = [each.process for kind, each in started.items() if kind != "job"]
+    return "service" in started and all(each.is_alive() and not each.is_stopped() for each in processes)
+
+
+def _hub_token() -> str:
+    return os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN", "")
 
 
 @contextmanager

@@ -51,6 +51,7 @@ def test_a_service_is_found_and_removed_by_its_owner_alone(side, tiny_model, tin
 
     side.target().remove("m_v")
     assert side.target().survey() == {"m_v1": Presence(has_service=True, has_awaited_job=False)}
+    assert side.target().is_answering("m_v1", service.url)
     answer = httpx.post(f"{service.url}/chat", json={"chat_history": [], "seed": 1}, timeout=60).json()
     assert answer["model_name"] == "m_v1"
     assert answer["model_output"]
@@ -58,6 +59,7 @@ def test_a_service_is_found_and_removed_by_its_owner_alone(side, tiny_model, tin
 
     side.target().remove("m_v1")
     assert side.target().survey() == {}
+    assert not side.target().is_answering("m_v1", service.url)
     with pytest.raises(httpx.ConnectError):
         httpx.get(f"{service.url}/health")
 

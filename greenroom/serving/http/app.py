@@ -10,6 +10,7 @@ from greenroom.serving.http.door import Door
 from greenroom.serving.http.errors import error_response, status_of
 from greenroom.serving.http.openai import openai_routes
 from greenroom.serving.service import Service
+from greenroom.serving.stall import STALL_SECONDS, StallWatch
 
 
 def create_app(service: Service, api_key: str | None, *, has_open_metrics: bool = False) -> Door:
@@ -19,8 +20,14 @@ def create_app(service: Service, api_key: str | None, *, has_open_metrics: bool 
     for kind in (HTTPException, GreenroomError, Exception):
         app.add_exception_handler(kind, _refuse)
 
+    watch = StallWatch(service.metrics)
+
     @app.get("/health")
     async def health() -> dict[str, object]:
+        if watch.is_stalled():
+            raise HTTPException(
+                503, f"The engine has had prompts for {STALL_SECONDS} s, and has written nothing."
+            )
         return {"status": "ok", "gpu_counts": service.gpu_counts}
 
     @app.get("/metrics")

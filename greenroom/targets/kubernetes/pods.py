@@ -8,7 +8,7 @@ from greenroom.targets.endings import LAST_LINES, ended
 from greenroom.targets.kubernetes.api import Api
 from greenroom.targets.kubernetes.job_manifest import CONTAINER
 from greenroom.targets.kubernetes.kinds import EVENT, POD, Object, condition
-from greenroom.targets.kubernetes.service_manifest import ENGINE, FRONT
+from greenroom.targets.kubernetes.service_manifest import ENGINE, FETCHER, FRONT
 
 _IMAGES = "Check target.image, target.vllm_image and the pull secrets of target.service_account."
 # Reasons for waiting that more waiting will not mend, and what may.
@@ -20,7 +20,7 @@ _DEAD_ENDS = {
     "CreateContainerError": "",
     "RunContainerError": "",
 }
-_PARTS = {CONTAINER: "job", ENGINE: "engine", FRONT: "front"}
+_PARTS = {CONTAINER: "job", ENGINE: "engine", FRONT: "front", FETCHER: "front"}
 
 
 def container_statuses(pod: Object) -> list[Object]:
@@ -70,6 +70,11 @@ def rejection(pod: Object) -> GreenroomError | None:
     return GreenroomError(
         f"The pod {pod['metadata']['name']} was ended by its node: {status['reason']}: {said}."
     )
+
+
+def lacks_room(pod: Object) -> bool:
+    scheduled = condition(pod, "PodScheduled")
+    return scheduled.get("status") == "False" and "Insufficient" in scheduled.get("message", "")
 
 
 def obstacle(api: Api, name: str, pods: Sequence[Object]) -> str:

@@ -1,4 +1,4 @@
-"""Whether a pod can reach what it is told to use: Prefect, the store and folders."""
+"""Whether a pod can reach what it is told to use: Prefect, the store and folders. And whether we can reach it."""
 
 import ipaddress
 import os
@@ -35,8 +35,20 @@ def check_reach(settings: TargetSettings, job: JobSpec, spec: ServiceSpec) -> No
             problems.append(
                 f"its pods cannot read the folder {location}. Push it to the Hub, or set target.volume_claims."
             )
+    # Without Prefect no flow is running, and a mere check needs no key.
+    if os.environ.get("PREFECT_API_URL") and (missing := missing_key(settings)):
+        problems.append(missing)
     if problems:
         raise refusal("The Kubernetes target", problems)
+
+
+def missing_key(settings: TargetSettings) -> str | None:
+    if os.environ.get("GREENROOM_API_KEY", "").strip():
+        return None
+    return (
+        f"its services need a key. Add GREENROOM_API_KEY to the Secret {settings.tokens_secret}, and restart the "
+        "gateway. Make one with: openssl rand -hex 24"
+    )
 
 
 def _is_loopback(url: str) -> bool:

@@ -1,7 +1,9 @@
 """The InferenceService, as data: vLLM and the chat front, as two containers of one pod."""
 
+from greenroom.server_urls import is_url
 from greenroom.serving.spec import ServiceSpec
 from greenroom.settings.target import TargetSettings
+from greenroom.submission.location import is_hub_id
 from greenroom.targets import vllm
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.kubernetes import pod_parts
@@ -11,9 +13,11 @@ from greenroom.targets.kubernetes.pod_parts import GIB
 
 # KServe brings the weights to the containers of these names, and sends traffic to the second.
 ENGINE, FRONT = "kserve-container", "transformer-container"
+FETCHER = "reward-model"
 _MODEL_FOLDER = "/mnt/models"
+_HUB_CACHE = {"name": "hub-cache", "mountPath": "/var/cache/huggingface"}
 _ENGINE_PORT, _FRONT_PORT = 8000, 8080
-_FRONT_CPUS = (1, 4)
+_FRONT_CPUS, _FRONT_MEMORY = (1, 4), (2 * GIB, 8 * GIB)
 _SECONDS_BETWEEN_STARTUP_PROBES = 2
 _ANNOTATIONS = {
     # The default is Knative, which scales to zero and may not be installed.
@@ -21,6 +25,8 @@ _ANNOTATIONS = {
     "serving.kserve.io/autoscalerClass": "none",
     "prometheus.io/scrape": "true",
     "prometheus.io/port": str(_FRONT_PORT),
+    # Of a workload identity, only KServe's own download has any use.
+    "eks.amazonaws.com/skip-containers": f"{ENGINE},{FRONT},{FETCHER}",
 }
 
 
@@ -30,15 +36,18 @@ def service_manifests(
     settings = identity.settings
     # Tensor-parallel workers talk through shared memory.
     shared = gpus * GIB
-    containers = [_engine(settings, spec, footprint, gpus, shared), _front(settings)]
+    containers = [_engine(settings, spec, footprint, gpus, shared), _front(settings, spec)]
     metadata = identity.metadata(launch, _ANNOTATIONS)
-    # The service asks for no key, so it gets no ingress.
+    # Users come through the gateway, so it gets no ingress.
     metadata["labels"]["networking.kserve.io/visibility"] = "cluster-local"
-    predictor = {
+    predictor: Object = {
         "minReplicas": identity.replicas,
         "maxReplicas": identity.replicas,
         **pod_parts.pod_spec(settings, identity.name, shared, containers),
     }
+    predictor["volumes"].append({"name": _HUB_CACHE["name"], "emptyDir": {}})
+    if spec.generation.uses_reward_model and is_hub_id(spec.reward_model):
+        predictor["initContainers"] = [_fetcher(settings)]
     in_pod = {
         "aliases": tuple(dict.fromkeys([*spec.aliases, identity.name])),
         "model_path": _MODEL_FOLDER,
@@ -80,16 +89,35 @@ def _engine(
     }
 
 
-def _front(settings: TargetSettings) -> Object:
-    arguments = ["--host=0.0.0.0", f"--port={_FRONT_PORT}", "--no-key"]
-    return pod_parts.our_container(settings, FRONT, "greenroom.serving", arguments) | {
+def _fetcher(settings: TargetSettings) -> Object:
+    """It alone has the Hub's token, and it has ended before the pod takes a request."""
+    return _with_hub_cache(pod_parts.our_container(settings, FETCHER, "greenroom.serving.fetch_reward")) | {
+        "env": [
+            *pod_parts.variables(
+                settings, {"HF_HOME": _HUB_CACHE["mountPath"], "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+            ),
+            *pod_parts.from_secret(settings.tokens_secret, "HF_TOKEN"),
+        ],
+        "resources": pod_parts.resources(settings, "front", cpus=_FRONT_CPUS, memory=_FRONT_MEMORY, gpus=0),
+    }
+
+
+def _with_hub_cache(container: Object) -> Object:
+    return container | {"volumeMounts": [*container["volumeMounts"], dict(_HUB_CACHE)]}
+
+
+def _front(settings: TargetSettings, spec: ServiceSpec) -> Object:
+    arguments = ["--host=0.0.0.0", f"--port={_FRONT_PORT}", "--open-metrics"]
+    keys = ["GREENROOM_API_KEY", *["GREENROOM_REWARD_KEY"] * is_url(spec.reward_model)]
+    values = {"HF_HOME": _HUB_CACHE["mountPath"], "OMP_NUM_THREADS": str(_FRONT_CPUS[1])}
+    return _with_hub_cache(pod_parts.our_container(settings, FRONT, "greenroom.serving", arguments)) | {
         "ports": [{"name": "http", "containerPort": _FRONT_PORT, "protocol": "TCP"}],
         "env": [
-            *pod_parts.variables(settings, {"OMP_NUM_THREADS": str(_FRONT_CPUS[1])}),
-            *pod_parts.from_secret(settings.tokens_secret, "HF_TOKEN", "GREENROOM_REWARD_KEY"),
+            *pod_parts.variables(settings, values),
+            *pod_parts.from_secret(settings.tokens_secret, *keys),
         ],
         "resources": pod_parts.resources(
-            settings, "front", cpus=_FRONT_CPUS, memory=(2 * GIB, 8 * GIB), gpus=int(settings.reward_gpu)
+            settings, "front", cpus=_FRONT_CPUS, memory=_FRONT_MEMORY, gpus=int(settings.reward_gpu)
         ),
         **_probes(settings, {"httpGet": {"path": "/health", "port": _FRONT_PORT}}),
     }

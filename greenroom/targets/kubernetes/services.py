@@ -5,7 +5,7 @@ import uuid
 
 from greenroom.errors import GreenroomError
 from greenroom.serving.spec import ServiceSpec
-from greenroom.targets.base import ReadyService
+from greenroom.targets.base import NoRoomError, ReadyService
 from greenroom.targets.footprint import Footprint
 from greenroom.targets.kubernetes import gpus, objects, pods
 from greenroom.targets.kubernetes.api import Api
@@ -30,12 +30,12 @@ def start(api: Api, identity: Identity, spec: ServiceSpec, footprint: Footprint)
         objects.replace(api, identity, service_manifests(identity, spec, footprint, count, launch), deadline)
         logger.info("Created the InferenceService %s, with vLLM on %d x %s", identity.name, count, gpu)
         vigil = Vigil(api, (INFERENCE_SERVICE, POD), labels, awaited)
-        url = vigil.until(lambda: _look(api, identity.name, labels), deadline)
+        url = vigil.until(lambda: _look(api, identity, labels), deadline)
     return ReadyService(url, {gpu: identity.replicas * (count + settings.reward_gpu)})
 
 
-def _look(api: Api, name: str, labels: str) -> str | Waiting:
-    service = next(iter(api.list(INFERENCE_SERVICE, labels)), None)
+def _look(api: Api, identity: Identity, labels: str) -> str | Waiting:
+    name, service = identity.name, next(iter(api.list(INFERENCE_SERVICE, labels)), None)
     if service is None or is_leaving(service):
         raise GreenroomError(f"The InferenceService {name} was deleted while it started.")
     its_pods = [
@@ -44,6 +44,9 @@ def _look(api: Api, name: str, labels: str) -> str | Waiting:
     for pod in its_pods:
         if error := pods.dead_end(pod) or pods.crash(api, pod):
             raise error
+        # Only the scheduler sees the pods of other namespaces.
+        if identity.role == "profiler" and identity.settings.profiler == "auto" and pods.lacks_room(pod):
+            raise NoRoomError(f"No node has room for {name}.")
     status = service.get("status", {})
     if (model := status.get("modelStatus", {})).get("transitionStatus") in _FINAL_TRANSITIONS:
         failure = model.get("lastFailureInfo", {})

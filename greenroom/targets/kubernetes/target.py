@@ -15,7 +15,7 @@ from greenroom.targets.footprint import Footprint
 from greenroom.targets.kubernetes import gpus, jobs, objects, pods, reach, services
 from greenroom.targets.kubernetes.api import connect
 from greenroom.targets.kubernetes.job_manifest import FLOW_RUN, WORK, job_manifests
-from greenroom.targets.kubernetes.kinds import POD, Object, is_leaving
+from greenroom.targets.kubernetes.kinds import INFERENCE_SERVICE, POD, Object, holds, is_leaving
 from greenroom.targets.kubernetes.ownership import OWNER, ROLE, Identity, our_labels, selector
 from greenroom.targets.kubernetes.service_manifest import service_manifests
 
@@ -86,6 +86,15 @@ class KubernetesTarget:
                     if (owner := metadata.get("annotations", {}).get(OWNER)) and not is_leaving(found):
                         by_owner[owner][name, metadata["labels"].get(ROLE)] = found
         return {owner: _presence(found) for owner, found in by_owner.items()}
+
+    def is_answering(self, owner: str, url: str) -> bool:
+        """By the kubelet's probes, since the caller may be outside the cluster."""
+        labels = Identity(self._settings, owner, "service").selector
+        with connect(self._settings) as api:
+            return all(
+                any(not is_leaving(found) and holds(found, "Ready") for found in api.list(kind, labels))
+                for kind in (INFERENCE_SERVICE, POD)
+            )
 
     def service_log(self, owner: str) -> str:
         with connect(self._settings) as api:

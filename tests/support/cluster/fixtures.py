@@ -19,6 +19,7 @@ from tests.support.cluster.kserve import INITIALIZER, KServe
 from tests.support.cluster.kubelet import IMAGES, Kubelet
 from tests.support.platform import eventually
 
+API_KEY, HUB_TOKEN = "the-services-own-key", "hf_of_the_cluster"
 _COLLECTIONS = (SERVICES, JOBS, DEPLOYMENTS, f"{CORE}/configmaps", f"{CORE}/pods")
 
 # Scripts for images that stand in for a real container, where the model is not the point.
@@ -90,5 +91,7 @@ def running_cluster(tmp_path_factory):
 def cluster(running_cluster, monkeypatch):
     running_cluster.log_in()
     monkeypatch.setenv("KUBECONFIG", str(running_cluster.kubeconfig))
+    monkeypatch.setenv("GREENROOM_API_KEY", API_KEY)
+    running_cluster.add_secret("greenroom-tokens", {"GREENROOM_API_KEY": API_KEY, "HF_TOKEN": HUB_TOKEN})
     yield running_cluster
     running_cluster.empty()

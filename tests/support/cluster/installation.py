@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from tests.support.cluster.control_plane import CORE, MANIFESTS, read_manifests
+from tests.support.cluster.fixtures import API_KEY
 from tests.support.platform import Platform, eventually
 from tests.support.requirements import ROOT
 
@@ -26,7 +27,10 @@ class Installation(Platform):
         prefects_database = postgres.new_database().replace("postgresql:", "postgresql+asyncpg:")
         cluster.give_keys_of(seaweed)
         cluster.add_secret("prefect-server", {"DATABASE_URL": prefects_database})
-        cluster.add_secret("greenroom-tokens", {"PREFECT_API_AUTH_STRING": f"admin:{PREFECT_PASSWORD}"})
+        cluster.add_secret(
+            "greenroom-tokens",
+            {"PREFECT_API_AUTH_STRING": f"admin:{PREFECT_PASSWORD}", "GREENROOM_API_KEY": API_KEY},
+        )
         tokens = {"GREENROOM_CHAT_TOKEN": "a-token-that-may-chat", "GREENROOM_MANAGE_TOKEN": MANAGE_TOKEN}
         cluster.add_secret("greenroom-gateway", tokens)
 

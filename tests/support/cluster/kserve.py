@@ -51,7 +51,8 @@ class KServe:
             if container["name"] in ("kserve-container", "transformer-container"):
                 container["volumeMounts"].append(mount)
         initializer = {"name": "storage-initializer", "image": INITIALIZER, "args": [uri, mount["mountPath"]]}
-        pod["initContainers"] = [initializer | {"volumeMounts": [mount], "env": self._credentials(pod)}]
+        initializer |= {"volumeMounts": [mount], "env": self._credentials(pod)}
+        pod["initContainers"] = [*pod.get("initContainers", ()), initializer]
         labels = metadata["labels"] | {"app": f"isvc.{name}"}
         owner = {key: service[key] for key in ("apiVersion", "kind")} | {
             key: metadata[key] for key in ("name", "uid")

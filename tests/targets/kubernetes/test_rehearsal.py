@@ -76,6 +76,13 @@ def test_a_prefect_server_on_loopback_is_out_of_a_jobs_reach(check, monkeypatch)
     check(prefect_api_url="http://10.1.2.3:4200/api")
 
 
+def test_a_run_that_has_no_key_for_its_service_is_refused_before_packaging(check, monkeypatch):
+    monkeypatch.delenv("GREENROOM_API_KEY")
+    monkeypatch.setenv("PREFECT_API_URL", "http://prefect-server.greenroom:4200/api")
+    with pytest.raises(BadInputError, match="Add GREENROOM_API_KEY to the Secret greenroom-tokens"):
+        check()
+
+
 def test_each_way_of_not_getting_in_has_its_own_message(cluster):
     with pytest.raises(GreenroomError, match=r"would not list jobs: .*forbidden.*greenroom doctor"):
         kubernetes(namespace="default").survey()

@@ -2,14 +2,16 @@ import httpx
 import pytest
 
 from greenroom.errors import DeadlineError, GreenroomError, TransientError
+from greenroom.lifecycle import service as lifecycle
 from greenroom.lifecycle.reaper import reap
+from greenroom.registry.platform import LastSeen, note_blocks
 from greenroom.settings import Settings
 from greenroom.targets.base import Presence
 from greenroom.targets.kubernetes import vigil
 from tests.support.cluster.control_plane import CORE, NAMESPACE, SERVICES
 from tests.support.cluster.kubelet import GPU_NAME
 from tests.support.cluster.proxy import faulty_proxy
-from tests.support.records import deployed
+from tests.support.records import deployed, stored_artifact
 from tests.targets.specs import SMALL, kubernetes, service_spec
 
 READY = {"conditions": [{"type": "Ready", "status": "True"}], "address": {"url": "http://127.0.0.1:1"}}
@@ -163,6 +165,24 @@ def test_the_profiler_takes_a_spare_gpu_and_gives_it_back_whatever_happens(clust
     cluster.plane.create(quota | {"spec": {"hard": {"requests.nvidia.com/gpu": "0"}}})
     assert not target.has_room_for_profiler(SMALL)
     assert kubernetes(profiler="own").has_room_for_profiler(SMALL)
+
+
+def test_an_old_record_starts_on_todays_image_and_is_profiled_there_if_others_have_the_gpus(
+    cluster, registry, monkeypatch
+):
+    cluster.without_models()
+    note_blocks(registry, LastSeen(settings=Settings(target={"type": "kubernetes"})))
+    old = Settings(target={"type": "kubernetes", "image": "greenroom:old"})
+    monkeypatch.setattr(lifecycle, "_spec", lambda _: service_spec())
+    monkeypatch.setattr(lifecycle, "_footprint", lambda _: SMALL)
+    record = lifecycle.start_service(registry, deployed(registry, settings=old, artifact=stored_artifact()))
+    [service] = cluster.plane.list(SERVICES)
+    assert service["spec"]["predictor"]["containers"][1]["image"] == "greenroom:latest"
+
+    monkeypatch.setattr(cluster.kubelet, "place", lambda _: False)
+    assert kubernetes().has_room_for_profiler(SMALL)
+    with lifecycle.service_to_profile(record) as url:
+        assert (url, cluster.plane.names(SERVICES)) == (record.service_url, ["org-name-v1"])
 
 
 def test_the_reaper_removes_a_killed_runs_profiler_and_notices_a_deleted_service(cluster, registry):

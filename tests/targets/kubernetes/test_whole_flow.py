@@ -9,9 +9,11 @@ import signal
 
 import httpx
 import pytest
+from huggingface_hub import constants
 
 from greenroom.registry.public import public_record
 from tests.support.cluster.control_plane import CORE, JOBS, SERVICES, read_manifests
+from tests.support.cluster.fixtures import API_KEY
 from tests.support.cluster.installation import MANAGE_TOKEN, PREFECT_PASSWORD, Installation
 from tests.support.cluster.kubelet import GPU_NAME
 from tests.support.faulty_s3 import FaultyS3, s3_error
@@ -39,7 +41,7 @@ def platform(running_cluster, postgres, seaweed, tiny_judge, tmp_path_factory):
                 postgres,
                 seaweed,
                 store=platform.bucket.section | {"endpoint_url": platform.s3.url},
-                target={"type": "kubernetes", "slots": 3},
+                target={"type": "kubernetes", "slots": 3, "environment": {"HF_HOME": constants.HF_HOME}},
                 evaluation=FOR_RANDOM_WEIGHTS | {"judge": str(tiny_judge)},
             )
             yield platform
@@ -119,7 +121,7 @@ def test_no_manifest_or_record_holds_a_secret(platform, record):
     pods = [pod.manifest for pod in platform.cluster.kubelet.pods.values()]
     stored = platform.registry().get(ID).model_dump_json()
     written = json.dumps([pods, platform.cluster.plane.list(f"{CORE}/configmaps"), stored])
-    assert [secret for secret in (SECRET_KEY, PASSWORD, PREFECT_PASSWORD) if secret in written] == []
+    assert [secret for secret in (API_KEY, SECRET_KEY, PASSWORD, PREFECT_PASSWORD) if secret in written] == []
 
 
 def test_doctor_finds_all_well_and_teardown_leaves_no_service_or_weights(platform, record):
