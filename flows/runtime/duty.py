@@ -11,6 +11,7 @@ from greenroom.flows import stages
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
+from greenroom.flows.runtime.outages import prefect_outage
 from greenroom.lifecycle import runs
 from greenroom.lifecycle.cache import trim_after
 from greenroom.registry.record import Duty, Record
@@ -58,6 +59,8 @@ def _end(registry: Registry, submission_id: str, duty: Duty) -> None:
 
 def _cause(error: BaseException) -> tuple[str, bool]:
     """In words, and whether another try may succeed."""
+    if outage := prefect_outage(error):
+        return outage, True
     if not isinstance(error, KeyboardInterrupt | TerminationSignal):
         return describe(error), isinstance(error, TransientError)
     if flow_runs.is_cancelled():

@@ -4,6 +4,7 @@ import functools
 
 from prefect.events import emit_event
 
+from greenroom.lifecycle.supervisor import Outage
 from greenroom.registry.database import Database, database_url
 from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
@@ -39,17 +40,25 @@ def emit_champion_event(name: str, champion: Record, **payload: object) -> None:
     )
 
 
+def emit_outage(outage: Outage) -> None:
+    _emit("down", outage.record, cause=outage.cause, attempt=outage.attempt)
+    if outage.is_champion:
+        emit_champion_event("down", outage.record, cause=outage.cause, attempt=outage.attempt)
+
+
 @functools.cache
 def _registry_at(url: str) -> Registry:
-    return Registry(Database(url), listener=_publish)
+    return Registry(Database(url), listener=publish)
 
 
-def _publish(before: Record | None, after: Record) -> None:
+def publish(before: Record | None, after: Record) -> None:
     for change in after.history[len(before.history) if before else 0 :]:
         _emit(change.status, after, by=change.by, why=change.why)
     if after.decision and before and "verdict" in before.runs and "verdict" not in after.runs:
         reasons = [gate.reason for gate in after.decision.gates]
-        _emit(f"verdict.{after.decision.verdict}", after, verdict=after.decision.verdict, reasons=reasons)
+        verdict, against = after.decision.verdict, after.decision.against_champion
+        comparison = against.model_dump() if against else None
+        _emit(f"verdict.{verdict}", after, verdict=verdict, reasons=reasons, champion_comparison=comparison)
     if after.crowning and before and after.crowning != before.crowning:
         emit_champion_event("changed", after, **after.crowning.model_dump(exclude={"at"}))
 

@@ -24,7 +24,7 @@ TAG = "greenroom"
 _LEASE_LABEL = "greenroom.slot-lease"
 # A run that a worker has taken, and that has not reached its own code after this long, never will.
 _LONGEST_START = timedelta(minutes=15)
-_STARTING = (StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
+_UNDER_WAY = (StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
 _PREFECTS_PREAMBLE = re.compile(r"^Flow run encountered an exception: (TransientError: )?")
 
 
@@ -72,6 +72,26 @@ def note_newest_lease() -> None:
             client.update_flow_run_labels(current().id, {_LEASE_LABEL: str(context.cleanup_lease_ids[-1])})
 
 
+def forget_lease() -> None:
+    with get_client(sync_client=True) as client:
+        client.update_flow_run_labels(current().id, {_LEASE_LABEL: ""})
+
+
+def noted_leases(client: SyncPrefectClient) -> set[str]:
+    return {str(lease) for run in under_way(client) if (lease := run.labels.get(_LEASE_LABEL))}
+
+
+def under_way(client: SyncPrefectClient, pool: str | None = None) -> list[FlowRun]:
+    runs: list[FlowRun] = []
+    state = filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=list(_UNDER_WAY)))
+    of_pool = filters.WorkPoolFilter(name=filters.WorkPoolFilterName(any_=[pool])) if pool else None
+    while page := client.read_flow_runs(
+        flow_run_filter=filters.FlowRunFilter(state=state), work_pool_filter=of_pool, offset=len(runs)
+    ):
+        runs += page
+    return runs
+
+
 def create_subflow_run(flow: Flow[..., Any], name: str) -> UUID:
     """A run of `flow` under the current task, for another process to carry out."""
     parent, task = current(), TaskRunContext.get()
@@ -99,7 +119,7 @@ def obituary(flow_run_id: str) -> str | None:
             return "Its run was deleted in Prefect before it began."
     if state and state.is_final():
         return f"Its run ended as {state.name} before it began. {state.message or ''}".strip()
-    if state and state.type in _STARTING and now() - state.timestamp > _LONGEST_START:
+    if state and state.type in _UNDER_WAY and now() - state.timestamp > _LONGEST_START:
         return "Its run was lost while it was starting."
     return None
 

@@ -11,7 +11,9 @@ from prefect.exceptions import ObjectAlreadyExists
 
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
+from greenroom.flows.runtime.leaked_slots import LIMIT, free_leaked_slots
 from greenroom.flows.runtime.logs import logging_to_run
+from greenroom.flows.runtime.outages import prefect_outage
 from greenroom.flows.runtime.reaping import reconcile
 from greenroom.lifecycle.capacity import must_wait_for_room
 from greenroom.registry.platform import is_paused, last_seen
@@ -19,7 +21,6 @@ from greenroom.registry.registry import Registry
 
 logger = logging.getLogger(__name__)
 
-LIMIT = "greenroom-slots"
 # Prefect's shortest. A killed run's slot is free again after this long.
 _LEASE_SECONDS = 60
 _SECONDS_BETWEEN_LOOKS = 5
@@ -48,7 +49,7 @@ class Slot:
             with suppress(ObjectAlreadyExists):
                 client.upsert_global_concurrency_limit_by_name(LIMIT, self._settings.target.slots)
             limit = client.read_global_concurrency_limit_by_name(LIMIT)
-        if limit.active_slots >= limit.limit:
+        if limit.active_slots >= limit.limit and not free_leaked_slots():
             logger.info("Waiting for one of the target's slots (target.slots: %d)", limit.limit)
         self._held = ExitStack()
         self._held.enter_context(
@@ -76,5 +77,12 @@ class Slot:
 
     def release(self) -> None:
         held, self._held = self._held, None
-        if held:
-            held.close()
+        try:
+            if held:
+                held.close()
+                flow_runs.forget_lease()
+        except Exception as error:
+            # The work is done, and the lease runs out by itself.
+            if not (cause := prefect_outage(error)):
+                raise
+            logger.warning("%s The slot will be free within a minute.", cause)

@@ -80,9 +80,11 @@ def _current_settings() -> Settings:
 
 
 def _run(parameters: dict[str, Any]) -> tuple[Record, GreenroomError | None]:
+    from greenroom.cli.hosting.cancellation import obeying_cancel
     from greenroom.flows.submit import submit
 
-    state = submit(**parameters, return_state=True)
+    with obeying_cancel(Registry.open()):
+        state = submit(**parameters, return_state=True)
     error = error_in(state.result(raise_on_failure=False))
     record = Registry.open().of_flow_run(str(state.state_details.flow_run_id))
     if record is None:

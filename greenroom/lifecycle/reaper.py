@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from greenroom.errors import GreenroomError
-from greenroom.lifecycle import runs
+from greenroom.home import home
+from greenroom.lifecycle import health, runs
 from greenroom.lifecycle.cache import Cache
 from greenroom.lifecycle.resumption import Reschedule, resume
 from greenroom.lifecycle.transitions import note_lost_service
@@ -16,7 +17,9 @@ from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
 from greenroom.store.upkeep import discard_unfinished
+from greenroom.targets.base import Presence
 from greenroom.targets.factory import open_target
+from greenroom.targets.logfiles import rotate_logs
 from greenroom.units import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -72,6 +75,7 @@ def reap(
         for entry, why_kept in Cache(registry, settings).shrink(settings.store.cache_gb * 1e9):
             if not why_kept:
                 reaped.note(f"Freed {format_bytes(entry.bytes)} of the cache (store.cache_gb): {entry.model}")
+    rotate_logs(home())
     return reaped
 
 
@@ -134,9 +138,14 @@ def _reconcile_target(registry: Registry, settings: Settings, reaped: Reaped) ->
         elif record is None or record.status != "deployed":
             target.remove(owner)
             reaped.note(f"Removed what {owner} had left on the target")
-        elif not presence.has_service and target.survey().get(owner) == presence:
-            note_lost_service(registry, owner)
-            reaped.note(f"{owner} is inactive now: its service was no longer running")
+        elif why := _why_lost(record, presence):
+            if note_lost_service(registry, owner, why, seen=record):
+                reaped.note(f"{owner} is inactive now: {why}")
         elif presence.has_profiler:
             target.remove_profiler(owner)
             reaped.note(f"Removed the profiler that {owner} had left on the target")
+
+
+def _why_lost(record: Record, presence: Presence) -> str | None:
+    """It is looked at again, since it may have been started after the survey."""
+    return None if presence.has_service and health.restarts_itself(record) else health.why_down(record)

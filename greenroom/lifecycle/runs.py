@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.lifecycle.protection import needed_live
 from greenroom.processes import Process
 from greenroom.registry.record import AUTOMATIC, Duty, Record, Run, now
 from greenroom.registry.registry import Registry
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 _HEARTBEAT = timedelta(seconds=30)
 # A run on another machine is taken for dead after this long without a heartbeat.
 SILENCE = timedelta(minutes=5)
+NOT_ACTIVATED = "It could not be activated"
 
 
 def begin(registry: Registry, submission_id: str, duty: Duty, flow_run_id: str | None) -> Record:
@@ -67,7 +69,8 @@ def end(registry: Registry, submission_id: str, duty: Duty, *, seen: Run | None 
         if _is_taken_over(record, duty, seen):
             return record
         run, rest = record.runs.get(duty), record.without_run(duty)
-        owes_verdict = bool(run) and not rest.runs and duty != "activate" and record.status != "failed"
+        is_last = rest.runs.keys() <= {"activate"}
+        owes_verdict = bool(run) and is_last and duty != "activate" and record.status != "failed"
         if run and owes_verdict:
             return rest.with_run("verdict", Run(flow_run_id=run.flow_run_id, process=Process.of()))
         return rest
@@ -92,11 +95,12 @@ def abort(
     record, is_ours = registry.get(submission_id), False
     if _is_taken_over(record, duty, seen):
         return False
-    if duty in ("submit", "activate"):
-        try:
-            open_target(record.settings).remove(submission_id)
-        except GreenroomError as error:  # The target may be why the run failed, and the record must say so.
-            logger.warning("What %s has on the target is left for the reaper: %s", submission_id, error)
+    # Once it is deployed it can be promoted at any moment, so only the transaction can tell whether it must go.
+    is_early = (
+        record.status != "deployed" if duty == "activate" else (duty, record.status) == ("submit", "pending")
+    )
+    if is_early:
+        _remove(record)
 
     def change(record: Record) -> Record:
         nonlocal is_ours
@@ -104,17 +108,43 @@ def abort(
         is_ours = not _is_taken_over(record, duty, seen) and duty in unfinished(record)
         if not is_ours:
             return record
+        if duty == "submit" and _is_relied_on(registry, record):
+            return record.changed(error=record.error or f"{duty}: {cause}")
         if duty == "submit":
             failed = record.moved_to("failed", by=AUTOMATIC, why=cause)
             return failed.changed(error=cause, is_worth_retrying=may_pass, runs={})
+        if duty == "activate" and record.status == "deployed":
+            return record
         if duty == "activate":
-            return record.changed(error=f"It could not be activated: {cause}", service_url=None)
+            return record.changed(error=f"{NOT_ACTIVATED}: {cause}", service_url=None)
         # The service stays, and this stage's gates are undecided.
         stage = record.stage(duty) or Stage(name=duty, seconds=0)
         return record.with_stage(stage.model_copy(update={"error": cause})).changed(error=f"{duty}: {cause}")
 
-    registry.update(submission_id, change)
+    record = registry.update(submission_id, change)
+    if is_ours and not is_early and record.status == "failed":
+        _remove(record)
     return is_ours
+
+
+def _is_relied_on(registry: Registry, record: Record) -> bool:
+    """Someone has put it to use before its verdict. Its gates stay undecided, and it does not fail."""
+    if record.status == "pending":
+        return False
+    return bool(record.pinned or record.forced_by or record.crowning) or record.submission_id in needed_live(
+        registry
+    )
+
+
+def _remove(record: Record) -> None:
+    try:
+        open_target(record.settings).remove(record.submission_id)
+    except GreenroomError as error:  # The target may be why the run failed, and the record must say so.
+        logger.warning("What %s has on the target is left for the reaper: %s", record.submission_id, error)
+
+
+def is_under_way(record: Record, duty: Duty) -> bool:
+    return duty in record.runs and not is_dead(record.runs[duty])
 
 
 def unfinished(record: Record) -> dict[Duty, Run]:

@@ -4,10 +4,11 @@ The status changes before anything is removed: if we are killed between the two,
 """
 
 import logging
+import time
 from typing import Literal
 
-from greenroom.errors import BadInputError, describe
-from greenroom.lifecycle import runs
+from greenroom.errors import BadInputError, GreenroomError, describe
+from greenroom.lifecycle import health, restarts, runs
 from greenroom.lifecycle.artifacts import release_artifact
 from greenroom.lifecycle.protection import NeededError, needed_live, needed_stored
 from greenroom.lifecycle.service import start_service
@@ -54,22 +55,35 @@ def retire_unless_spared(registry: Registry, seen: Record, status: Retired, why:
     return not is_spared
 
 
-def note_lost_service(registry: Registry, submission_id: str) -> Record:
-    why = "its service was no longer running"
-    record = registry.update(submission_id, lambda record: _moved(record, "inactive", AUTOMATIC, why))
-    return _clear_away(registry, record, "inactive")
+def note_lost_service(
+    registry: Registry, submission_id: str, why: str = health.GONE, *, seen: Record | None = None
+) -> bool:
+    """False if its status has changed since it was `seen`, as when it has been started again."""
+    is_current, seen = False, seen or registry.get(submission_id)
+
+    def change(record: Record) -> Record:
+        nonlocal is_current
+        is_current = record.status == "deployed" and record.history == seen.history
+        return record.moved_to("inactive", by=AUTOMATIC, why=why) if is_current else record
+
+    if seen.pinned:
+        restarts.note(registry, submission_id)
+    record = registry.update(submission_id, change)
+    if is_current:
+        _clear_away(registry, record, "inactive")
+    return is_current
 
 
 def needs_activation(registry: Registry, submission_id: str) -> bool:
-    """False if it is deployed and running. One that cannot be activated is refused."""
+    """False if it is deployed and answers. One that cannot be activated is refused."""
     record = registry.get(submission_id)
     if record.status == "deployed" and record.blend:
         return False
     if record.status == "deployed":
-        presence = open_target(record.settings).survey().get(submission_id)
-        if presence and presence.has_service:
+        if not (why := health.why_down(record)):
             return False
-        note_lost_service(registry, submission_id)
+        if not note_lost_service(registry, submission_id, why, seen=record):
+            return needs_activation(registry, submission_id)
     elif record.status != "inactive":
         remedy = (
             "Wait for its run" if record.status == "pending" else f"Use `greenroom resubmit {submission_id}`"
@@ -79,24 +93,49 @@ def needs_activation(registry: Registry, submission_id: str) -> bool:
 
 
 def activate(registry: Registry, submission_id: str, *, by: str, why: str) -> Record:
-    """Start an inactive submission's service again."""
+    """Start an inactive submission's service again. If another is doing so, that is awaited first."""
     if registry.get(submission_id).blend:
         return registry.update(submission_id, lambda record: record.moved_to("deployed", by=by, why=why))
-    record = runs.begin(registry, submission_id, "activate", None)
+    if (record := _begin_activation(registry, submission_id)) is None:
+        return registry.get(submission_id)
+
+    def deployed(latest: Record) -> Record:
+        if latest.history != record.history:
+            raise GreenroomError(
+                f"{latest.history[-1].by} made it {latest.status} while its service started."
+            )
+        error = None if (latest.error or "").startswith(runs.NOT_ACTIVATED) else latest.error
+        return latest.moved_to("deployed", by=by, why=why, service_url=url).changed(error=error)
+
     try:
+        if by == AUTOMATIC != record.history[-1].by:
+            return record  # A person has had the last word.
         with runs.heartbeat(registry, submission_id, "activate"):
             logger.info("Starting the service of %s", submission_id)
             url = start_service(registry, record).service_url
-        registry.update(
-            submission_id,
-            lambda record: record.moved_to("deployed", by=by, why=why, service_url=url).changed(error=None),
-        )
+        registry.update(submission_id, deployed)
     except BaseException as error:
         runs.abort(registry, submission_id, "activate", describe(error))
         raise
     finally:
         runs.end(registry, submission_id, "activate")
     return registry.get(submission_id)
+
+
+def _begin_activation(registry: Registry, submission_id: str) -> Record | None:
+    """None if another has started it meanwhile."""
+    while True:
+        if runs.is_under_way(registry.get(submission_id), "activate"):
+            logger.info("Waiting for the service of %s, which is being started", submission_id)
+        while runs.is_under_way(registry.get(submission_id), "activate"):
+            time.sleep(0.2)
+        try:
+            return runs.begin(registry, submission_id, "activate", None)
+        except BadInputError:
+            if (record := registry.get(submission_id)).status == "deployed":
+                return None
+            if record.status != "inactive":
+                raise
 
 
 def _on_request(
@@ -112,11 +151,17 @@ def _on_request(
 
 
 def _moved(record: Record, status: Retired, by: str, why: str) -> Record:
-    if record.status == "pending" or "activate" in record.runs:
+    if record.status == "pending":
         raise BadInputError(
             f"{record.submission_id} is still being deployed. Wait, or cancel its run with Ctrl-C or in Prefect."
         )
-    return record.moved_to(status, by=by, why=why) if record.status in _SOURCES[status] else record
+    # On one that is inactive already, this ends a start, and keeps it from being started again or torn down.
+    overrules = record.status == "inactive" and (
+        "activate" in record.runs or health.is_lost(record) or by != AUTOMATIC == record.history[-1].by
+    )
+    return (
+        record.moved_to(status, by=by, why=why) if overrules or record.status in _SOURCES[status] else record
+    )
 
 
 def _clear_away(registry: Registry, record: Record, status: Retired) -> Record:

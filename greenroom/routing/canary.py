@@ -4,8 +4,8 @@ import asyncio
 
 from greenroom.conversations.conversation import Conversation, Message
 from greenroom.registry.registry import Registry
+from greenroom.registry.succession import champion_id
 from greenroom.routing.errors import RouteError
-from greenroom.routing.route import CHAMPION
 from greenroom.routing.router import Router
 
 _ATTEMPTS = 3
@@ -18,7 +18,8 @@ async def why_champion_is_down(registry: Registry, pause_seconds: float = 2) -> 
         for attempt in range(_ATTEMPTS):
             await asyncio.sleep(attempt * pause_seconds)
             try:
-                await router.chat(CHAMPION, _GREETING)
+                # By its id, or the previous champion would answer for it.
+                await router.chat(str(champion_id(registry)), _GREETING)
                 return None
             except RouteError as error:
                 cause = str(error)

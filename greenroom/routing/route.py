@@ -1,14 +1,16 @@
 """Which services stand behind a name. It is read for each request, so a promotion takes effect at once."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from greenroom.errors import BadInputError
-from greenroom.registry.record import Record
+from greenroom.registry.record import AUTOMATIC, Record
 from greenroom.registry.registry import Registry, select_by_id
-from greenroom.registry.succession import champion_id
+from greenroom.registry.succession import read_line
 from greenroom.routing.errors import RouteError
 
 CHAMPION = "champion"
+_RETRY_AFTER = "5"
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,43 @@ class Route:
 
 
 def find_route(registry: Registry, name: str) -> Route:
-    record = _named(registry, name)
+    """While the champion is down, `champion` leads to the previous one."""
+    if not _is_champion(name):
+        return _route_to(registry, _named(registry, name))
+    if not (line := read_line(registry)):
+        raise RouteError(404, "There is no champion yet. Choose one with: greenroom promote ID")
+    champion = _named(registry, line[0].submission_id)
+    try:
+        return _route_to(registry, champion)
+    except RouteError as error:
+        change = champion.history[-1]
+        if not error.is_outage and change.by != AUTOMATIC:
+            raise  # A person has stopped it.
+        if stand_in := find_stand_in(registry, name):
+            return stand_in
+        if error.is_outage:
+            raise
+        raise RouteError(
+            503,
+            f"The champion {champion.submission_id} is down: {change.why.rstrip('.')}. `greenroom up` starts it "
+            f"again, and so does: greenroom {champion.next_verb} {champion.submission_id}",
+            _RETRY_AFTER,
+        ) from None
+
+
+def find_stand_in(registry: Registry, name: str) -> Route | None:
+    """For `champion`, the previous one, if that is live. No other name has one."""
+    if _is_champion(name) and len(line := read_line(registry)) > 1:
+        with suppress(RouteError):
+            return _route_to(registry, _named(registry, line[1].submission_id))
+    return None
+
+
+def _is_champion(name: str) -> bool:
+    return name.strip().lower() == CHAMPION
+
+
+def _route_to(registry: Registry, record: Record) -> Route:
     if record.status != "deployed":
         raise RouteError(
             409,
@@ -48,8 +86,6 @@ def find_route(registry: Registry, name: str) -> Route:
 
 
 def _named(registry: Registry, name: str) -> Record:
-    if name.strip().lower() == CHAMPION and not (name := champion_id(registry) or ""):
-        raise RouteError(404, "There is no champion yet. Choose one with: greenroom promote ID")
     try:
         return registry.get(name)
     except BadInputError as error:

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
 from typing import Self, TypeVar
 
 from greenroom.conversations.conversation import Conversation
-from greenroom.errors import TransientError
 from greenroom.registry.platform import last_seen
 from greenroom.registry.registry import Registry
 from greenroom.registry.usage import RESOLUTION_SECONDS, note_use
@@ -16,11 +17,12 @@ from greenroom.routing.blending import Blender
 from greenroom.routing.connections import Connections, Json
 from greenroom.routing.dialects import Dialect
 from greenroom.routing.errors import RouteError
-from greenroom.routing.route import Route, Upstream, find_route
+from greenroom.routing.route import Route, Upstream, find_route, find_stand_in
 
 T = TypeVar("T")
 
 _SETTINGS_SECONDS = 2
+_MOST_ROUTES = 3
 
 
 class Router:
@@ -30,12 +32,15 @@ class Router:
         self._blender = Blender(self._connections)
         self._timeout, self._timeout_expiry = 0.0, 0.0
         self._next_note: dict[str, float] = {}
+        # No request waits for its turn to write.
+        self._noting = ThreadPoolExecutor(1, thread_name_prefix="usage")
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._connections.close()
+        await asyncio.to_thread(self._noting.shutdown)
 
     async def chat(self, name: str, conversation: Conversation) -> Json:
         return await self.answer(name, dialects.CHAT, conversation.model_dump(mode="json"))
@@ -51,15 +56,36 @@ class Router:
             async for events in rest:
                 yield events
 
-    async def _following(self, name: str, ask: Callable[[Route], Awaitable[T]]) -> T:
-        """A service may stop just after its successor's promotion. Its requests then go to the successor."""
-        route = await asyncio.to_thread(self._look_up, name)
-        try:
-            return await ask(route)
-        except RouteError as error:
-            if not error.is_outage or (moved := await asyncio.to_thread(self._look_up, name)) == route:
-                raise
-        return await ask(moved)
+    async def ready_route(self, name: str) -> Route:
+        """The route by which a request would be answered now. It does not count as use."""
+
+        async def check(route: Route) -> Route:
+            await self._blender.any_member(route, self._connections.check_health, None)
+            return route
+
+        return await self._following(name, check, partial(find_route, self.registry))
+
+    async def _following(
+        self, name: str, ask: Callable[[Route], Awaitable[T]], look_up: Callable[[str], Route] | None = None
+    ) -> T:
+        """After an outage, the request goes to where the name leads by then, or else to its stand-in."""
+        look_up = look_up or self._look_up
+        route = await asyncio.to_thread(look_up, name)
+        failures: dict[Route, RouteError] = {}
+        while True:
+            try:
+                return await ask(route)
+            except RouteError as error:
+                if not error.is_outage:
+                    raise
+                failures[route] = error
+            route = await asyncio.to_thread(look_up, name)
+            # One whose queue is full is not down.
+            if route in failures and failures[route].status != 429:
+                stand_in = await asyncio.to_thread(find_stand_in, self.registry, name)
+                route = stand_in or route
+            if route in failures or len(failures) == _MOST_ROUTES:
+                raise next(iter(failures.values()))
 
     def _look_up(self, name: str) -> Route:
         route, now = find_route(self.registry, name), time.monotonic()
@@ -68,8 +94,7 @@ class Router:
             self._timeout_expiry = now + _SETTINGS_SECONDS
         if now >= self._next_note.get(route.submission_id, 0):
             self._next_note[route.submission_id] = now + RESOLUTION_SECONDS
-            with suppress(TransientError):
-                note_use(self.registry, route.submission_id)
+            self._noting.submit(note_use, self.registry, route.submission_id)
         return route
 
     async def _answer(self, route: Route, dialect: Dialect, body: Json) -> Json:

@@ -1,16 +1,23 @@
-from contextlib import nullcontext
+import asyncio
+import threading
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
 from uuid import uuid4
 
+import httpx
 import pytest
 from prefect import states
+from prefect.concurrency import _leases
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from greenroom.errors import GreenroomError, TransientError
 from greenroom.flows.runtime import duty, flow_runs, reaping
 from greenroom.processes import Process
 from greenroom.registry.record import Run
+from greenroom.serving.server import address_of, bind
 from greenroom.settings import Settings
+from tests.support.platform import eventually
 from tests.support.records import dead_process, pending
 
 IN_ANOTHER_POD = {"submit": Run(flow_run_id="run", process=Process(host="another-pod", pid=1, started=0))}
@@ -73,6 +80,43 @@ def test_the_reaper_records_the_cause_that_prefect_knows(
 
     record = registry.get(submission_id)
     assert (record.status, record.error, record.is_worth_retrying) == ("failed", error, is_worth_retrying)
+
+
+def test_a_lease_that_cannot_be_renewed_is_an_outage(registry, monkeypatch):
+    """By Prefect's own means of keeping a deployment's slot, with no server at its address."""
+    monkeypatch.setattr(_leases, "_RENEWAL_MAX_ATTEMPTS", 1)
+    submission_id, has_begun = pending(registry).submission_id, threading.Event()
+    renew = _leases._lease_renewal_loop
+    monkeypatch.setattr(_leases, "_lease_renewal_loop", lambda *given: has_begun.wait(30) and renew(*given))
+    with (
+        absent_server(),
+        pytest.raises(asyncio.CancelledError),
+        _leases.maintain_concurrency_lease(uuid4(), 300, raise_on_lease_renewal_failure=True),
+        duty.on_duty(submission_id, "submit"),
+    ):
+        has_begun.set()
+        eventually(lambda: False, 60)
+    record = registry.get(submission_id)
+    assert (record.status, record.is_worth_retrying, "was away" in record.error) == ("failed", True, True)
+
+
+def test_so_is_any_call_that_prefects_server_does_not_take_but_not_another_servers(registry):
+    ours, another = (pending(registry).submission_id for _ in range(2))
+    with absent_server():
+        with pytest.raises(httpx.ConnectError), duty.on_duty(ours, "submit"):
+            flow_runs.obituary(str(uuid4()))
+        with pytest.raises(httpx.ConnectError), duty.on_duty(another, "submit"):
+            raise httpx.ConnectError("refused", request=httpx.Request("GET", "http://127.0.0.1/chat"))
+    assert [registry.get(name).is_worth_retrying for name in (ours, another)] == [True, False]
+
+
+@contextmanager
+def absent_server():
+    with (
+        bind("127.0.0.1", 0) as refusing,
+        temporary_settings({PREFECT_API_URL: f"{address_of(refusing)}/api"}),
+    ):
+        yield
 
 
 def test_a_transaction_that_a_signal_left_open_does_not_hold_up_the_clean_up(registry, monkeypatch):

@@ -9,11 +9,14 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from playwright.sync_api import sync_playwright
 
+from greenroom.registry.record import now
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
 from greenroom.submission.generation import GenerationParams
+from tests.support import champion_soak
 from tests.support.hub import files_of
 from tests.support.platform import eventually
 from tests.support.requirements import program
@@ -40,7 +43,12 @@ def up(tmp_path_factory, hub_server, tiny_judge):
     hub = {"HF_ENDPOINT": hub_server.url, "HF_HOME": str(folder / "huggingface")}
     platform = Up(folder, **hub)
     try:
-        platform.come_up()
+        # A command is at work, with the embedded server. `up` does not wait for it, and does not disturb it.
+        with platform.one_server() as earlier:
+            platform.come_up()
+            assert httpx.get(platform.addresses["ui_url"], follow_redirects=True).is_success
+            assert httpx.get(f"{earlier}/deployments/name/submit/default").is_success
+            assert len(platform.processes("hosting.server")) == 1
         # The tests say when the scheduled flows run.
         for flow in ("watch", "reap", "rank", "canary"):
             deployment = platform.deployment(flow)
@@ -199,12 +207,13 @@ def test_a_log_holds_its_own_lines_only(up):
         assert sum(message.startswith("The service is ready") for message in messages) == 1
 
 
-def test_a_measure_that_fails_last_still_writes_the_verdict(up, first):
+def test_a_measure_that_fails_last_ends_its_run_and_keeps_the_earlier_result(up, first):
     [service] = up.processes("/team-first_v1/")
     service.kill()
     assert up.final_state(up.launch("score", submission_id="team-first_v1", fresh=True))["type"] == "FAILED"
     record = up.settled("team-first_v1")
-    assert (record.stage("score").error is not None, record.decision.verdict) == (True, "inconclusive")
+    assert (record.stage("score").error is not None, record.decision.verdict) == (True, "ship")
+    assert (record.score, record.runs) == (first.score, {})
 
 
 def test_the_smaller_deployments(up):
@@ -239,6 +248,23 @@ def test_reap_spares_a_live_run_and_cancelling_it_cleans_up(up, first, hub, othe
     assert up.leftovers(submission_id) == []
 
 
+def test_a_command_frees_a_slot_that_no_run_holds_and_obeys_cancel(up, hub, other_weights, quick_flags):
+    up.api.patch("/v2/concurrency_limits/greenroom-slots", json={"active_slots": 1}).raise_for_status()
+    hub.push("team/by-hand", other_weights(3))
+    download = hub.fail("team/by-hand/resolve/.*safetensors", hold=threading.Event(), only_downloads=True)
+    command = up.start("submit", "team/by-hand", *quick_flags)
+    assert download.hit.wait(180)
+    run_id = up.registry().get("team-by-hand_v1").flow_run_id
+    up.api.post(f"/flow_runs/{run_id}/set_state", json={"state": {"type": "CANCELLING"}}).raise_for_status()
+
+    _, stderr = command.communicate(timeout=120)
+    assert (command.returncode, up.final_state(run_id)["type"]) == (130, "CANCELLED"), stderr
+    assert (up.registry().get("team-by-hand_v1").error, up.leftovers("team-by-hand_v1")) == (
+        "The run was cancelled.",
+        [],
+    )
+
+
 def test_the_web_app_submits_chats_votes_and_resubmits(up, first, hub, model_files, tiny_reward_model):
     [challenger] = up.registry().records("deployed")
     hub.push("team/web", model_files)
@@ -246,14 +272,35 @@ def test_the_web_app_submits_chats_votes_and_resubmits(up, first, hub, model_fil
     journey.lose_the_champion(up, champion, challenger.submission_id)
 
 
-def test_a_killed_worker_leaves_nothing_once_reap_has_run(up, hub, other_weights, quick_flags):
+def test_a_short_soak_of_the_champion(up):
+    steps = champion_soak.plan(0, ("champion", "worker"))
+    requests, _ = champion_soak.soak(up, steps)
+    assert len({request.answered_by for request in requests} - {None}) > 1
+    assert champion_soak.check_artifacts_after_a_year(up)["inactive"]
+
+
+def test_after_a_reboot_nothing_is_left_and_polling_goes_on_at_once(up, hub, other_weights, quick_flags):
     submission_id, run_id = stall(up, hub, "team/killed", other_weights(2), quick_flags)
+    # A scheduled poll is under way too, and holds its deployment's only slot.
+    poll = hub.fail("models/team/watched", hold=threading.Event())
+    watch = up.deployment("watch")["id"]
+    up.api.post(f"/deployments/{watch}/resume_deployment").raise_for_status()
+    scheduled = {"deployment_id": {"any_": [watch]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
+    lost_poll = eventually(lambda: up.search("flow_runs", flow_runs=scheduled))[0]["id"]
+    up.api.post(f"/flow_runs/{lost_poll}/set_state", json={"state": {"type": "SCHEDULED"}, "force": True})
+    assert poll.hit.wait(180)
+    up.api.post(f"/deployments/{watch}/pause_deployment").raise_for_status()
+    [lost_poll] = up.search("flow_runs", flow_runs=scheduled | {"state": {"type": {"any_": ["RUNNING"]}}})
+    killed_at = now().isoformat()
+    last_words = (up.home / "logs" / "worker.log").read_text()
     for process in [
         *up.processes("greenroom up"),
         *up.processes("worker start"),
         *up.processes("prefect.engine"),
+        *up.processes("prefect.runner"),
     ]:
         process.kill()
+    hub.heal()
     eventually(
         lambda: not up.processes("hosting.server"), awaited="the server, which has no user left, to stop"
     )
@@ -261,7 +308,11 @@ def test_a_killed_worker_leaves_nothing_once_reap_has_run(up, hub, other_weights
     assert up.leftovers(submission_id)
 
     up.come_up()
-    up.complete("reap")
+    assert up.api.get(f"/flow_runs/{lost_poll['id']}").json()["state_type"] == "CRASHED"
+    polls = up.search("flow_runs", flow_runs={"deployment_id": {"any_": [watch]}})
+    [next_poll] = [run for run in polls if run["created"] > killed_at and not run["auto_scheduled"]]
+    assert up.final_state(next_poll["id"])["type"] == "COMPLETED"
+    assert (up.home / "logs" / "worker.log").read_text().startswith(last_words)
     record = up.registry().get(submission_id)
     assert (record.status, "killed" in record.error, up.leftovers(submission_id)) == ("failed", True, [])
     assert up.final_state(run_id)["type"] == "CRASHED"

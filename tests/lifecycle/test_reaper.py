@@ -57,5 +57,6 @@ def test_an_earlier_target_is_reaped_too_though_the_present_one_is_down(registry
         return SimpleNamespace(survey=left.copy, remove=left.pop)
 
     monkeypatch.setattr("greenroom.lifecycle.reaper.open_target", open_target)
+    monkeypatch.setattr("greenroom.lifecycle.health.why_down", lambda _: None)
     reap(registry, Settings(target={"slots": 2}), {}.get)
     assert list(left) == ["org-name_v1", "of-another-registry_v1"]

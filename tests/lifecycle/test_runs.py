@@ -5,7 +5,9 @@ import pytest
 
 from greenroom.errors import BadInputError
 from greenroom.lifecycle import runs
+from greenroom.lifecycle.champion import promote
 from greenroom.lifecycle.reaper import close_dead_runs
+from greenroom.lifecycle.verdict import write_verdict
 from greenroom.processes import Process
 from greenroom.registry.record import Run
 from tests.support.records import dead_process, deployed, pending
@@ -33,6 +35,30 @@ def test_a_failed_measure_leaves_the_service_and_a_failed_submit_does_not(regist
     assert not runs.end(registry, submission_id, "submit")
     record = registry.get(submission_id)
     assert (record.status, record.error, record.service_url, record.runs) == ("failed", "Ctrl-C", None, {})
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "a kill"])
+@pytest.mark.parametrize("use", ["champion", "previous champion", "pinned"])
+def test_one_that_was_put_to_use_while_it_was_scored_stays_live(registry, monkeypatch, use, ending):
+    monkeypatch.setattr(runs, "open_target", lambda _: pytest.fail("Its service was removed."))
+    run = Run(process=Process.of() if ending == "Ctrl-C" else dead_process())
+    record = deployed(registry, decision=None, runs={"submit": run, "score": run}, pinned=use == "pinned")
+    if use != "pinned":
+        promote(registry, record.submission_id, by="a test", why="to see", force=True)
+    if use == "previous champion":
+        promote(registry, deployed(registry).submission_id, by="a test", why="to see")
+
+    if ending == "a kill":
+        close_dead_runs(registry, record)
+    else:
+        for duty in ("score", "submit"):
+            runs.abort(registry, record.submission_id, duty, ending)
+            if runs.end(registry, record.submission_id, duty):
+                write_verdict(registry, record.submission_id)
+
+    after = registry.get(record.submission_id)
+    assert (after.status, after.verdict, after.runs) == ("deployed", "inconclusive", {})
+    assert (after.service_url, after.error is not None) == (record.service_url, True)
 
 
 def test_a_duty_has_one_run_at_a_time_and_needs_the_right_status(registry):

@@ -13,9 +13,17 @@ from tests.support.requirements import ROOT
 
 
 class Up(Platform):
+    def __init__(self, *arguments, **environment):
+        super().__init__(*arguments, **environment)
+        self.addresses = {}
+
     def come_up(self):
         self.environment["GREENROOM_WEBHOOK_SECRET"] = "sesame"
-        self.up = self.start("up", "--port", 0, "--gateway-port", 0, "--json")
+        # As its users would, it comes back where it was.
+        port, gateway_port = (
+            httpx.URL(self.addresses.get(key, "")).port or 0 for key in ("api_url", "gateway_url")
+        )
+        self.up = self.start("up", "--port", port, "--gateway-port", gateway_port, "--json")
         self.addresses = json.loads(
             "".join(self.up.stdout.readline() for _ in range(5)) or self.up.stderr.read()
         )

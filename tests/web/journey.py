@@ -38,7 +38,7 @@ def submit_chat_vote_and_resubmit(up, repo, reward_model):
 
 
 def lose_the_champion(up, champion, challenger):
-    """The canary reports the champion's death, and `rank` promotes the one that has beaten it."""
+    """A death is reported and mended, the canary sees a stop, and `rank` promotes the one that has beaten it."""
 
     def events(name):
         query = {"filter": {"event": {"name": [f"greenroom.champion.{name}"]}, "order": "ASC"}}
@@ -47,8 +47,12 @@ def lose_the_champion(up, champion, challenger):
     gateway = up.addresses["gateway_url"]
     [service] = up.processes(f"/{champion}/")
     service.kill()
+    assert f"{champion} is down" in eventually(lambda: events("down"), 60)[0]["cause"]
+    eventually(lambda: up.registry().get(champion).status == "deployed")
+    up.run("deactivate", champion, "--force")
     assert up.final_state(up.launch("canary"))["type"] == "FAILED"
-    assert f"{champion} cannot be reached" in eventually(lambda: events("down"), 30)[0]["cause"]
+    assert f"{champion} is inactive" in eventually(lambda: events("down")[1:], 30)[0]["cause"]
+    up.run("activate", champion)
 
     httpx.post(f"{gateway}/battles", json=[{"winner": challenger, "loser": champion}] * 40).raise_for_status()
     up.configure(arena={"auto_promote": True})

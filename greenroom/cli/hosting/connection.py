@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from greenroom.cli.hosting.embedded import Address, embedded_server, prefect_home
+from greenroom.cli.hosting.embedded import SERVER_ADDRESS, Address, embedded_server, prefect_home
 from greenroom.errors import GreenroomError
 from greenroom.home import make_folder
 
@@ -43,7 +43,7 @@ def standing_url() -> str | None:
 @contextmanager
 def prefect_api(*, verbose: bool = False, ui_port: int | None = None) -> Iterator[str]:
     """Points this process and its children at the right server, and yields its API's URL."""
-    url, own = standing_url(), Address.read("server.json")
+    url, own = standing_url(), Address.read(SERVER_ADDRESS)
     if not verbose:
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")

@@ -2,11 +2,15 @@
 
 Each user holds a shared lock, which the system drops however the user ends. The server stops once it can
 have that lock to itself. A second lock, the door, keeps arrivals apart from starts and stops.
+
+A server that a command has started has neither UI nor schedules. `up` replaces it with one that has, and that
+also listens on its port, so the command goes on.
 """
 
 import fcntl
 import logging
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,10 +22,14 @@ from greenroom.home import home, make_folder
 from greenroom.processes import Process
 from greenroom.schema import Value
 from greenroom.serving.server import bind
+from greenroom.targets.logfiles import end_of, text_since
 from greenroom.waiting import polling
 
 logger = logging.getLogger(__name__)
 
+SERVER_ADDRESS = "server.json"
+
+_BACKLOG = 1024
 _START_SECONDS = 300
 _STOP_SECONDS = 20
 
@@ -31,6 +39,9 @@ class Address(Value):
 
     api_url: str
     process: Process
+    # Of the embedded server. The first is that of `api_url`, and the others are of the servers before it.
+    ports: tuple[int, ...] = ()
+    has_ui: bool = False
 
     @classmethod
     def read(cls, name: str) -> "Address | None":
@@ -45,6 +56,10 @@ class Address(Value):
 
 def prefect_home() -> Path:
     return home() / "prefect"
+
+
+def server_log() -> Path:
+    return prefect_home() / "server.log"
 
 
 @contextmanager
@@ -66,49 +81,86 @@ def is_unused() -> bool:
 
 @contextmanager
 def embedded_server(ui_port: int | None = None) -> Iterator[str]:
-    """Yields the API's URL. With `ui_port`, the server is a new one, with its UI and its schedules."""
-    server = None
+    """Yields the API's URL. With `ui_port`, the server has its UI there, and runs the schedules."""
     try:
         with ExitStack() as use:
-            if ui_port is not None and (earlier := Address.read("server.json")):
-                logger.info("Waiting for the Greenroom commands that are running to end")
-                earlier.process.wait(float("inf"))
             with locked("door", fcntl.LOCK_EX):
                 use.enter_context(locked("users", fcntl.LOCK_SH))
-                server = Address.read("server.json") or _start(ui_port)
+                server = Address.read(SERVER_ADDRESS)
+                if server is None:
+                    server = _start((ui_port or 0,), has_ui=ui_port is not None)
+                elif ui_port is not None and not (server.has_ui and ui_port in (0, server.ports[0])):
+                    server = _replace(server, ui_port)
             yield server.api_url
     finally:
-        if server and is_unused():
-            server.process.wait(_STOP_SECONDS)
+        if (last := Address.read(SERVER_ADDRESS)) and is_unused():
+            last.process.wait(_STOP_SECONDS)
 
 
-def _start(ui_port: int | None) -> Address:
+def restart(server: Address) -> Address:
+    """After its death, on the same ports. The caller is one of its users."""
+    with locked("door", fcntl.LOCK_EX):
+        server.process.stop_group(_STOP_SECONDS)
+        # A command that came first has started one on another port.
+        if other := Address.read(SERVER_ADDRESS):
+            return _replace(other, *server.ports)
+        return _start(server.ports, has_ui=server.has_ui)
+
+
+def _replace(earlier: Address, *ports: int) -> Address:
+    """The two overlap, so that the earlier one's users are never refused."""
+    server = _start(tuple(dict.fromkeys((*ports, *earlier.ports))), has_ui=True, shared=earlier.ports)
+    earlier.process.stop_group(_STOP_SECONDS)
+    return server
+
+
+def _listener(port: int, *, is_shared: bool) -> socket.socket:
+    if is_shared:
+        # The server listens on it once it is ready. Until then, all connections go to the earlier one.
+        listener = socket.socket()
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        listener.bind(("127.0.0.1", port))
+        return listener
+    listener = bind("127.0.0.1", port)
+    # Only now, so that a port which another home's server has is refused.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    # While the server starts again, its clients wait and do not fail.
+    listener.listen(_BACKLOG)
+    return listener
+
+
+def _start(ports: tuple[int, ...], *, has_ui: bool, shared: tuple[int, ...] = ()) -> Address:
     import httpx
 
     logger.info("Starting Prefect")
-    log = prefect_home() / "server.log"
-    with bind("127.0.0.1", ui_port or 0) as listener, log.open("wb") as output:
-        api_url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+    log = server_log()
+    earlier = end_of(log)
+    with ExitStack() as stack, log.open("ab") as output:
+        listeners = [stack.enter_context(_listener(port, is_shared=port in shared)) for port in ports]
+        ports = tuple(listener.getsockname()[1] for listener in listeners)
+        descriptors = [listener.fileno() for listener in listeners]
+        api_url = f"http://127.0.0.1:{ports[0]}/api"
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "greenroom.cli.hosting.server", str(listener.fileno())],
+            [sys.executable, "-P", "-m", "greenroom.cli.hosting.server", *map(str, descriptors)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=[listener.fileno()],
+            pass_fds=descriptors,
             start_new_session=True,
-            env=_server_environment(api_url, is_full=ui_port is not None),
+            env=_server_environment(api_url, is_full=has_ui),
         )
     try:
         with httpx.Client(trust_env=False, timeout=2) as client:
             for _ in polling(_START_SECONDS, f"Prefect's server to start (see {log})"):
                 if child.poll() is not None:
-                    last_line = (log.read_text(errors="replace").splitlines() or [""])[-1]
+                    last_line = (text_since(log, earlier).splitlines() or [""])[-1]
                     raise GreenroomError(f"Prefect's server did not start: {last_line} (see {log}).")
                 with suppress(httpx.TransportError):
                     if client.get(f"{api_url}/health").is_success:
                         break
-        address = Address(api_url=api_url, process=Process.of(child.pid))
-        address.write("server.json")
+        address = Address(api_url=api_url, process=Process.of(child.pid), ports=ports, has_ui=has_ui)
+        address.write(SERVER_ADDRESS)
     except BaseException:
         child.kill()
         child.wait()

@@ -1,4 +1,4 @@
-"""The embedded Prefect server's process. Its argument is the descriptor of a bound socket."""
+"""The embedded Prefect server's process. Its arguments are the descriptors of bound sockets."""
 
 import fcntl
 import gc
@@ -30,7 +30,7 @@ def _stop_when_unused(server: uvicorn.Server) -> None:
                 os._exit(1)
 
 
-def main(descriptor: int) -> None:
+def main(descriptors: list[int]) -> None:
     # The import makes very many objects and little garbage.
     gc.disable()
     from prefect.server.api.server import create_app
@@ -41,8 +41,8 @@ def main(descriptor: int) -> None:
     gc.enable()
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3))
     threading.Thread(target=_stop_when_unused, args=(server,), daemon=True).start()
-    server.run([socket.socket(fileno=descriptor)])
+    server.run([socket.socket(fileno=descriptor) for descriptor in descriptors])
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(list(map(int, sys.argv[1:])))

@@ -1,14 +1,16 @@
 """The process worker that `up` runs."""
 
 import os
+import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import psutil
 
+from greenroom.digests import key_of
 from greenroom.home import home, make_folder
 from greenroom.processes import Process
 
@@ -19,45 +21,66 @@ def worker_log() -> Path:
     return make_folder(home() / "logs") / "worker.log"
 
 
-@contextmanager
-def running_worker(pool: str, *, verbose: bool) -> Iterator[subprocess.Popen[bytes]]:
+class Worker:
     """In a session of its own: Ctrl-C reaches only us, and we stop the worker before its server."""
-    _stop_earlier_worker()
-    environment = {"PREFECT_WORKER_QUERY_SECONDS": "1", **os.environ, "GREENROOM_HOME": str(home())}
-    environment.pop("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", None)
-    with worker_log().open("wb") as log:
-        worker = subprocess.Popen(
-            [sys.executable, "-P", "-m", "prefect", "--no-prompt", "worker", "start", "--pool", pool],
-            stdin=subprocess.DEVNULL,
-            stdout=sys.stderr if verbose else log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            env=environment,
-        )
-    process = Process.of(worker.pid)
-    try:
-        _identity_file().write_text(process.model_dump_json())
-        yield worker
-    finally:
-        _stop(process)
 
+    def __init__(self, pool: str, *, verbose: bool) -> None:
+        # Prefect puts it on each run, so the runs of this home's worker can be told from all others.
+        self.name = f"greenroom-{key_of(socket.gethostname(), str(home()))[:12]}"
+        self.pool, self._verbose = pool, verbose
+        self._process: Process | None = None
+        # They outlive a worker that is killed, and are no longer found through it.
+        self._flow_runs: set[Process] = set()
 
-def _stop(worker: Process) -> None:
-    """Its flow runs get the signal too, and the time to clean up after themselves."""
-    flow_runs = []
-    with suppress(psutil.Error):
-        if worker.is_alive():
-            flow_runs = [Process.of(child.pid) for child in psutil.Process(worker.pid).children()]
-    worker.stop_group(_GRACE_SECONDS)
-    for run in flow_runs:
-        run.stop_group(_GRACE_SECONDS)
-        run.wait(_GRACE_SECONDS)
+    def __enter__(self) -> Self:
+        """One is left if `up` was killed. It is stopped, since it may have another server's address."""
+        with suppress(FileNotFoundError, ValueError):
+            self._process = Process.model_validate_json(_identity_file().read_bytes())
+        self._stop()
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        self._stop()
 
-def _stop_earlier_worker() -> None:
-    """One is left if `up` was killed."""
-    with suppress(FileNotFoundError, ValueError):
-        _stop(Process.model_validate_json(_identity_file().read_bytes()))
+    def start(self) -> None:
+        environment = {"PREFECT_WORKER_QUERY_SECONDS": "1", **os.environ, "GREENROOM_HOME": str(home())}
+        environment.pop("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", None)
+        arguments = ["--no-prompt", "worker", "start", "--pool", self.pool, "--name", self.name]
+        with worker_log().open("ab") as log:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "prefect", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=sys.stderr if self._verbose else log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                env=environment,
+            )
+        self._process = Process.of(self._child.pid)
+        _identity_file().write_text(self._process.model_dump_json())
+
+    def is_running(self) -> bool:
+        self._note_flow_runs()
+        return bool(self._process and self._process.is_alive() and not self._process.is_stopped())
+
+    def stop_worker(self) -> None:
+        if self._process:
+            self._process.stop_group(_GRACE_SECONDS)
+
+    def _note_flow_runs(self) -> None:
+        self._flow_runs = {run for run in self._flow_runs if run.is_alive()}
+        with suppress(psutil.Error):
+            if self._process and self._process.is_alive():
+                self._flow_runs.update(
+                    Process.of(run.pid) for run in psutil.Process(self._process.pid).children()
+                )
+
+    def _stop(self) -> None:
+        """Its flow runs get the signal too, and the time to clean up after themselves."""
+        self._note_flow_runs()
+        self.stop_worker()
+        for run in self._flow_runs:
+            run.stop_group(_GRACE_SECONDS)
+            run.wait(_GRACE_SECONDS)
 
 
 def _identity_file() -> Path:

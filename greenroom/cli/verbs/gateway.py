@@ -7,6 +7,9 @@ import click
 
 from greenroom.cli.console import print_text
 from greenroom.cli.hosting.connection import standing_url
+from greenroom.lifecycle.supervisor import Outage, Supervisor
+from greenroom.registry.record import Record
+from greenroom.registry.registry import Registry
 from greenroom.serving.server import address_of, bind
 from greenroom.web.access import CHAT_VARIABLE, MANAGE_VARIABLE, Tokens
 
@@ -31,4 +34,20 @@ def command(host: str, port: int) -> None:
 
         from greenroom.web.server import serve_gateway
 
-        serve_gateway(listener, tokens, lambda: print_text(f"The gateway is at {address_of(listener)}"))
+        # On a cluster there is no `up`, and this is the one process of ours that is always there.
+        with Supervisor(Registry.open(listener=_publish), _alarm, cluster_only=True).running():
+            serve_gateway(listener, tokens, lambda: print_text(f"The gateway is at {address_of(listener)}"))
+
+
+def _publish(before: Record | None, after: Record) -> None:
+    if os.environ.get("PREFECT_API_URL"):
+        from greenroom.flows.runtime.events import publish
+
+        publish(before, after)
+
+
+def _alarm(outage: Outage) -> None:
+    if os.environ.get("PREFECT_API_URL"):
+        from greenroom.flows.runtime.events import emit_outage
+
+        emit_outage(outage)

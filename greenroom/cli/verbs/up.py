@@ -10,15 +10,16 @@ import click
 
 from greenroom.cli.console import json_option, print_json, print_text
 from greenroom.cli.hosting.connection import UP_ADDRESS, prefect_api
-from greenroom.cli.hosting.embedded import Address, locked
-from greenroom.cli.hosting.worker import running_worker, worker_log
+from greenroom.cli.hosting.embedded import SERVER_ADDRESS, Address, locked
+from greenroom.cli.hosting.worker import Worker, worker_log
 from greenroom.cli.interrupts import interrupt_once
 from greenroom.cli.options import verbose_option
 from greenroom.cli.progress import showing_progress
-from greenroom.errors import BadInputError, GreenroomError
+from greenroom.errors import BadInputError
 from greenroom.home import home
 from greenroom.processes import Process
 from greenroom.registry.platform import last_seen
+from greenroom.registry.registry import Registry
 from greenroom.serving.server import address_of, bind
 from greenroom.web.access import Tokens
 
@@ -45,19 +46,28 @@ def command(port: int, gateway_port: int, verbose: bool, as_json: bool) -> None:
             raise BadInputError(f"`greenroom up` is already running for {home()}.")
         stack.enter_context(showing_progress())
         gateway = stack.enter_context(bind("127.0.0.1", gateway_port))
+        _serve(stack, gateway, tokens)
         api_url = stack.enter_context(prefect_api(verbose=verbose, ui_port=port))
-        _run(stack, api_url, gateway, tokens, verbose, as_json)
+        _run(stack, api_url, address_of(gateway), verbose, as_json)
 
 
-def _run(
-    stack: ExitStack, api_url: str, gateway: socket.socket, tokens: Tokens, verbose: bool, as_json: bool
-) -> None:
-    from greenroom.blocks.platform import settings_or_last_seen
-    from greenroom.cli.hosting.deployments import apply_deployments
-    from greenroom.flows.runtime.events import open_registry
-    from greenroom.flows.runtime.reaping import reconcile
+def _serve(stack: ExitStack, gateway: socket.socket, tokens: Tokens) -> None:
+    """Chats need no Prefect, so the gateway is the first to start and the last to stop."""
     from greenroom.web.server import serving_gateway
 
+    stack.enter_context(serving_gateway(gateway, Registry.open(), tokens))
+
+
+def _run(stack: ExitStack, api_url: str, gateway_url: str, verbose: bool, as_json: bool) -> None:
+    from greenroom.blocks.platform import settings_or_last_seen
+    from greenroom.cli.hosting.deployments import apply_deployments
+    from greenroom.cli.hosting.upkeep import keep_up, start_worker
+    from greenroom.flows.runtime.events import emit_outage, open_registry
+    from greenroom.lifecycle.supervisor import Supervisor
+
+    registry = open_registry()
+    settings_or_last_seen(registry)  # A service may need the Hub's token to start.
+    stack.enter_context(Supervisor(registry, emit_outage).running())
     logger.info("Applying the deployments")
     pool, pool_type = apply_deployments()
     if pool_type != "process":
@@ -65,19 +75,27 @@ def _run(
             f"The work pool {pool} is of type {pool_type}, and `up` runs a process worker. The deployments are "
             "applied: start that pool's own worker, or change the Prefect variable greenroom_work_pool."
         )
-    registry = open_registry()
-    # Once the worker has stopped, this cleans up after any run that could not do so itself.
-    stack.callback(lambda: reconcile(registry, last_seen(registry).settings))
-    worker = stack.enter_context(running_worker(pool, verbose=verbose))
-    reconcile(registry, settings_or_last_seen(registry))
-    stack.enter_context(serving_gateway(gateway, registry, tokens))
+    stack.callback(_clean_up, registry)
+    worker = stack.enter_context(Worker(pool, verbose=verbose))
+    start_worker(worker, registry)
     Address(api_url=api_url, process=Process.of()).write(UP_ADDRESS)
     stack.callback(logger.info, "Stopping. Deployed services stay live.")
-    _print_addresses(api_url, address_of(gateway), as_json)
-    status = worker.wait()
-    raise GreenroomError(
-        f"The worker ended with status {status} (see {worker_log()}). Run `greenroom up` again."
-    )
+    _print_addresses(api_url, gateway_url, as_json)
+    server = Address.read(SERVER_ADDRESS)
+    keep_up(server if server and server.api_url == api_url else None, worker, registry)
+
+
+def _clean_up(registry: Registry) -> None:
+    """Once the worker has stopped, after any run that could not do so itself."""
+    from greenroom.flows.runtime.outages import prefect_outage
+    from greenroom.flows.runtime.reaping import reconcile
+
+    try:
+        reconcile(registry, last_seen(registry).settings)
+    except Exception as error:
+        if not (cause := prefect_outage(error)):
+            raise
+        logger.warning("%s The next start cleans up.", cause)
 
 
 def _print_addresses(api_url: str, gateway_url: str, as_json: bool) -> None:

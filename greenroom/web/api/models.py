@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -11,7 +11,6 @@ from starlette.requests import ClientDisconnect
 
 from greenroom.errors import BadInputError
 from greenroom.registry.record import Record
-from greenroom.registry.succession import champion_id
 from greenroom.routing import dialects
 from greenroom.routing.connections import Json
 from greenroom.routing.dialects import Dialect
@@ -50,17 +49,20 @@ async def completions(request: Request) -> Response:
 @router.get("/v1/models")
 def models(request: Request) -> Response:
     registry = context_of(request).registry
-    records, champion = registry.records("deployed"), champion_id(registry)
+    records, champion = registry.records("deployed"), None
+    with suppress(RouteError):
+        champion = find_route(registry, CHAMPION).submission_id
     alias = [_card(CHAMPION, record) for record in records if record.submission_id == champion]
     cards = alias + [_card(record.submission_id, record) for record in records]
     return JSONResponse({"object": "list", "data": cards})
 
 
 @router.get("/v1/models/{name}")
-def model(request: Request, name: str) -> Response:
+async def model(request: Request, name: str) -> Response:
     """OpenAI's model card and KServe's model status share this path."""
-    registry = context_of(request).registry
-    record = registry.get(find_route(registry, name).submission_id)
+    context = context_of(request)
+    route = await context.router.ready_route(name)
+    record = await asyncio.to_thread(context.registry.get, route.submission_id)
     return JSONResponse(_card(name, record) | {"name": name, "ready": True})
 
 

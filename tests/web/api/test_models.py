@@ -12,7 +12,7 @@ import pytest
 from greenroom.arena.blends import make_blend
 from greenroom.errors import GreenroomError
 from greenroom.lifecycle.champion import promote, rollback
-from greenroom.lifecycle.transitions import deactivate
+from greenroom.lifecycle.transitions import deactivate, note_lost_service
 from greenroom.registry.usage import last_used
 from greenroom.routing.canary import why_champion_is_down
 from tests.support.gateway import HELLO, set_arena
@@ -54,7 +54,6 @@ def test_every_route_answers_as_the_service_does(gateway, client, service, regis
     assert [model.id for model in client.models.list()] == ["champion", one.id]
     assert gateway.post("/v1/completions", json={"prompt": "Hi"}).json()["choices"][0]["text"] == "Good day"
     assert streamed(client, "champion")[:2] == ({one.id}, ["Good", " day"])
-    assert last_used(registry, one.id)
 
 
 def test_a_body_within_the_limit_does_not_outgrow_it_on_the_way(gateway, service):
@@ -119,6 +118,7 @@ def test_a_blend_draws_a_member_for_each_turn_and_skips_one_that_is_down(gateway
         (name, two.id, "Two"),
     }
     assert len({chat(gateway, name, HELLO | {"seed": 7}).json()["member"] for _ in range(10)}) == 1
+    assert len({chat(gateway, name, HELLO | {"seed": -1}).json()["member"] for _ in range(30)}) == 2
     one.stop()
     assert [streamed(client, name)[:2] for _ in range(5)] == [({name}, ["Two"])] * 5
     assert {chat(gateway, name).json()["model_output"] for _ in range(5)} == {"Two"}
@@ -187,7 +187,64 @@ def test_a_request_that_the_old_champion_drops_goes_to_the_new_one(gateway, serv
     assert answer.result().json()["model_output"] == "New"
 
 
+def test_while_the_champion_is_down_the_previous_one_answers_under_its_own_name(
+    gateway, client, service, registry
+):
+    old, new = service("old", "Old"), service("new", "New")
+    for each in (old, new):
+        promote(registry, each.id, **WHO)
+    new.stop()
+    for status_by_id in (502, 409):
+        assert chat(gateway, "champion").json()["model_name"] == old.id
+        assert streamed(client, "champion")[:2] == ({old.id}, ["Old"])
+        assert gateway.get("/v1/models/champion").json()["root"] == old.id
+        assert "champion" in [model.id for model in client.models.list()]
+        assert chat(gateway, new.id).status_code == status_by_id
+        assert not gateway.get(f"/v1/models/{new.id}").is_success
+        note_lost_service(registry, new.id)
+
+    old.stop()
+    assert gateway.get("/v1/models/champion").status_code == 503
+    note_lost_service(registry, old.id)
+    answer = chat(gateway, "champion")
+    assert (answer.status_code, answer.headers["Retry-After"], new.id in answer.text) == (503, "5", True)
+
+
+def test_no_one_stands_in_for_a_bad_request_or_for_a_champion_that_a_person_stopped(
+    gateway, service, registry
+):
+    old, new = service("old", "Old"), service("new", "New")
+    for each in (old, new):
+        promote(registry, each.id, **WHO)
+    assert chat(gateway, "champion", {}).status_code == 400
+    deactivate(registry, new.id, force=True, **WHO)
+    assert (chat(gateway, "champion").status_code, old.asked) == (409, 0)
+
+
+def test_a_service_whose_engine_is_stuck_is_not_ready_until_it_writes_again(gateway, service, monkeypatch):
+    def is_ready():
+        return gateway.get(f"/v1/models/{one.id}").is_success
+
+    monkeypatch.setattr("greenroom.serving.stall.STALL_SECONDS", 0)
+    one = service("one", HANG)
+    assert is_ready() and is_ready()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(httpx.post, f"{one.url}/chat", json=HELLO, timeout=2)
+        eventually(lambda: not is_ready(), 30)
+    assert not is_ready()
+    one.script = ["Back."]
+    assert chat(gateway, one.id).is_success and is_ready()
+
+
+def test_a_chat_does_not_wait_for_a_writer(gateway, service, registry):
+    one = service("one", "One")
+    with registry.database.writing():
+        assert gateway.post(f"/models/{one.id}/chat", json=HELLO, timeout=20).is_success
+    eventually(lambda: last_used(registry, one.id), 30)
+
+
 def test_the_canary_says_why_the_champion_is_down(service, registry):
+    promote(registry, service("previous", "Fine.").id, **WHO)
     one = service("one", "Fine.")
     promote(registry, one.id, **WHO)
     assert asyncio.run(why_champion_is_down(registry, 0)) is None

@@ -1,0 +1,56 @@
+"""Cancel in Prefect's UI, for a run that a command carries out itself. Only a worker would pass it on."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import get_client
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled
+
+from greenroom.errors import TransientError
+from greenroom.registry.registry import Registry
+
+_SECONDS_BETWEEN_LOOKS = 3
+
+
+@contextmanager
+def obeying_cancel(registry: Registry) -> Iterator[None]:
+    """It acts as Ctrl-C does."""
+
+    def watch() -> None:
+        while not cancelled and not ended.wait(_SECONDS_BETWEEN_LOOKS):
+            with suppress(httpx.HTTPError, ObjectNotFound, TransientError):
+                cancelled.extend(filter(_is_cancelled, _our_runs(registry)))
+        if not ended.is_set():
+            os.kill(os.getpid(), signal.SIGINT)
+
+    ended, cancelled = threading.Event(), list[UUID]()
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        # Prefect takes a run that is interrupted for crashed.
+        for run_id in cancelled:
+            with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+                client.set_flow_run_state(run_id, Cancelled(), force=True)
+
+
+def _our_runs(registry: Registry) -> set[UUID]:
+    return {
+        UUID(run.flow_run_id)
+        for record in registry.busy()
+        for run in record.runs.values()
+        if run.flow_run_id and run.process and run.process.is_here and run.process.pid == os.getpid()
+    }
+
+
+def _is_cancelled(run_id: UUID) -> bool:
+    with get_client(sync_client=True) as client:
+        state = client.read_flow_run(run_id).state
+    return bool(state and (state.is_cancelling() or state.is_cancelled()))
