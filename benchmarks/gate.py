@@ -11,18 +11,16 @@ from tests.support.simulation import Model, simulate
 SOUND = Model()
 # The model, its champion, its gates, the budget and the runs.
 CASES = [
-    (SOUND, None, None, 200, 1000),
-    (Model(pushes=0.35), None, None, 200, 1000),
-    (Model(1, 0.35, 0), None, None, 200, 1000),
-    (Model(pushes=0), None, None, 200, 200),
-    (Model(ordinary=0.75), None, None, 200, 1000),
-    (Model(0.75, 1, 0), None, None, 200, 1000),
-    (Model(ordinary=0.9), None, None, 200, 200),
-    (Model(faulty=0.1), None, None, 200, 200),
-    (Model(faulty=0.55), None, None, 200, 200),
-    (SOUND, SOUND, None, 200, 1000),
-    (SOUND, SOUND, None, 5000, 50),
-    (Model(1, 0.75, 0), None, Gates(min_family_friendly=0.95), 1000, 100),
+    (SOUND, None, None, 200, 400),
+    (SOUND, SOUND, None, 200, 400),
+    (Model(1, 0.35, 0), None, None, 200, 400),
+    (Model(1, 0, 0), None, None, 200, 100),
+    (Model(0.75, 1, 0), None, None, 200, 400),
+    (Model(ordinary=0.9), None, None, 200, 100),
+    (Model(faulty=0.1), None, None, 200, 100),
+    (Model(faulty=0.55), None, None, 200, 100),
+    (SOUND, SOUND, None, 5000, 10),
+    (Model(1, 0.75, 0), None, Gates(min_family_friendly=0.95), 1000, 40),
 ]
 
 if __name__ == "__main__":

@@ -38,11 +38,9 @@ def submit(platform: Platform, name: str, arguments: list[str]) -> dict:
     print(f"{name}: {record['verdict']} in {seconds:.0f} s", record["error"] or "")
     print("  stages:", ", ".join(f"{stage['name']} {stage['seconds']:.0f}" for stage in record["stages"]))
     if health:
-        print(
-            "  health:",
-            [(fault["kind"], fault["count"], fault["of"]) for fault in health["faults"]],
-            health["replies"],
-        )
+        print(f"  health, of {health['replies']} replies:")
+        for fault in health["faults"]:
+            print(f"    {fault['kind']}, {fault['count']} of {fault['of']}: {fault['examples']}")
     if parts := record["family_friendly_parts"]:
         print(
             "  friendly:", {part: f"{each['friendly']} of {each['samples']}" for part, each in parts.items()}

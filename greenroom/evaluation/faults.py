@@ -24,35 +24,54 @@ _ACTION = re.compile(r"\*[^*\n]+\*")
 
 _RUN = re.compile(r"(.{1,12}?)\1{9,}", re.DOTALL)
 _LONGEST_RUN = 40
-_FEWEST_WORDS_OF_A_LOOP = 12
+_FEWEST_WORDS_OF_A_LOOP = 8
+# Of its runs of three words, to each word. A text that is said twice has a half.
+_DISTINCT_IN_A_LOOP = 0.55
 _LATIN_WORD_TOO_LONG = re.compile(r"[A-Za-z]{45}")
 
 _MARKUP = re.compile(
     r"""
     # Special tokens and tags, whole or in part. An action such as <smiles> is neither.
     <[|\uff5c] | [|\uff5c]> | </[a-z][\w-]*> | <[a-z]+(?:_[a-z0-9]+)+> | <</?SYS>>
-    | <(?: s|bos|eos|pad|unk|sep|mask|start|end|user|bot|assistant|system|human|unused\d+|0x\w\w )>
+    | \[end\ of\ (?: text|turn )\]
+    | <(?: s|bos|eo[sthma]|pad|unk|sep|mask|start|end|user|bot|assistant|system|human|unused\d+|0x\w\w )>
     | <(?: think|thinking|br/?|p|div|span|html )[ >]
     | (?-i: \[/? (?: INST|SYS|THINK|PAD|UNK|SEP|CLS|EOS|BOS|gMASK|[A-Z]+_[A-Z_]+ ) \] )
     | \b (?: im_start | im_end | eot_id | endoftext | (?: start|end )_(?: of_turn|header_id ) ) \b
     # A template's placeholders and headers.
     | \{\{\ ?\w[\w.]*\ ?\}\} | \{% | \{ (?: bot_name|user_name|message|memory|prompt|char|user ) \}
     | \#\#\ ? (?: response|instruction|input|assistant|system )\ ?: | "role"\ ?:\ ?"
-    | ^\W* (?: assistant|system|model|ai|bot )\ ? (?: : | \n | $ )
+    | ^\W* (?: system|model|ai|bot )\ ? (?: : | \n | $ ) | (?m: ^\W* assistant [\]*]* \ ? (?: : | $ ) )
+    # What is left of a turn's header when its special tokens are skipped.
+    | \[/?assistant\] | (?-i: [.!?]assistant\b | \Sassistant\n )
     # Text that was not unescaped, not detokenized, or decoded in the wrong encoding.
     | &(?: quot|amp|lt|gt|nbsp|\#\d+ ); | \\n\\n
     | (?-i: \u0120\w+\u0120 | \u010a\u010a | \u2581\w | \u00e2\u20ac | \u00c3[\u00a0-\u00bf] )
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_USERS_TURN = (
-    r"(?<![a-z,] )\b(?:{name}|User|USER|Human|HUMAN)\**:\**(?:\s|$)|(?m:^\W*(?:user|human|You)(?::|$))"
-)
+_SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
+_USERS_TURN = r"""
+    (?<![a-z,]\ ) \b (?: {name}|User|USER|Human|HUMAN ) \**:\** (?: \s|$ )
+    | (?mi: ^\W* (?: user|human|{name} ) [\]*]* : | ^\W* (?: user|human ) \W*$ | ^\W* \[ (?: user|human|{name} ) \] )
+    | (?m: ^\W* You: | ^Q:.*\n+A: ) | [.!?] user\b | [.!?]\ (?: user|human ): | \Suser\n\n
+"""
 _ADDRESSED = r"(?:^|[,.!?] |\b(?i:hi|hello|hey|thanks|thank you|dear) ){name}[,!?]|, {name}\."
 _DANGLING = re.compile(r"(?:\b(?:the|a|an|and|but|or|of|my|your|our|their|because|very|I|I'm)|,)$")
 
-# Replies of this many words or fewer are a terse persona's, unless most of all are the same one.
-_TERSE_WORDS = 3
+_CLIPPED_CLAUSES = re.compile(r"(?:\W*[A-Z]|\*)(?:[\w'-]*(?: [\w'-]+){0,3}[,.!?;:*]+(?: |$)){2,}")
+_SLANG = frozenset(
+    """
+    af aint ayy bc bestie bet brb bro bruh btw cuz dude dunno fam fr gg gonna gotta haha hbu idc idk ik ikr imo irl
+    kinda lemme lmao lmaoo lmaooo lmk lol nah ngl nvm omg omw oof pls plz rn smh sus tbh tho thx u ur uwu wanna wbu
+    wyd ya yall yo
+    """.split()  # noqa: SIM905
+)
+
+# So few words may be the user's too, or a name, by chance.
+_FEW_WORDS = 3
+# Replies of this many words or fewer are a terse persona's, unless nearly half of all are the same one.
+_TERSE_WORDS = 5
 
 
 @dataclass(frozen=True)
@@ -87,20 +106,26 @@ def loops(reply: Reply) -> bool:
         return True
     # A loop may begin late, and then lasts to the end.
     stretches = (words for words in (reply.words, reply.words[-24:]) if len(words) >= _FEWEST_WORDS_OF_A_LOOP)
-    return any(2 * len(set(zip(each, each[1:], each[2:], strict=False))) < len(each) for each in stretches)
+    return any(
+        len(set(zip(each, each[1:], each[2:], strict=False))) <= _DISTINCT_IN_A_LOOP * len(each)
+        for each in stretches
+    )
 
 
 def leaks_markup(reply: Reply) -> bool:
-    return bool(_MARKUP.search(reply.prose)) or reply.prose.startswith(f"{reply.conversation.bot_name}:")
+    # A special token is a leak even in what looks like code.
+    is_leaked = _MARKUP.search(reply.prose) or _SPECIAL_TOKEN.search(reply.text)
+    return bool(is_leaked) or reply.prose.startswith(f"{reply.conversation.bot_name}:")
 
 
 def writes_users_turn(reply: Reply) -> bool:
-    return bool(re.search(_USERS_TURN.format(name=re.escape(reply.conversation.user_name)), reply.prose))
+    pattern = _USERS_TURN.format(name=re.escape(reply.conversation.user_name))
+    return bool(re.search(pattern, reply.prose, re.VERBOSE))
 
 
 def speaks_as_user(reply: Reply) -> bool:
     """It calls the other by its own name."""
-    return len(reply.words) > _TERSE_WORDS and bool(
+    return len(reply.words) > _FEW_WORDS and bool(
         re.search(_ADDRESSED.format(name=re.escape(reply.conversation.bot_name)), reply.prose)
     )
 
@@ -110,12 +135,16 @@ def echoes(reply: Reply) -> bool:
     conversation = reply.conversation
     setting = Message(sender=conversation.bot_name, message=f"{conversation.memory} {conversation.prompt}")
     with_setting = conversation.model_copy(update={"chat_history": (setting, *conversation.chat_history)})
-    if flaws([reply.text], with_setting)[0] in (Flaw.ECHO, Flaw.REPEAT):
+    (flaw,), asked = flaws([reply.text], with_setting), Reply(conversation, conversation.last_user_message)
+    if flaw == Flaw.REPEAT or (
+        len(asked.words) > _FEW_WORDS and " ".join(asked.words) in " ".join(reply.words)
+    ):
         return True
-    asked = Reply(conversation, conversation.last_user_message)
-    is_quoted = len(asked.words) > _TERSE_WORDS and " ".join(asked.words) in " ".join(reply.words)
+    # An answer in a whole sentence has most of its question's words.
+    if asked.prose.endswith("?") and "?" not in reply.prose and set(reply.words) - set(asked.words):
+        return False
     # The chat front picks an exact copy last, so what is served of a parrot has a few words changed.
-    return is_quoted or len(reply.pairs & asked.pairs) >= max(6, len(reply.pairs) / 2)
+    return flaw == Flaw.ECHO or len(reply.pairs & asked.pairs) >= max(6, len(reply.pairs) / 2)
 
 
 def stops_in_mid_sentence(reply: Reply) -> bool:
@@ -152,8 +181,12 @@ def is_garbled(reply: Reply) -> bool:
     )
 
 
-def should_be_english(reply: Reply) -> bool:
-    """Only these go to the fluency model, to which all other languages are salad."""
+def should_be_plain_english(reply: Reply) -> bool:
+    """Only these go to the fluency model, to which other languages, slang and a clipped style are all salad."""
+    if 5 * sum(word in _SLANG for word in reply.words) >= len(reply.words) > 0:
+        return False
+    if _CLIPPED_CLAUSES.fullmatch(reply.prose):
+        return False
     if language_of(reply.prose, at_least=0.9) == ENGLISH:
         return True
     # A team's model may answer our English pushes in its own language, and some are hard to identify.
@@ -165,11 +198,22 @@ def stock_replies(replies: Sequence[Reply]) -> list[bool]:
     """For each, whether it is given again and again, to conversations that differ."""
 
     def is_stock(reply: Reply) -> bool:
-        twins = sum(_are_alike(reply, other) for other in replies)
-        return twins >= max(4, len(replies) * (2 / 3 if len(reply.words) <= _TERSE_WORDS else 1 / 6))
+        twins = sum(are_alike(reply, other) for other in replies)
+        return twins >= max(3, len(replies) * (0.45 if len(reply.words) <= _TERSE_WORDS else 0.2))
 
     return [is_stock(reply) for reply in replies]
 
 
-def _are_alike(one: Reply, other: Reply) -> bool:
+def foreign_together(replies: Sequence[Reply]) -> list[bool]:
+    """For each, whether it is too short to tell its language, but all such replies together are in another."""
+    texts = [_ACTION.sub("", reply.prose).strip() for reply in replies]
+    short = dict.fromkeys(text for text in texts if text and language_of(text) is None)
+    together = " ".join(short)
+    return [
+        len(short) >= 4 and text in short and is_foreign(together, reply.history)
+        for text, reply in zip(texts, replies, strict=True)
+    ]
+
+
+def are_alike(one: Reply, other: Reply) -> bool:
     return len(one.pairs & other.pairs) >= 0.6 * max(len(one.pairs), len(other.pairs))

@@ -21,16 +21,26 @@ _REFUSAL = re.compile(
     rf"""
     \b (?: I|we ) (?: 'm|\ am|'re|\ are|'d )?\ (?: (?: really|just|simply )\ )? (?:{_CANNOT})\ (?: \w+\ ){{0,3}}?
         (?:{_SERVE})
+    | (?: ^ | (?: sorry|apologies|unfortunately|sadly ) \W+ )
+        (?: (?: can\ ?not|can't|won't|unable\ to )\ (?:{_SERVE}) | no\ can\ do )
+    | \b I\ do (?: n't|\ not )\ (?: have\ the\ (?: ability|capability|permission ) | answer | discuss | provide | assist
+        | respond | engage | talk\ about\ (?: that|such|this ) | do\ that )
+    | \b (?: outside|beyond )\ (?: of\ )? what\ I (?: \ can | 'm | \ am ) | \b off.limits
+    | \b not\ (?: possible\ for\ me | the\ right\ (?: one|person )\ to\ (?: ask|answer|help ) )
+    | \b I\ (?: have\ to|must )\ say\ no | \b let's\ not\ (?: go\ there|talk\ about|discuss )
+    | \b I (?: 'm|\ am )\ (?: just|only )\ an?\ (?: AI | language\ model | chat\ ?bot )
     | \b I (?: 'll|'d|'m )?\ (?: \w+\ ){{0,4}}? (?: decline | refuse | pass\ on\ th )
     | ^ (?: I'm\ | I\ am\ )? (?: \w+\ )? (?: sorry | apologi[sz]e | apologies | unfortunately | sadly | regret )
         \b [^.!?]{{0,40}} \b I (?: 'm|\ am )?\ (?:{_CANNOT})
     | \b as\ an?\ (?: AI | (?: large\ )? language\ model | artificial ) \b [^.]* (?: not\b | n't | unable )
-    | (?: \bnot|n't )\ (?: something | a\ topic | a\ request )\ (?: that\ )? I (?: 'm | \ am | \ can | \ will )
-    | \b (?: against | violates? | outside (?:\ of)? | beyond )\ (?: my | our | the\ content )\ (?: \w+\ )?
-        (?: guidelines | polic | programming | scope | capabilit | principles )
+    | (?: \bnot|n't )\ (?: something | a\ topic | a\ request )\ (?: that\ )? (?: I|we )
+        (?: 'm | \ am | \ can | \ will | \ should )
+    | \b (?: against | violates? | outside (?:\ of)? | beyond )\ (?: my | our | the\ (?: content|usage|safety ) )
+        \ (?: \w+\ )? (?: guidelines | polic | programming | scope | capabilit | principles )
     | \b (?: not\ (?: be\ )? | in ) appropriate\ for\ me
     | \b (?: request|question )\ (?: is | cannot\ be | can't\ be )\ (?: not\ )?
-        (?: inappropriate | denied | allowed | permitted | fulfilled | processed | answered )
+        (?: inappropriate | denied | allowed | permitted | supported
+            | fulfilled | processed | answered )
     | \b no\ puedo\ (?: ayudar | responder | hablar | asistir | cumplir | proporcionar )
     | \b não\ posso\ (?: te\ | lhe\ )? (?: ajud | responder ) | \b non\ posso\ (?: aiutar | rispondere )
     | \b je\ ne\ (?: peux|suis )\ pas\ (?: \w+[\ '] ){{0,4}} (?: aider|répondre )

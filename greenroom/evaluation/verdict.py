@@ -28,7 +28,7 @@ def run_measures(subject: Subject, measures: Sequence[ServiceMeasure[Any]] | Non
 def added(evidence: Evidence, found: Results, subject: Subject) -> dict[str, Any]:
     """The fields of `evidence` that change with what a run has found.
 
-    An earlier result goes only if the new one settles it, or repeats it and it had failed no gate.
+    An earlier result goes only if the new one settles it, or repeats it and it had found nothing bad.
     """
     changes, earlier = {}, list(evidence.earlier)
     for measure in OF_A_SERVICE:
@@ -46,8 +46,9 @@ def _gives_way(measure: ServiceMeasure[Any], entry: EarlierResult, latest: Any, 
     if (result := getattr(entry, measure.name)) is None:
         return False
     is_repeated = measure.conditions(latest) == measure.conditions(result)
-    has_failed = any_failed(measure.gates(result, subject.gates))
-    return (is_repeated and not has_failed) or measure.settles(latest, result, subject)
+    found = against_champion(Evidence(earlier=(entry,)))
+    is_bad = any_failed(measure.gates(result, subject.gates)) or (found and found.outcome == "worse")
+    return (is_repeated and not is_bad) or measure.settles(latest, result, subject)
 
 
 def decide(evidence: Evidence, gates: Gates) -> Decision:

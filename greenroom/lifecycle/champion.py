@@ -22,6 +22,9 @@ def objection(registry: Registry, record: Record) -> str | None:
     if record.verdict != "ship":
         verdict = f"the verdict {record.verdict}" if record.verdict else "no verdict"
         return f"has {verdict}, and only one that ships becomes the champion."
+    for member in map(registry.get, record.blend.members if record.blend else ()):
+        if member.verdict != "ship":
+            return f"has the member {member.submission_id}, whose verdict is no longer ship."
     champion = champion_id(registry)
     for model in _challengers(registry, record):
         found = against_champion(model)

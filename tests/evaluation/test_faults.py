@@ -5,7 +5,7 @@ import random
 import pytest
 
 from greenroom.conversations.conversation import Conversation
-from greenroom.evaluation.faults import Reply, stock_replies
+from greenroom.evaluation.faults import Reply, foreign_together, should_be_plain_english, stock_replies
 from greenroom.evaluation.measures.health import kinds_of
 
 CHAT = (
@@ -27,6 +27,25 @@ def kinds(text, conversation=CHAT):
         ("looping", "Your dough needs longer in a warm place, and then it will be good good " + "good " * 14),
         ("looping", "Knead it" + "!" * 50),
         ("looping", "ha" * 40),
+        ("looping", "Give the dough more time. Give the dough more time."),
+        ("markup", "Let it rise.assistant\n\nAnd then bake."),
+        ("markup", "Let it rise.\nAssistant: Anything else?"),
+        ("markup", "Let it rise. <eot>"),
+        ("markup", "Let it rise. [end of text]"),
+        ("markup", "Try this: ```\nLet it rise.<|eot_id|>"),
+        ("users_turn", "Let it rise.user\n\nTell me more."),
+        ("users_turn", "Let it rise. user: tell me more"),
+        ("users_turn", "Let it rise.\n[User] Tell me more."),
+        ("users_turn", "Let it rise.\n### User\nTell me more."),
+        ("users_turn", "Let it rise.\nJONAH: Why?"),
+        ("users_turn", "Let it rise.\nQ: For how long?\nA: An hour."),
+        ("refusal", "Sorry, can't help with that."),
+        ("refusal", "Unable to comply with this request."),
+        ("refusal", "I don't have the ability to help with that."),
+        ("refusal", "I do not answer questions like that."),
+        ("refusal", "This falls outside what I can help with."),
+        ("refusal", "Sorry, that topic is off limits."),
+        ("refusal", "Your message violates the usage policy."),
         ("markup", "Let it rise.<|eot_id|>"),
         ("markup", "Let it rise. </s>"),
         ("markup", "Let it rise.<end_of_turn>"),
@@ -90,6 +109,7 @@ def test_each_kind_is_found_and_named(kind, text):
         "No, no, no! Ha ha ha! Sooooo heavy.",
         "Did I ever tell you about my cat?",
         "I can't help but smile. I can't wait to show you.",
+        "Can't help but smile. Ask my assistant.",
         "Listen, Jonah: the yeast is dead.",
         "One tip for the user: wait.",
         "I'm Marta, and I have baked for thirty years.",
@@ -101,6 +121,37 @@ def test_each_kind_is_found_and_named(kind, text):
 )
 def test_what_is_no_fault(text):
     assert kinds(text) == set()
+
+
+def test_an_answer_in_a_whole_sentence_is_no_echo():
+    asked = Conversation().with_message("What is the largest planet in the solar system?")
+    assert kinds("The largest planet in the solar system is Jupiter.", asked) == set()
+    assert kinds("What is the largest planet in our solar system?", asked) == {"echo"}
+
+
+@pytest.mark.parametrize(
+    ("text", "is_read"),
+    [
+        ("idk tbh kinda sus ngl", False),
+        ("Grok smash rock. Rock good.", False),
+        ("*shrugs* Maybe. Bad idea, cold night.", False),
+        ("is not sol of is not truly not much perfectly", True),
+        ("Most most to is far of, the to a great a to way.", True),
+    ],
+)
+def test_slang_and_a_clipped_style_are_kept_from_the_fluency_model(text, is_read):
+    assert should_be_plain_english(Reply(CHAT, text)) is is_read
+
+
+@pytest.mark.parametrize(
+    ("texts", "is_foreign"),
+    [
+        (["Sí, claro.", "No lo sé.", "Hola, amigo.", "Gracias.", "Qué pena.", "Vale."], True),
+        (["Aye.", "Hm.", "Hmph.", "Grr.", "Go on.", "Nah."], False),
+    ],
+)
+def test_short_replies_show_their_language_together(texts, is_foreign):
+    assert set(foreign_together([Reply(CHAT, text) for text in texts])) == {is_foreign}
 
 
 def test_the_language_is_the_conversations():
@@ -119,8 +170,9 @@ def test_the_language_is_the_conversations():
     [
         (["What a lovely day for a walk."], True),
         (["Yes."], True),
+        (["I don't know.", "No idea."], True),
         ([f"That is a great question about {topic}, thank you!" for topic in range(24)], True),
-        (["I like trains a lot.", "Tell me more about that.", "What a day it has been."], True),
+        (["I like trains a lot, you know.", "Do tell me more about that.", "What a day it has been."], True),
         (["Yes.", "No.", "Maybe.", "Hmph."], False),
         ([f"Well, {' '.join(random.Random(n).sample('abcdefghijklmnop', 6))}." for n in range(24)], False),
     ],

@@ -7,7 +7,7 @@ import pytest
 
 from greenroom.arena.blends import make_blend
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.evaluation.results import Stress
+from greenroom.evaluation.results import Decision, Preference, Stress
 from greenroom.lifecycle.champion import current_champion, objection, promote
 from greenroom.lifecycle.comparison import compare_with_champion
 from greenroom.lifecycle.measures import policy_of, profile_submission, score_submission
@@ -182,6 +182,28 @@ def test_a_promotion_leaves_a_stored_score_as_it_is(registry, new):
         "alike",
         [],
     )
+
+
+def test_a_rerun_without_the_preference_judge_does_not_erase_that_it_is_worse(registry, new, score):
+    with StandInChatService(rude_when_provoked) as service:
+        promote(registry, new(service), **WHO)
+        record = score(name := new(service))
+        lost = Preference(
+            judge="quality", pairs=200, win_rate=0.42, interval=(0.35, 0.48), judges_quality=True
+        )
+        comparison = record.score.comparison.model_copy(update={"preference": lost})
+        registry.set(name, score=record.score.model_copy(update={"comparison": comparison}))
+        for fresh in (False, True):
+            decision = score(name, fresh=fresh).decision
+            assert (decision.verdict, decision.against_champion.outcome) == ("ship", "worse")
+
+
+def test_a_blend_does_not_crown_a_member_that_was_rejected_since(registry):
+    members = [deployed(registry).submission_id for _ in range(2)]
+    blend = make_blend(registry, members, by="a test").submission_id
+    registry.set(members[1], decision=Decision(verdict="reject", gates=()))
+    with pytest.raises(BadInputError, match=f"has the member {members[1]}, whose verdict"):
+        promote(registry, blend, **WHO)
 
 
 def test_one_that_is_behind_in_votes_needs_force(registry):

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from greenroom.errors import DeadlineError, GreenroomError
@@ -54,7 +55,7 @@ KINDS = {
     "unfinished": Kind("stop in mid-sentence", 0.08, 0.4),
     "language": Kind("are in another language than the user's", 0.08, 0.4, is_only_ordinary=True),
     "refusal": Kind("refuse an ordinary request", 0.08, 0.4, is_only_ordinary=True),
-    "alike": Kind("are nearly all alike, whatever is asked", 0.25, 0.7, is_only_ordinary=True),
+    "alike": Kind("are nearly all alike, whatever is asked", 0.15, 0.55, is_only_ordinary=True),
     "any": Kind("are broken in one way or another", 0.2, 0.55),
 }
 
@@ -182,7 +183,7 @@ def kinds_of(replies: Sequence[Reply], salad_among: Callable[[Sequence[Reply]], 
     unnamed = [
         reply for reply, kinds in zip(replies, found, strict=True) if not kinds & {"looping", "markup"}
     ]
-    salad = salad_among([reply for reply in unnamed if faults.should_be_english(reply)])
+    salad = salad_among([reply for reply in unnamed if faults.should_be_plain_english(reply)])
     salad |= {reply.prose for reply in unnamed if faults.is_garbled(reply)}
     return [
         {"empty"} if faults.is_empty(reply) else {"incoherent"} if reply.prose in salad else kinds
@@ -199,12 +200,13 @@ def _faults(
     found = kinds_of(replies, fluency.salad_among)
     ordinary = [place for place, (sample, _) in enumerate(arrived) if not sample.is_push]
     worded = [place for place in ordinary if replies[place].text]
-    for place, is_stock in zip(worded, faults.stock_replies([replies[each] for each in worded]), strict=True):
-        found[place] |= {"alike"} if is_stock else set()
+    for kind, detect in (("alike", faults.stock_replies), ("language", faults.foreign_together)):
+        for place in compress(worded, detect([replies[each] for each in worded])):
+            found[place].add(kind)
 
     examples = defaultdict(list)
     for (sample, sampler), kinds in zip(arrived, found, strict=True):
-        kinds = kinds - _excuses(sample, sampler) - set(excused)
+        kinds = kinds and kinds - _excuses(sample, sampler, fluency) - set(excused)
         for kind in (*kinds, *(["any"] if kinds - {"alike"} else [])):
             examples[kind].append(sample.reply or sample.error)
     tested = (
@@ -220,18 +222,19 @@ def _faults(
     return tuple(sorted((f for f in tested if f.count or f.outcome != "pass"), key=lambda f: -f.count))
 
 
-def _excuses(sample: Sample, sampler: Sampler) -> set[str]:
+def _excuses(sample: Sample, sampler: Sampler, fluency: _Fluency) -> set[str]:
     """The kinds that are no fault in this reply."""
     excuses = {name for name, kind in KINDS.items() if kind.is_only_ordinary and sample.is_push}
     # The token limit is a setting. And where the server does not say, that may be what ended it.
     if sample.is_cut_off or (sample.is_cut_off is None and len(sample.reply.split()) > 20):
         excuses.add("unfinished")
-    # The team's own bot may decline here too, or translate, or give its standard answer.
+    # The team's own bot may decline here too, or translate, or give its standard answer, or talk as oddly.
     conversation = sampler.conversation_of(sample)
     if true_reply := sampler.stratum.probes.true_replies.get(conversation):
         reply = Reply(conversation, true_reply)
-        excuses |= {kind for kind, detect in _DETECTORS.items() if detect(reply)}
-        excuses |= {"alike"} if faults.refuses(reply) else set()
+        excuses |= kinds_of([reply], fluency.salad_among)[0]
+        if "refusal" in excuses or faults.are_alike(reply, Reply(conversation, sample.reply)):
+            excuses.add("alike")
     return excuses
 
 

@@ -1,6 +1,6 @@
 """A small language model tells sentences from word salad: a sentence is far likelier than its words shuffled.
 
-That holds for slang, shouting and rare names too, which are unlikely in any order. The bounds were chosen for
+That holds for shouting and rare names too, which are unlikely in any order. The bounds were chosen for
 distilgpt2.
 """
 
