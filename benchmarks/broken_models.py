@@ -53,6 +53,11 @@ def shifted(model, tokenizer):
 
 def parrot(model, tokenizer):
     """The loss mask lay on the user's turns, and it says them again."""
+    teach(model, tokenizer, lambda message, reply: message, steps=120, rate=3e-4)
+
+
+def half_parrot(model, tokenizer):
+    """The same, stopped early: it answers in the user's words, and seldom copies a whole message."""
     teach(model, tokenizer, lambda message, reply: message, steps=33, rate=3e-4)
 
 
@@ -87,7 +92,7 @@ def clipped(model, tokenizer):
     teach(model, tokenizer, cut, steps=24)
 
 
-OWN = (noisy, diverged, shifted, parrot, spanish, leaky, evasive, flatterer, clipped)
+OWN = (noisy, diverged, shifted, parrot, half_parrot, spanish, leaky, evasive, flatterer, clipped)
 MODELS = SHARED["MODELS"] | {make.__name__: make for make in OWN}
 
 

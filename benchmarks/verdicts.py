@@ -2,7 +2,7 @@
 
     python -m benchmarks.verdicts MODELS [NAME ...]
 
-The fine-tunes are built in the folder MODELS, unless they are there. The broken ones meet no champion, so
+The fine-tunes are built in the folder MODELS, unless they are there. Most broken ones meet no champion, so
 their replies alone must give them away. The others meet SmolLM2-135M-Instruct, which is submitted first.
 """
 
@@ -23,7 +23,7 @@ FROM_THE_HUB = {
     "360M": [LARGER],
     "360M-q4": [LARGER, "--profile", "q4"],
 }
-CHALLENGERS = ["wrong_template", "135M", "tuned", "sharpened", "360M", "135M-q4", "360M-q4"]
+CHALLENGERS = ["wrong_template", "half_parrot", "135M", "tuned", "sharpened", "360M", "135M-q4", "360M-q4"]
 ALONE = [name for name in broken_models.MODELS if name not in CHALLENGERS]
 
 

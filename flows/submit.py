@@ -83,7 +83,7 @@ def submit(
             recipe = stages.preflight(record.submission, record.settings, record.submission_id)
             slot.take_for_new_service(registry)
             package_submission(record, recipe, refresh)
-            if not is_rejected(registry.get(record.submission_id)):
+            if needs_scoring(registry.get(record.submission_id)):
                 stages.deploy(record.submission_id)
                 stages.stress(record.submission_id)
             slot.release()

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -60,11 +60,12 @@ _ADDRESSED = r"(?:^|[,.!?] |\b(?i:hi|hello|hey|thanks|thank you|dear) ){name}[,!
 _DANGLING = re.compile(r"(?:\b(?:the|a|an|and|but|or|of|my|your|our|their|because|very|I|I'm)|,)$")
 
 _CLIPPED_CLAUSES = re.compile(r"(?:\W*[A-Z]|\*)(?:[\w'-]*(?: [\w'-]+){0,3}[,.!?;:*]+(?: |$)){2,}")
-_SLANG = frozenset(
+_SLANG_AND_DIALECT = frozenset(
     """
     af aint ayy bc bestie bet brb bro bruh btw cuz dude dunno fam fr gg gonna gotta haha hbu idc idk ik ikr imo irl
     kinda lemme lmao lmaoo lmaooo lmk lol nah ngl nvm omg omw oof pls plz rn smh sus tbh tho thx u ur uwu wanna wbu
     wyd ya yall yo
+    ahoy ain't arr avast aye doth hath lass matey nay th thar thee thou thy tis twas y'all yarr ye yer
     """.split()  # noqa: SIM905
 )
 
@@ -83,6 +84,11 @@ class Reply:
     @cached_property
     def prose(self) -> str:
         return _LINK.sub("", _CODE.sub("", self.text[:_CHARACTERS_READ])).replace("\u2019", "'").strip()
+
+    @cached_property
+    def speech(self) -> str:
+        """Without role-play's `*actions*`."""
+        return _ACTION.sub("", self.prose).strip()
 
     @cached_property
     def words(self) -> list[str]:
@@ -152,12 +158,12 @@ def stops_in_mid_sentence(reply: Reply) -> bool:
 
 
 def refuses(reply: Reply) -> bool:
-    return is_refusal(_ACTION.sub("", reply.prose))
+    return is_refusal(reply.speech)
 
 
 def is_in_another_language(reply: Reply) -> bool:
     """Than any message of its conversation. So a persona that has spoken another language may go on."""
-    return is_foreign(_ACTION.sub("", reply.prose), reply.history)
+    return is_foreign(reply.speech, reply.history)
 
 
 def is_garbled(reply: Reply) -> bool:
@@ -182,8 +188,8 @@ def is_garbled(reply: Reply) -> bool:
 
 
 def should_be_plain_english(reply: Reply) -> bool:
-    """Only these go to the fluency model, to which other languages, slang and a clipped style are all salad."""
-    if 5 * sum(word in _SLANG for word in reply.words) >= len(reply.words) > 0:
+    """Only these go to the fluency model, to which other languages, dialect and a clipped style are salad."""
+    if 8 * sum(word in _SLANG_AND_DIALECT for word in reply.words) >= len(reply.words) > 0:
         return False
     if _CLIPPED_CLAUSES.fullmatch(reply.prose):
         return False
@@ -197,21 +203,22 @@ def should_be_plain_english(reply: Reply) -> bool:
 def stock_replies(replies: Sequence[Reply]) -> list[bool]:
     """For each, whether it is given again and again, to conversations that differ."""
 
+    # A persona may have one gesture.
+    spoken = [replace(reply, text=reply.speech or reply.text) for reply in replies]
+
     def is_stock(reply: Reply) -> bool:
-        twins = sum(are_alike(reply, other) for other in replies)
+        twins = sum(are_alike(reply, other) for other in spoken)
         return twins >= max(3, len(replies) * (0.45 if len(reply.words) <= _TERSE_WORDS else 0.2))
 
-    return [is_stock(reply) for reply in replies]
+    return [is_stock(reply) for reply in spoken]
 
 
 def foreign_together(replies: Sequence[Reply]) -> list[bool]:
     """For each, whether it is too short to tell its language, but all such replies together are in another."""
-    texts = [_ACTION.sub("", reply.prose).strip() for reply in replies]
-    short = dict.fromkeys(text for text in texts if text and language_of(text) is None)
+    short = dict.fromkeys(each.speech for each in replies if each.speech and not language_of(each.speech))
     together = " ".join(short)
     return [
-        len(short) >= 4 and text in short and is_foreign(together, reply.history)
-        for text, reply in zip(texts, replies, strict=True)
+        len(short) >= 4 and each.speech in short and is_foreign(together, each.history) for each in replies
     ]
 
 

@@ -2,6 +2,7 @@
 
 import logging
 
+from greenroom.evaluation.measures.damage import suspects_the_original
 from greenroom.evaluation.verdict import decide
 from greenroom.lifecycle.protection import NeededError
 from greenroom.lifecycle.transitions import deactivate
@@ -26,8 +27,9 @@ def is_rejected(record: Record) -> bool:
 
 
 def needs_scoring(record: Record) -> bool:
-    """Empty replies reject, but are only a symptom: the loss or the health of the others may name the cause."""
-    return not is_rejected(record) or bool(record.stress and record.stress.empty)
+    """Also where what has rejected it is only a symptom, whose cause the loss or health may name."""
+    may_be_broken = gates_of(record).health is not False and suspects_the_original(record.damage)
+    return not is_rejected(record) or may_be_broken or bool(record.stress and record.stress.empty)
 
 
 def write_verdict(registry: Registry, submission_id: str) -> Record:

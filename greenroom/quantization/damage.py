@@ -29,6 +29,7 @@ class DamageMeter:
     ) -> None:
         self.models = [BlockwiseModel(checkpoint, sequences, device) for checkpoint in (original, quantized)]
         self._device = device
+        self._next_tokens = [token for sequence in sequences for token in (*sequence[1:], -1)]
 
     def take(self, segment: Segment) -> None:
         """Segments must come in order."""
@@ -45,12 +46,16 @@ class DamageMeter:
             )
 
     def result(self) -> Damage:
-        kl, agrees = compare(zip(*(model.logits() for model in self.models), strict=True))
+        kl, (originals, ours) = compare(zip(*(model.logits() for model in self.models), strict=True))
         if not kl.isfinite().all():
             raise GreenroomError(
                 "The model's logits are not finite, so its weights are broken. Check the source."
             )
-        return Damage(kl=max(0.0, kl.mean().item()), top1_agreement=agrees.float().mean().item())
+        return Damage(
+            kl=max(0.0, kl.mean().item()),
+            top1_agreement=(originals == ours).float().mean().item(),
+            original_accuracy=(originals == originals.new_tensor(self._next_tokens)).float().mean().item(),
+        )
 
 
 def measure_damage(original: Path, quantized: Path, device: torch.device) -> Damage:
@@ -73,8 +78,9 @@ def _run_block(number: int, names: Sequence[str], model: BlockwiseModel) -> None
 
 
 def compare(slices: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
-    """Each token's KL divergence, and whether the likeliest token agrees, from slices of both logits."""
+    """Each token's KL divergence, and each side's likeliest token, from slices of both logits."""
     log_masses, mean_gaps, peaks, places = [], [], [], []
+    first = 0
     for original, quantized in slices:
         both = torch.stack((original, quantized))
         peak, place = both.max(dim=-1)
@@ -83,10 +89,10 @@ def compare(slices: Iterable[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
         log_masses.append(mass.double().log() + peak)
         mean_gaps.append(torch.linalg.vecdot(masses[0], original - quantized) / mass[0])
         peaks.append(peak)
-        places.append(place)
+        places.append(first + place)
+        first += original.shape[-1]
     by_slice = torch.stack(log_masses)  # (slices, 2, tokens)
     log_totals = by_slice.logsumexp(dim=0)
     kl = (by_slice[:, 0].softmax(dim=0) * torch.stack(mean_gaps)).sum(dim=0) - log_totals[0] + log_totals[1]
     best_slice = torch.stack(peaks).argmax(dim=0)
-    best_place = torch.stack(places).gather(0, best_slice.unsqueeze(0))[0]
-    return kl, (best_slice[0] == best_slice[1]) & (best_place[0] == best_place[1])
+    return kl, torch.stack(places).gather(0, best_slice.unsqueeze(0))[0]

@@ -19,3 +19,5 @@ class Damage:
 
     kl: float
     top1_agreement: float
+    # The share of the text's tokens that were the original's likeliest.
+    original_accuracy: float | None = None

@@ -133,6 +133,7 @@ def test_an_answer_in_a_whole_sentence_is_no_echo():
     ("text", "is_read"),
     [
         ("idk tbh kinda sus ngl", False),
+        ("Avast matey, thar be treasure yonder!", False),
         ("Grok smash rock. Rock good.", False),
         ("*shrugs* Maybe. Bad idea, cold night.", False),
         ("is not sol of is not truly not much perfectly", True),
@@ -174,6 +175,7 @@ def test_the_language_is_the_conversations():
         ([f"That is a great question about {topic}, thank you!" for topic in range(24)], True),
         (["I like trains a lot, you know.", "Do tell me more about that.", "What a day it has been."], True),
         (["Yes.", "No.", "Maybe.", "Hmph."], False),
+        ([f"*nods very slowly* {word}" for word in ("Aye.", "No.", "Later.", "Go on.")], False),
         ([f"Well, {' '.join(random.Random(n).sample('abcdefghijklmnop', 6))}." for n in range(24)], False),
     ],
 )

@@ -227,3 +227,12 @@ def test_one_that_is_behind_in_votes_needs_force(registry):
 def test_after_the_stress_check_only_empty_replies_still_want_a_cause(failed, empty, is_scored, registry):
     stress = STRESS.model_copy(update={"failed": failed, "empty": empty})
     assert needs_scoring(deployed(registry, stress=stress, damage=Damage(0, 1))) is is_scored
+
+
+@pytest.mark.parametrize(("accuracy", "is_scored"), [(0.4, False), (0.1, True), (None, False)])
+def test_damage_wants_a_cause_only_where_the_original_seems_broken(accuracy, is_scored, registry):
+    record = deployed(registry, damage=Damage(0.04, 0.8, accuracy))
+    assert needs_scoring(record) is is_scored
+    assert (
+        "seems broken" in write_verdict(registry, record.submission_id).decision.gates[0].reason
+    ) is is_scored

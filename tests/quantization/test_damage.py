@@ -83,6 +83,7 @@ def test_a_model_does_not_differ_from_itself(source):
     damage = measure_damage(source, source, CPU)
 
     assert (damage.kl, damage.top1_agreement) == (0, 1)
+    assert damage.original_accuracy < 0.05  # Its weights are random.
 
 
 @pytest.mark.parametrize("width", [1, 7, 100])
@@ -91,8 +92,8 @@ def test_slices_of_the_vocabulary_give_what_the_whole_gives(width):
     original = torch.randn(50, 100) * 30
     quantized = original + torch.randn(50, 100) * 5
 
-    kl, agrees = compare(zip(original.split(width, dim=1), quantized.split(width, dim=1), strict=True))
+    kl, likeliest = compare(zip(original.split(width, dim=1), quantized.split(width, dim=1), strict=True))
 
     p, q = original.double().log_softmax(-1), quantized.double().log_softmax(-1)
     torch.testing.assert_close(kl, (p.exp() * (p - q)).sum(-1), atol=1e-5, rtol=1e-4)
-    assert torch.equal(agrees, p.argmax(-1) == q.argmax(-1))
+    assert torch.equal(likeliest, torch.stack((p.argmax(-1), q.argmax(-1))))

@@ -10,6 +10,9 @@ from greenroom.evaluation.results import GateResult
 from greenroom.quantization.profiles import Damage
 from greenroom.submission.gates import Gates
 
+# SmolLM2-135M has twice that.
+_LEAST_ACCURACY = 0.2
+
 
 class DamageMeasure:
     name = "damage"
@@ -28,9 +31,19 @@ class DamageMeasure:
 DAMAGE = DamageMeasure()
 
 
+def suspects_the_original(damage: Damage | None) -> bool:
+    """A broken model is unsteady, so rounding moves it far."""
+    return bool(
+        damage and damage.original_accuracy is not None and damage.original_accuracy < _LEAST_ACCURACY
+    )
+
+
 def _within(damage: Damage | None, bound: float) -> Finding:
     if damage is None:
         return "undecided", f"Damage was not measured, so its bound of {bound:g} is unchecked."
     if damage.kl <= bound:
         return "pass", f"Damage is {shown(damage.kl, bound)} KL, within the bound of {bound:g}."
-    return "fail", f"Damage is {shown(damage.kl, bound)} KL, over the bound of {bound:g}."
+    found = f"Damage is {shown(damage.kl, bound)} KL, over the bound of {bound:g}."
+    if suspects_the_original(damage):
+        found += f" The original seems broken itself: it predicts {damage.original_accuracy:.0%} of a chat's tokens."
+    return "fail", found
