@@ -1,9 +1,11 @@
 """Loading a reward model's parts, from the Hub cache, the Hub or a folder."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer
 
 from greenroom.errors import BadInputError, TransientError, describe
@@ -52,6 +54,12 @@ def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
 
 
 def _from_cache(auto_class: Any, name: str, options: dict[str, Any]) -> Any:
+    # By its folder: given the repo's name, transformers asks the Hub for an adapter even with local_files_only.
+    if not Path(name).is_dir():
+        config = try_to_load_from_cache(name, "config.json", revision=options.get("revision"))
+        if not isinstance(config, str):
+            raise FileNotFoundError(name)
+        name = str(Path(config).parent)
     found = auto_class.from_pretrained(name, trust_remote_code=False, local_files_only=True, **options)
     # Given a config alone, transformers makes a tokenizer that knows only its special tokens.
     if auto_class is AutoTokenizer and len(found) <= len(found.all_special_tokens):

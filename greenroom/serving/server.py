@@ -66,7 +66,7 @@ def serve(
     from greenroom.serving.loading import load_service
 
     app = create_app(load_service(spec), api_key, has_open_metrics=has_open_metrics)
-    _leave_the_hub()
+    os.environ.pop("HF_TOKEN", None)  # The reward model is in the Hub's cache now.
     signal.signal(signal.SIGINT, on_interrupt)
     # uvicorn drains first, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -87,14 +87,6 @@ def serve(
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     uvicorn.Server(config).run([listener])
-
-
-def _leave_the_hub() -> None:
-    """The reward model is in the Hub's cache now. Unless offline, transformers would still ask for an adapter."""
-    from huggingface_hub import constants
-
-    os.environ.pop("HF_TOKEN", None)
-    constants.HF_HUB_OFFLINE = True
 
 
 def required_key(address: str) -> str | None:

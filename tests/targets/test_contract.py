@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from greenroom.errors import DeadlineError, GreenroomError
+from greenroom.evaluation.endpoint import Endpoint
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
 from greenroom.submission.generation import Generation
@@ -52,7 +53,8 @@ def test_a_service_is_found_and_removed_by_its_owner_alone(side, tiny_model, tin
     side.target().remove("m_v")
     assert side.target().survey() == {"m_v1": Presence(has_service=True, has_awaited_job=False)}
     assert side.target().is_answering("m_v1", service.url)
-    answer = httpx.post(f"{service.url}/chat", json={"chat_history": [], "seed": 1}, timeout=60).json()
+    body, headers = {"chat_history": [], "seed": 1}, Endpoint.of_service(service.url).headers
+    answer = httpx.post(f"{service.url}/chat", json=body, headers=headers, timeout=60).json()
     assert answer["model_name"] == "m_v1"
     assert answer["model_output"]
     assert "Serving m_v1" in side.target().service_log("m_v1")

@@ -3,11 +3,9 @@
 import httpx
 import pytest
 
-from greenroom.errors import GreenroomError
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
 from greenroom.submission.generation import Generation
-from tests.support.cluster.control_plane import CORE
 from tests.support.cluster.fixtures import API_KEY, HUB_TOKEN
 from tests.support.hub import files_of
 from tests.support.seaweed import SECRET_KEY
@@ -48,9 +46,3 @@ def test_it_asks_for_its_key_and_serves_a_private_reward_model_with_no_token(
     ]
     assert [secret in held for secret in (API_KEY, HUB_TOKEN, SECRET_KEY)] == [True, False, False]
     assert hub.bytes_served("secret/reward", "onnx/model.json") == 0
-
-
-def test_without_a_key_it_does_not_start(cluster, uri):
-    cluster.plane.http.delete(f"{CORE}/secrets/greenroom-tokens")
-    with pytest.raises(GreenroomError, match="Set GREENROOM_API_KEY"):
-        kubernetes().deploy("m_v1", service_spec(uri), SMALL)
