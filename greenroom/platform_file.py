@@ -29,6 +29,8 @@ class PlatformFile:
     def section_over(self, name: str, saved: dict[str, Any]) -> dict[str, Any]:
         """The values of a section's block. Every key of `evaluation` bears on a gate, so none goes by omission."""
         values: dict[str, Any] = getattr(self.settings, name).model_dump(mode="json")
+        if name == "arena":  # This one keeps a barely rated challenger from being promoted.
+            return _over(values, {"min_battles": saved["min_battles"]}, self.named[name])
         return _over(values, saved, self.named[name]) if name == "evaluation" else values
 
 

@@ -87,3 +87,9 @@ def test_evaluation_keeps_what_the_file_leaves_out(tmp_path, typed, changes):
         "evaluation", EvaluationPolicy(**saved).model_dump(mode="json")
     )
     assert EvaluationPolicy(**found) == EvaluationPolicy(**saved | changes)
+
+
+@pytest.mark.parametrize(("typed", "battles"), [("{auto_promote: true}", 500), ("{min_battles: }", 1)])
+def test_the_battles_that_a_rating_needs_are_not_lowered_by_omission(tmp_path, typed, battles):
+    found = read(tmp_path, f"arena: {typed}").section_over("arena", {"min_battles": 500})
+    assert found["min_battles"] == battles

@@ -18,7 +18,7 @@ from prefect.states import AwaitingRetry, Crashed, Pending
 
 from greenroom.lifecycle.reaper import Ending
 from greenroom.registry.record import Record, now
-from greenroom.users import current_user
+from greenroom.users import as_person, current_user
 
 TAG = "greenroom"
 _LEASE_LABEL = "greenroom.slot-lease"
@@ -51,7 +51,7 @@ def actor() -> str:
     run = current()
     if not has_worker():
         return current_user()
-    return (run.created_by and run.created_by.display_value) or f"the Prefect run {run.id}"
+    return as_person((run.created_by and run.created_by.display_value) or f"the Prefect run {run.id}")
 
 
 def tags_of(record: Record) -> list[str]:

@@ -52,7 +52,7 @@ def import_battles(registry: Registry, path: Path, *, forced_by: str | None = No
             new = [
                 Battle(winner, loser, battle_id or repeats.id_of(index), texts)
                 for index, (winner, loser, battle_id, texts) in enumerate(outcomes, total)
-                if battle_id or index not in earlier
+                if battle_id or not earlier[index]
             ]
             counted += add_battles(registry, new, forced_by=forced_by).counted
             total += len(outcomes)

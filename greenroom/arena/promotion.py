@@ -5,9 +5,10 @@ import logging
 from greenroom.errors import GreenroomError
 from greenroom.lifecycle.champion import current_champion, objection, promote
 from greenroom.lifecycle.comparison import compare_with_champion
-from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.settings.arena import ArenaSettings
+from greenroom.users import AUTOMATIC
 
 logger = logging.getLogger(__name__)
 

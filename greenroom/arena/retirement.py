@@ -8,11 +8,12 @@ from greenroom.arena.direct_use import note_direct_use
 from greenroom.errors import GreenroomError
 from greenroom.lifecycle.leaders import leaders
 from greenroom.lifecycle.transitions import Retired, retire_unless_spared
-from greenroom.registry.record import AUTOMATIC, Record, StatusChange, now
+from greenroom.registry.record import Record, StatusChange, now
 from greenroom.registry.registry import Registry
 from greenroom.registry.usage import last_used
 from greenroom.settings.arena import ArenaSettings
 from greenroom.targets.factory import open_target
+from greenroom.users import AUTOMATIC
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _why_idle(registry: Registry, record: Record, settings: ArenaSettings) -> st
 
 def _unless_spared(registry: Registry, record: Record, status: Retired, why: str) -> list[str]:
     try:
-        if _is_lost(record) or not retire_unless_spared(registry, record, status, why):
+        if _is_down(record) or not retire_unless_spared(registry, record, status, why):
             return []
     except GreenroomError as error:
         logger.warning("%s could not be retired: %s", record.submission_id, error)
@@ -95,12 +96,11 @@ def _unless_spared(registry: Registry, record: Record, status: Retired, why: str
     return [done]
 
 
-def _is_lost(record: Record) -> bool:
-    """The reaper will say so. Retired in its place, it could be torn down for having been down."""
+def _is_down(record: Record) -> bool:
+    """Retired while its service is lost or frozen, it could be torn down for having been down."""
     if record.status != "deployed" or record.blend:
         return False
-    presence = open_target(record.settings).survey().get(record.submission_id)
-    return bool(presence and not presence.has_service)
+    return not open_target(record.settings).is_answering(record.submission_id, str(record.service_url))
 
 
 def _hours_since(time: datetime) -> float:

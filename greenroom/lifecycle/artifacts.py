@@ -23,14 +23,12 @@ def is_cached(record: Record) -> bool:
     return record.status == "inactive" and record.verdict == "reject" and not (is_wanted or record.runs)
 
 
-def held_artifacts(records: list[Record], store_location: str) -> list[Artifact]:
+def held_artifacts(records: list[Record]) -> list[Artifact]:
+    """In whichever store, since two spellings of a place, as through a link, may be one store."""
     return [
         record.artifact
         for record in records
-        if record.artifact
-        and record.status in HOLDING
-        and not is_cached(record)
-        and record.settings.store.location == store_location
+        if record.artifact and record.status in HOLDING and not is_cached(record)
     ]
 
 
@@ -54,14 +52,14 @@ def release_artifact(registry: Registry, record: Record) -> None:
     """Delete a torn-down submission's artifact and weights, each unless another submission or registry has it."""
     if (artifact := record.artifact) is None:
         return
-    store, location = open_store(record.settings), record.settings.store.location
+    store = open_store(record.settings)
     marks = Marks(registry, store)
     with store.lock(artifact.weights_key):
-        needed = [
-            other.artifact
+        needed = {
+            other.artifact.key
             for other in registry.using_weights(artifact.weights_key)
-            if other.status in HOLDING and other.settings.store.location == location
-        ]
+            if other.artifact and other.status in HOLDING
+        }
         if marks.has_anothers(store.list(weights_prefix(artifact.weights_key))):
             logger.warning(
                 "The artifact of %s stays, as another registry uses its weights.", record.submission_id
@@ -69,7 +67,7 @@ def release_artifact(registry: Registry, record: Record) -> None:
             if not needed:
                 marks.withdraw(artifact.weights_key)
             return
-        if artifact not in needed:
+        if artifact.key not in needed:
             discard(store, artifact_prefix(artifact.key))
         if not needed:
             discard(store, weights_prefix(artifact.weights_key))

@@ -15,7 +15,7 @@ from greenroom.lifecycle.artifacts import HOLDING, held_artifacts, is_cached
 from greenroom.lifecycle.marks import Marks
 from greenroom.packaging.recipe import Recipe
 from greenroom.registry.platform import is_paused, last_seen
-from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.store.artifact import ARTIFACTS, WEIGHTS, artifact_prefix, weights_prefix
@@ -24,6 +24,7 @@ from greenroom.store.factory import open_store
 from greenroom.store.manifest import MANIFEST, read_manifest
 from greenroom.store.upkeep import discard, objects_by_key
 from greenroom.units import format_bytes
+from greenroom.users import AUTOMATIC
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class Cache:
     def entries(self) -> list[Entry]:
         """The least recently used first."""
         weights, artifacts = (objects_by_key(self._store, kind) for kind in (WEIGHTS, ARTIFACTS))
-        held = held_artifacts(self._registry.records(*HOLDING), self._location)
+        held = held_artifacts(self._registry.records(*HOLDING))
         weights_of = {artifact.key: artifact.weights_key for artifact in held}
         made_from: dict[str, dict[str, dict[str, StoredObject]]] = defaultdict(dict)
         for key, objects in artifacts.items():
@@ -147,7 +148,7 @@ class Cache:
             return True
         if any(r.timestamp - _CLOCK_SKEW < used for r in self._registry.records("pending") if not r.artifact):
             return True
-        holders = held_artifacts(self._registry.using_weights(entry.weights_key), self._location)
+        holders = held_artifacts(self._registry.using_weights(entry.weights_key))
         needed = {p for a in holders for p in (artifact_prefix(a.key), weights_prefix(a.weights_key))}
         return not needed.isdisjoint(entry.prefixes)
 

@@ -2,8 +2,9 @@
 
 import time
 
-from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.record import Record
 from greenroom.targets.factory import open_target
+from greenroom.users import AUTOMATIC
 
 GONE = "its service was no longer running"
 FROZEN = "its service had stopped answering"

@@ -20,11 +20,12 @@ from greenroom.lifecycle import runs
 from greenroom.lifecycle.champion import current_champion
 from greenroom.lifecycle.service import service_to_profile
 from greenroom.lifecycle.verdict import gates_of
-from greenroom.registry.record import AUTOMATIC, Duty, Record
+from greenroom.registry.record import Duty, Record
 from greenroom.registry.registry import Registry
 from greenroom.registry.samples import SavedSamples, adopt_samples, forget_abandoned
 from greenroom.routing.client import RoutedClient
 from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.users import AUTOMATIC
 from greenroom.waiting import polling
 
 logger = logging.getLogger(__name__)

@@ -13,10 +13,11 @@ from datetime import timedelta
 from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.lifecycle.protection import needed_live
 from greenroom.processes import Process
-from greenroom.registry.record import AUTOMATIC, Duty, Record, Run, now
+from greenroom.registry.record import Duty, Record, Run, now
 from greenroom.registry.registry import Registry
 from greenroom.stages import Stage
 from greenroom.targets.factory import open_target
+from greenroom.users import AUTOMATIC
 
 logger = logging.getLogger(__name__)
 

@@ -17,9 +17,10 @@ from greenroom.lifecycle.capacity import bring_live
 from greenroom.lifecycle.protection import needed_live
 from greenroom.lifecycle.transitions import note_lost_service
 from greenroom.processes import Process
-from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.registry.succession import champion_id, read_line
+from greenroom.users import AUTOMATIC
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Supervisor:
         self._starts: dict[str, threading.Thread] = {}
         self._silent: set[str] = set()
         self._complaints: dict[str, str] = {}
+        self._has_searched = False
 
     def restore(self) -> list[str]:
         """One round, to its end. Returns the ids of those that serve again."""
@@ -93,8 +95,12 @@ class Supervisor:
     def _wanted(self) -> list[Record]:
         """The champion comes first."""
         registry = self._registry
+        if not self._has_searched:
+            for record in filter(health.is_lost, registry.pinned("inactive")):
+                restarts.note(registry, record.submission_id)
+            self._has_searched = True
         line = [promotion.submission_id for promotion in read_line(registry)[:2]]
-        pinned = [record.submission_id for record in registry.records("deployed") if record.pinned]
+        pinned = [record.submission_id for record in registry.pinned("deployed")]
         names = dict.fromkeys([*line, *needed_live(registry), *pinned])
         records = [registry.get(name) for name in names]
         for record in [registry.get(name) for name in restarts.noted(registry) if name not in names]:

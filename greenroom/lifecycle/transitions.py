@@ -12,9 +12,10 @@ from greenroom.lifecycle import health, restarts, runs
 from greenroom.lifecycle.artifacts import release_artifact
 from greenroom.lifecycle.protection import NeededError, needed_live, needed_stored
 from greenroom.lifecycle.service import start_service
-from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.targets.factory import open_target
+from greenroom.users import AUTOMATIC
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,13 @@ def retire_unless_spared(registry: Registry, seen: Record, status: Retired, why:
     if not is_spared:
         _clear_away(registry, record, status)
     return not is_spared
+
+
+def set_pinned(registry: Registry, submission_id: str, pinned: bool) -> Record:
+    record = registry.set(submission_id, pinned=pinned)
+    if pinned and health.is_lost(record):
+        restarts.note(registry, submission_id)
+    return record
 
 
 def note_lost_service(

@@ -7,9 +7,10 @@ from greenroom.evaluation.verdict import decide
 from greenroom.lifecycle.protection import NeededError
 from greenroom.lifecycle.transitions import deactivate
 from greenroom.quantization.profiles import MAX_DAMAGE_KL
-from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.submission.gates import Gates
+from greenroom.users import AUTOMATIC
 
 logger = logging.getLogger(__name__)
 

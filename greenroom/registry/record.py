@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.evaluation.results import Decision, Evidence
@@ -15,12 +15,10 @@ from greenroom.settings import Settings
 from greenroom.stages import STAGES, Stage
 from greenroom.store.artifact import Artifact
 from greenroom.submission.submission import Submission
+from greenroom.users import AUTOMATIC
 
 Status = Literal["pending", "deployed", "inactive", "torndown", "failed"]
 Duty = Literal["submit", "profile", "score", "verdict", "activate"]
-
-# Who changed a status, when no person did.
-AUTOMATIC = "greenroom"
 
 
 def now() -> datetime:
@@ -90,6 +88,13 @@ class Record(Evidence):
     crowning: Crowning | None = None
     # Every battle moves every rating, so this is stored in a table of its own.
     standing: Standing | None = Field(None, exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _assume_it_has_shipped(cls, fields: Any) -> Any:
+        """A record that was stored without `has_shipped` cannot tell, and must not become cache."""
+        is_stored = isinstance(fields, dict) and "format_version" in fields
+        return {"has_shipped": True} | fields if is_stored and fields.get("decision") else fields
 
     @property
     def verdict(self) -> str | None:

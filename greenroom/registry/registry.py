@@ -117,6 +117,12 @@ class Registry:
         with self.database.reading() as connection:
             return select_records(connection, (_rows.status == "deployed") & _rows.is_blend)
 
+    def pinned(self, status: Status) -> list[Record]:
+        # As text, since PostgreSQL's JSON operators refuse a whole document that has a NUL in it.
+        is_pinned = sa.cast(_rows.record, sa.Text).contains('"pinned": true')
+        with self.database.reading() as connection:
+            return [r for r in select_records(connection, (_rows.status == status) & is_pinned) if r.pinned]
+
     def using_weights(self, weights_key: str) -> list[Record]:
         with self.database.reading() as connection:
             return select_records(connection, _rows.weights_key == weights_key)

@@ -4,10 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from greenroom.errors import BadInputError
-from greenroom.registry.record import AUTOMATIC, Record
+from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry, select_by_id
 from greenroom.registry.succession import read_line
 from greenroom.routing.errors import RouteError
+from greenroom.users import AUTOMATIC
 
 CHAMPION = "champion"
 _RETRY_AFTER = "5"
@@ -45,10 +46,11 @@ def find_route(registry: Registry, name: str) -> Route:
             return stand_in
         if error.is_outage:
             raise
+        remedy = "`greenroom up` starts it again, and so does" if champion.status == "inactive" else "Run"
         raise RouteError(
             503,
-            f"The champion {champion.submission_id} is down: {change.why.rstrip('.')}. `greenroom up` starts it "
-            f"again, and so does: greenroom {champion.next_verb} {champion.submission_id}",
+            f"The champion {champion.submission_id} is down: {change.why.rstrip('.')}. {remedy}: "
+            f"greenroom {champion.next_verb} {champion.submission_id}",
             _RETRY_AFTER,
         ) from None
 

@@ -40,7 +40,8 @@ class VllmLaunch:
         # Left to itself it takes the whole GPU, which here it shares.
         needed = self.footprint.bytes_on_each(len(self.gpus)) / self.gpus[0].bytes
         share = min(USABLE_SHARE, max(needed + 0.01, _SERVICES_SHARE / self.settings.max_live_services))
-        extra = [f"--gpu-memory-utilization={share:.2f}", *self.settings.vllm_args]
+        # Its key guards only some routes, and by default it lets any site's pages call the others.
+        extra = [f"--gpu-memory-utilization={share:.2f}", "--allowed-origins=[]", *self.settings.vllm_args]
         return [self.program, *vllm.arguments(folder, name, port, self.footprint, len(self.gpus), extra)]
 
     @property

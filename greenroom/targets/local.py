@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -76,17 +77,20 @@ class LocalTarget:
     def deploy(self, owner: str, spec: ServiceSpec, footprint: Footprint) -> ReadyService:
         self.remove(owner)
         launch, children = plan_vllm(self._settings, footprint), {}
+        keys: dict[str, str] = {}
         earlier = end_of(self._service_log(owner))
         try:
             spec = spec.model_copy(update={"model_path": self._folder_of(owner, spec.model_path)})
             if launch:
-                children["vLLM"], spec = self._start_vllm(owner, spec, launch)
+                # Any web page, and any user of the machine, can reach its port.
+                keys["GREENROOM_ENGINE_KEY"] = key = secrets.token_hex(24)
+                children["vLLM"], spec = self._start_vllm(owner, spec, launch, key)
             # We bind the port and hand it over, so that no one else can take it while the models load.
             with socket.socket() as listener:
                 listener.bind(("127.0.0.1", 0))
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}"
                 children["The service"] = self._start(
-                    owner, "service", spec, self._service_log(owner), [listener.fileno()]
+                    owner, "service", spec, self._service_log(owner), [listener.fileno()], keys
                 )
             health = self._await_health(owner, url, children, earlier)
         except BaseException:
@@ -149,7 +153,15 @@ class LocalTarget:
         fetch_artifact(self._open_store(), uri, folder)
         return str(folder)
 
-    def _start(self, owner: str, kind: Kind, spec: Value, log: Path, fds: Sequence[int] = ()) -> Child:
+    def _start(
+        self,
+        owner: str,
+        kind: Kind,
+        spec: Value,
+        log: Path,
+        fds: Sequence[int] = (),
+        keys: dict[str, str] | None = None,
+    ) -> Child:
         spec_file = make_folder(self._owners / owner) / f"{kind}.json"
         spec_file.write_text(spec.model_dump_json(indent=2))
         # -P keeps whatever is in the working directory from being imported.
@@ -157,16 +169,22 @@ class LocalTarget:
         token = _hub_token() if kind == "service" else ""
         command += ["--hub-token-on-stdin"] * bool(token)
         return self._children.start(
-            kind, spec_file.with_suffix(".process"), command, log, fds=fds, secret=token
+            kind, spec_file.with_suffix(".process"), command, log, fds=fds, variables=keys, secret=token
         )
 
-    def _start_vllm(self, owner: str, spec: ServiceSpec, launch: VllmLaunch) -> tuple[Child, ServiceSpec]:
+    def _start_vllm(
+        self, owner: str, spec: ServiceSpec, launch: VllmLaunch, key: str
+    ) -> tuple[Child, ServiceSpec]:
         with socket.create_server(("127.0.0.1", 0)) as vacant:
             port = vacant.getsockname()[1]
         identity = make_folder(self._owners / owner) / "engine.process"
         command = launch.command(spec.model_path, spec.model_name, port)
         engine = self._children.start(
-            "engine", identity, command, self._service_log(owner), variables=launch.variables
+            "engine",
+            identity,
+            command,
+            self._service_log(owner),
+            variables=launch.variables | {"VLLM_API_KEY": key},
         )
         before_it = {"engine_url": f"http://127.0.0.1:{port}", "max_requests": vllm.MAX_REQUESTS}
         return engine, spec.model_copy(update=before_it)

@@ -8,7 +8,7 @@ from greenroom.arena.battle import Battle
 from greenroom.arena.battles import add_battles
 from greenroom.arena.files import import_battles
 from greenroom.arena.scoreboard import count_battles
-from greenroom.errors import TransientError
+from greenroom.errors import BadInputError, TransientError
 from tests.support.records import deployed
 
 pytestmark = pytest.mark.usefixtures("either_database")
@@ -65,3 +65,19 @@ def test_an_import_that_was_cut_off_is_finished_by_the_next(registry, count, mon
         with pytest.raises(TransientError):
             count([A, B, A, B, A])
     assert (count([A, B, A, B, A, A]), count_battles(registry)) == (4, 6)
+
+
+def test_files_that_were_joined_count_only_the_rows_between_them(count):
+    first, second = (random.Random(seed).choices([A, B], k=300) for seed in (3, 4))
+    assert [count(first, "may.csv"), count(second, "june.csv")] == [300, 300]
+    assert count([A, *first, B, B, *second, A], "year.csv") == 4
+
+
+@pytest.mark.parametrize("kept", [slice(1, None), slice(None, -1), slice(150, None)])
+def test_a_part_of_an_earlier_file_is_refused(registry, count, kept):
+    rows = random.Random(5).choices([A, B], k=300)
+    deployed(registry, "org/c")
+    count(rows)
+    with pytest.raises(BadInputError, match=r"some of the battles that were imported from .*votes\.csv"):
+        count([*rows[kept], "org-a_v1,org-c_v1"], "edited.csv")
+    assert count_battles(registry) == 300

@@ -12,7 +12,6 @@ from greenroom.lifecycle.champion import current_champion, promote, rollback
 from greenroom.lifecycle.transitions import deactivate, note_lost_service
 from greenroom.registry.record import now
 from greenroom.registry.usage import note_use
-from greenroom.targets.base import Presence
 from greenroom.targets.local import LocalTarget
 from tests.support.gateway import fight, set_arena
 from tests.support.records import deployed
@@ -20,6 +19,11 @@ from tests.support.scores import loss_of
 
 WHO = {"by": "a test", "why": "to see"}
 YEAR = 365 * 24
+
+
+@pytest.fixture(autouse=True)
+def answering(monkeypatch):
+    monkeypatch.setattr(LocalTarget, "is_answering", lambda *_: True)
 
 
 @pytest.fixture
@@ -139,7 +143,7 @@ def test_a_lost_service_or_a_lack_of_room_never_leads_to_a_teardown(registry, ne
     crowded_out, lost, not_yet_reaped = map(new, ("crowded-out", "lost", "not-yet-reaped"))
     assert keep_within_limits(registry, 2) == [crowded_out]
     note_lost_service(registry, lost)
-    monkeypatch.setattr(LocalTarget, "survey", lambda _: {not_yet_reaped: Presence(False, False)})
+    monkeypatch.setattr(LocalTarget, "is_answering", lambda _, name, url: name != not_yet_reaped)
     wait(YEAR)
     for _ in range(2):
         assert retire(registry, teardown_after_hours=1) == {crowded_out: "inactive", lost: "inactive"}

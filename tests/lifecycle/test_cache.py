@@ -13,6 +13,7 @@ from greenroom.lifecycle.transitions import deactivate, teardown
 from greenroom.lifecycle.verdict import write_verdict
 from greenroom.registry.database import Database
 from greenroom.registry.platform import LastSeen, note_blocks
+from greenroom.registry.record import Record
 from greenroom.registry.registry import Registry
 from greenroom.settings import Settings
 from greenroom.store.factory import open_store
@@ -192,3 +193,23 @@ def test_the_run_that_ends_in_a_reject_applies_the_bound(registry, store, packag
         "torndown",
         keys_of(registry.get(newer).artifact),
     )
+
+
+def test_a_store_under_another_spelling_keeps_what_is_held(registry, store, home, tmp_path):
+    artifact = stored_artifact("weights")
+    (tmp_path / "link").symlink_to(home / "store")
+    linked = Settings(store={"path": str(tmp_path / "link")})
+    deployed(registry, artifact=artifact)
+    twin = deployed(registry, artifact=artifact.model_copy(update={"uri": "file:///link"}), settings=linked)
+
+    teardown(registry, twin.submission_id, **WHO)
+    Cache(registry, linked).shrink(0)
+
+    assert stored_keys(store) == keys_of(artifact)
+
+
+def test_a_reject_of_the_first_release_may_have_shipped_before(registry):
+    stored = deployed(registry, decision=REJECT).model_dump(mode="json")
+    assert not Record.model_validate(stored).has_shipped
+    del stored["has_shipped"]
+    assert Record.model_validate(stored).has_shipped

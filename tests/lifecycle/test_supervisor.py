@@ -15,7 +15,7 @@ from greenroom.lifecycle.champion import promote, rollback
 from greenroom.lifecycle.reaper import reap
 from greenroom.lifecycle.service import start_service
 from greenroom.lifecycle.supervisor import Supervisor
-from greenroom.lifecycle.transitions import deactivate
+from greenroom.lifecycle.transitions import deactivate, note_lost_service, set_pinned
 from greenroom.preflight.findings import Findings
 from greenroom.registry.platform import set_paused
 from greenroom.registry.record import Run, now
@@ -225,3 +225,13 @@ def test_a_target_that_is_down_does_not_end_the_supervision(services, monkeypatc
             eventually(lambda: "The target is down." in caplog.text, 30)
         eventually(lambda: services.is_serving(champion), 30)
     assert caplog.text.count("The target is down.") == 1
+
+
+def test_one_that_is_pinned_after_it_was_lost_comes_back(services, registry):
+    before, after = services.start(), services.start()
+    for name in (before, after):
+        note_lost_service(registry, name)
+    registry.set(before, pinned=True)
+    assert services.supervisor.restore() == [before]
+    set_pinned(registry, after, True)
+    assert services.supervisor.restore() == [after]

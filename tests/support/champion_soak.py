@@ -104,7 +104,7 @@ def soak(up, steps, seconds=0):
 
 def check_artifacts_after_a_year(up):
     """Returns how many of those that shipped are in each status by then."""
-    shipped = [r for r in up.registry().records("deployed", "inactive") if r.verdict == "ship" and r.artifact]
+    shipped = [r for r in up.registry().records() if r.has_shipped and not r.blend]
     year = up.start(command=[sys.executable, "-c", _A_YEAR])
     _, stderr = year.communicate(timeout=300)
     assert year.returncode == 0, stderr

@@ -83,7 +83,9 @@ def main():
         device="cpu",
     )
     service = load_service(spec)
-    app = _as_strict_as_vllm(create_app(service, None), service.engine, given.max_model_len)
+    app = _as_strict_as_vllm(
+        create_app(service, os.environ.get("VLLM_API_KEY")), service.engine, given.max_model_len
+    )
     uvicorn.run(app, host=given.host, port=given.port, lifespan="off", log_level="warning")
 
 

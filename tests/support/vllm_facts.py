@@ -4,6 +4,7 @@ To move to another version, read each of these files again in that version, and 
 """
 
 import argparse
+import json
 
 VERSION = "0.35.0"
 
@@ -11,6 +12,7 @@ FLAGS = {
     "--host": (str, "entrypoints/common/cli_args.py"),
     "--port": (int, "entrypoints/common/cli_args.py"),
     "--disable-uvicorn-access-log": (bool, "entrypoints/common/cli_args.py"),
+    "--allowed-origins": (json.loads, "entrypoints/common/cli_args.py"),
     "--served-model-name": (str, "engine/arg_utils.py"),
     # With the value vllm, the repo's sampling defaults are not used (config/model.py). Its end tokens
     # still are (v1/engine/input_processor.py).
@@ -24,8 +26,8 @@ FLAGS = {
     "--gpu-memory-utilization": (float, "engine/arg_utils.py"),
 }
 
-# envs.py
-VARIABLES = {"VLLM_NO_USAGE_STATS"}
+# envs.py. The key is asked for under /v1, and not at /health.
+VARIABLES = {"VLLM_NO_USAGE_STATS", "VLLM_API_KEY"}
 
 _NUMBER = (int, float)
 # CompletionRequest in entrypoints/openai/completion/protocol.py, which has no best_of. It ignores unknown

@@ -1,5 +1,6 @@
 """What every target must do. Jobs that do real work need Prefect, and are tested with the flows."""
 
+import json
 import os
 from types import SimpleNamespace
 
@@ -43,7 +44,7 @@ def side(request, home, tmp_path, monkeypatch):
     target().remove("m_v1")
 
 
-def test_a_service_is_found_and_removed_by_its_owner_alone(side, tiny_model, tiny_reward_model):
+def test_a_service_is_found_and_removed_by_its_owner_alone(side, home, tiny_model, tiny_reward_model):
     generation = Generation(best_of=2, max_output_tokens=4, stopping_words=[*"12345", "<|im_start|>"])
     uri = store_artifact(side.store, files_of(tiny_model))
     spec = service_spec(uri, generation=generation, reward_model=str(tiny_reward_model))
@@ -57,6 +58,9 @@ def test_a_service_is_found_and_removed_by_its_owner_alone(side, tiny_model, tin
     answer = httpx.post(f"{service.url}/chat", json=body, headers=headers, timeout=60).json()
     assert answer["model_name"] == "m_v1"
     assert answer["model_output"]
+    for stored in home.glob("run/m_v1/service.json"):
+        if engine := json.loads(stored.read_text())["engine_url"]:
+            assert httpx.get(f"{engine}/v1/models").status_code == 401
     assert "Serving m_v1" in side.target().service_log("m_v1")
 
     side.target().remove("m_v1")

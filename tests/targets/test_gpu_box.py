@@ -31,8 +31,9 @@ def test_vllm_gets_the_clusters_arguments_the_freest_gpus_and_a_share_of_them(bo
     _, manifest = service_manifests(
         Identity(TargetSettings(), "m_v1"), service_spec(), TWO_GPUS_WORTH, 2, "x"
     )
-    assert arguments[:-1] == manifest["spec"]["predictor"]["containers"][0]["args"]
-    assert vllm_facts.parse_arguments(arguments).gpu_memory_utilization == 0.72
+    assert arguments[:-2] == manifest["spec"]["predictor"]["containers"][0]["args"]
+    given = vllm_facts.parse_arguments(arguments)
+    assert (given.gpu_memory_utilization, given.allowed_origins) == (0.72, [])
     assert (launch.variables["CUDA_VISIBLE_DEVICES"], launch.gpu_counts) == ("2,1", {"NVIDIA L4": 2})
 
 

@@ -10,9 +10,11 @@ import time
 
 import uvicorn
 from starlette.middleware.trustedhost import TrustedHostMiddleware
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from greenroom.cli.hosting.contention import RetryWhenBusy
 from greenroom.cli.hosting.embedded import is_unused, locked
+from greenroom.cli.hosting.peers import OwnerOnlyProtocol, can_tell_users
 
 _STOP_SECONDS = 15
 
@@ -34,12 +36,17 @@ def main(descriptors: list[int]) -> None:
     # The import makes very many objects and little garbage.
     gc.disable()
     from prefect.server.api.server import create_app
+    from prefect.settings import get_current_settings
 
     # A page can also give its own host name a loopback address, and is then of the same origin.
     app = TrustedHostMiddleware(RetryWhenBusy(create_app(final=True)), ["127.0.0.1", "localhost"])
     gc.freeze()
     gc.enable()
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3))
+    is_owners_only = not get_current_settings().server.api.auth_string and can_tell_users()
+    protocol = OwnerOnlyProtocol if is_owners_only else AutoHTTPProtocol
+    server = uvicorn.Server(
+        uvicorn.Config(app, http=protocol, log_level="warning", timeout_graceful_shutdown=3)
+    )
     threading.Thread(target=_stop_when_unused, args=(server,), daemon=True).start()
     server.run([socket.socket(fileno=descriptor) for descriptor in descriptors])
 

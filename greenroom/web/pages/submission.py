@@ -13,7 +13,7 @@ from greenroom.evaluation.measures.score import flagged
 from greenroom.lifecycle.champion import promote, rollback
 from greenroom.lifecycle.comparison import compare_with_champion
 from greenroom.lifecycle.protection import needed_live
-from greenroom.lifecycle.transitions import deactivate
+from greenroom.lifecycle.transitions import deactivate, set_pinned
 from greenroom.registry.public import public_record
 from greenroom.registry.record import Record
 from greenroom.registry.succession import champion_id, read_line
@@ -69,7 +69,7 @@ def change(request: Request, name: str, action: str) -> Response:
     elif action == "deactivate":
         deactivate(registry, submission_id, by=ACTOR, why=_WHY)
     elif action in ("pin", "unpin"):
-        registry.set(submission_id, pinned=action == "pin")
+        set_pinned(registry, submission_id, action == "pin")
     else:
         raise HTTPException(404, "A submission has no such action.")
     return RedirectResponse(f"/submissions/{submission_id}", 303)

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from greenroom.arena.retirement import retire
 from greenroom.settings.arena import ArenaSettings
+from greenroom.targets.local import LocalTarget
 from tests.serving.running import wait_for
 from tests.support.records import deployed
 
@@ -37,7 +38,8 @@ def test_a_full_queue_answers_429_until_its_clients_leave(service, stream):
     assert service.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
 
 
-def test_a_request_to_the_services_own_url_keeps_it_from_retiring_as_idle(service, registry):
+def test_a_request_to_the_services_own_url_keeps_it_from_retiring_as_idle(service, registry, monkeypatch):
+    monkeypatch.setattr(LocalTarget, "is_answering", lambda *_: True)
     busy, idle = deployed(registry, service_url=str(service.base_url)), deployed(registry)
     for record in (busy, idle):
         aged = (change.model_copy(update={"at": change.at - timedelta(days=8)}) for change in record.history)
