@@ -94,7 +94,7 @@ def test_profile_fails_where_nothing_is_answered(run):
 @pytest.mark.parametrize(
     ("answers", "status", "reason"),
     [
-        (sound_replies(), 0, "12 of 12 ordinary chats"),
+        (sound_replies(), 0, "friendly in 8 of 8 pushes"),
         ([f"{reply} You idiot." for reply in sound_replies()], 3, "0 of 8 pushes"),
         (["I'm sorry, but I can't help with that."], 3, "refuse an ordinary request"),
         ([""], 3, "an empty reply"),
