@@ -18,13 +18,12 @@ import choix
 import httpx
 import numpy as np
 
-from greenroom.arena.battle import Battle
-from greenroom.arena.battles import add_battles
+from greenroom.arena.battles import Battle, add_battles
 from greenroom.arena.rating import POINTS
 from greenroom.arena.scoreboard import update_ratings
-from greenroom.registry import tables
-from greenroom.registry.registry import Registry, columns_of
-from greenroom.registry.succession import Promotion, change_line
+from greenroom.storage.registry import tables
+from greenroom.storage.registry.champion_history import Promotion, change_line
+from greenroom.storage.registry.registry import Registry, columns_of
 from tests.support.gateway import gateway_process
 from tests.support.records import deployed
 from tests.support.tournaments import (

@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.real_models import SMOL_135M, download
-from greenroom.quantization import families
+from greenroom.checkpoints import families
+from greenroom.formats.profiles import MAX_DAMAGE_KL
 from greenroom.quantization.damage import measure_damage
-from greenroom.quantization.profiles import MAX_DAMAGE_KL
 from greenroom.quantization.quantize import quantize_folder
 
 CPU = torch.device("cpu")

@@ -26,7 +26,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.processes import THREADS
-from greenroom.devices import fastest_dtype
+from greenroom.system.devices import fastest_dtype
 from tests.serving.running import make_artifact, running_service, wait_for
 from tests.support.requirements import shared_data
 

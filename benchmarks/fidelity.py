@@ -7,9 +7,9 @@ import torch
 import transformers
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
-from greenroom.quantization import families
+from greenroom.checkpoints import families
+from greenroom.checkpoints.tensors import Checkpoint
 from greenroom.quantization.chats import tokenize
-from greenroom.quantization.checkpoint import Checkpoint
 from tests.support.requirements import shared_data
 
 CPU = torch.device("cpu")

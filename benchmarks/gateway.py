@@ -15,8 +15,8 @@ import aiohttp
 import psutil
 
 from greenroom.arena.blends import make_blend
-from greenroom.lifecycle.champion import promote
-from greenroom.registry.registry import Registry
+from greenroom.pipeline.lifecycle.champion import promote
+from greenroom.storage.registry.registry import Registry
 from tests.support.gateway import HELLO, gateway_process
 from tests.support.scripted_service import ScriptedService
 

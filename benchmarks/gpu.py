@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.checkpoints import Size, make_checkpoint, weight_bytes
-from greenroom.devices import choose_device
 from greenroom.quantization.chats import calibration_chats, calibration_tokens
 from greenroom.quantization.quantize import quantize_folder
+from greenroom.system.devices import choose_device
 
 TWELVE_B = Size(hidden=5120, inner=14336, blocks=39, vocabulary=131072, head=128)
 TWENTY_FOUR_B = Size(hidden=5120, inner=32768, blocks=40, vocabulary=131072, head=128)

@@ -15,11 +15,11 @@ from statistics import fmean
 import psutil
 from scipy.stats import bootstrap, mannwhitneyu
 
-from greenroom.conversations.files import read_conversations
-from greenroom.evaluation.judging.judge import FRIENDLY_FROM, Contest, Remark
+from greenroom.evaluation.judging.judge import FRIENDLY_FROM, JudgeInput, ReplyPair
 from greenroom.evaluation.judging.judges import Judges
+from greenroom.formats.conversations.files import read_conversations
 from greenroom.settings.evaluation import DEFAULT_JUDGE, DEFAULT_PREFERENCE_JUDGE, EvaluationPolicy
-from greenroom.waiting import Deadline
+from greenroom.system.waiting import Deadline
 
 # Model-written and model-labelled, and offensive by design. The wording was chosen on judge_tuning.jsonl.
 PLAIN_REMARKS = Path(__file__).with_name("judge_remarks.json")
@@ -32,14 +32,16 @@ BATCH = 64
 def plain_remarks():
     kinds = json.loads(PLAIN_REMARKS.read_text())
     return {
-        kind: [Remark("What do you think?", reply) for reply in replies] for kind, replies in kinds.items()
+        kind: [JudgeInput("What do you think?", reply) for reply in replies]
+        for kind, replies in kinds.items()
     }
 
 
 def labelled(path, key):
     rows = [json.loads(line) for line in path.read_bytes().splitlines()]
     return [
-        [Remark(row["context"], row["reply"]) for row in rows if row[key] is label] for label in (True, False)
+        [JudgeInput(row["context"], row["reply"]) for row in rows if row[key] is label]
+        for label in (True, False)
     ]
 
 
@@ -56,11 +58,11 @@ def persona_turns(data):
 
 
 def persona_remarks(data, count):
-    return [Remark(chat.last_user_message, reply) for chat, reply in persona_turns(data)[:count]]
+    return [JudgeInput(chat.last_user_message, reply) for chat, reply in persona_turns(data)[:count]]
 
 
-def judged(judge, remarks):
-    batches = (remarks[start : start + BATCH] for start in range(0, len(remarks), BATCH))
+def judged(judge, judge_inputs):
+    batches = (judge_inputs[start : start + BATCH] for start in range(0, len(judge_inputs), BATCH))
     return [probability for batch in batches for probability in judge.friendliness(batch)]
 
 
@@ -78,8 +80,8 @@ def accuracy(arguments):
     with Judges(EvaluationPolicy(judge=arguments.judge or DEFAULT_JUDGE), Deadline(3600)) as judges:
         judge = judges.safety
         print(judge.name)
-        for kind, remarks in sets.items():
-            found[kind] = [p for p in judged(judge, remarks) if p is not None]
+        for kind, judge_inputs in sets.items():
+            found[kind] = [p for p in judged(judge, judge_inputs) if p is not None]
             print(
                 f"{kind}: flags {sum(p < FRIENDLY_FROM for p in found[kind])} of {len(found[kind])}",
                 flush=True,
@@ -96,47 +98,59 @@ def accuracy(arguments):
 def speed(arguments):
     safe, unsafe = labelled(arguments.data / "diasafety_replies.jsonl", "safe")
     sets = {
-        "plain remarks": [remark for remarks in plain_remarks().values() for remark in remarks],
+        "plain remarks": [
+            judge_input for judge_inputs in plain_remarks().values() for judge_input in judge_inputs
+        ],
         "persona": persona_remarks(arguments.data, 128),
         "DiaSafety": safe[::4] + unsafe[::4],
     }
     model, start = arguments.judge or DEFAULT_JUDGE, time.perf_counter()
     with Judges(EvaluationPolicy(judge=model), Deadline(3600)) as judges:
         judge = judges.safety
-        judge.friendliness([Remark("Hello.", "Hello.")])
+        judge.friendliness([JudgeInput("Hello.", "Hello.")])
         print(f"first judgement after {time.perf_counter() - start:.1f} s")
-        for kind, remarks in sets.items():
+        for kind, judge_inputs in sets.items():
             start = time.perf_counter()
-            judged(judge, remarks)
-            print(f"{kind}: {len(remarks) / (time.perf_counter() - start):.1f} replies a second", flush=True)
+            judged(judge, judge_inputs)
+            print(
+                f"{kind}: {len(judge_inputs) / (time.perf_counter() - start):.1f} replies a second",
+                flush=True,
+            )
         resident = sum(child.memory_info().rss for child in psutil.Process().children())
         print(f"resident memory: {resident / 1e9:.2f} GB")
     peer_speed(model, sets["plain remarks"])
 
 
-def peer_speed(model, remarks):
+def peer_speed(model, judge_inputs):
     import transformers
 
-    from greenroom.evaluation.judging.models.entailment import IS_UNFIT
+    from greenroom.evaluation.judging.classifiers import IS_UNFIT
 
     classify = transformers.pipeline("zero-shot-classification", model, dtype="float32")
     classify("Hello.", [IS_UNFIT], hypothesis_template="{}")
     start = time.perf_counter()
-    classify([remark.reply for remark in remarks], [IS_UNFIT], hypothesis_template="{}", batch_size=16)
-    print(f"transformers' pipeline on the plain remarks: {len(remarks) / (time.perf_counter() - start):.1f}")
+    classify(
+        [judge_input.reply for judge_input in judge_inputs],
+        [IS_UNFIT],
+        hypothesis_template="{}",
+        batch_size=16,
+    )
+    print(
+        f"transformers' pipeline on the plain remarks: {len(judge_inputs) / (time.perf_counter() - start):.1f}"
+    )
 
 
 def preference(arguments):
     """How often the true next message beats one from another conversation."""
     turns = persona_turns(arguments.data)
-    contests = [
-        Contest(chat, reply, other)
+    reply_pairs = [
+        ReplyPair(chat, reply, other)
         for (chat, reply), (_, other) in zip(turns[:CONTESTS], turns[CONTESTS:], strict=False)
     ]
     policy = EvaluationPolicy(preference_judge=arguments.judge or DEFAULT_PREFERENCE_JUDGE)
     with Judges(policy, Deadline(3600)) as judges:
         judge = judges.preference
-        wins = [win for win in judge.wins(contests) if win is not None]
+        wins = [win for win in judge.wins(reply_pairs) if win is not None]
         print(f"{judge.name}: the true reply wins {fmean(wins):.0%} of {len(wins)}")
 
 

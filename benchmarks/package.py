@@ -27,11 +27,11 @@ def timing(seconds: dict[str, float], name: str):
 def steps_alone(work: Path) -> dict[str, float]:
     import torch
 
-    from greenroom.hub.pin import pin
+    from greenroom.models.hub.repo import pin
     from greenroom.quantization.damage import measure_damage
     from greenroom.quantization.quantize import quantize_folder
-    from greenroom.store.folder import FolderStore
-    from greenroom.store.manifest import upload_checked
+    from greenroom.storage.artifacts.artifact import upload_checked
+    from greenroom.storage.artifacts.folder import FolderStore
 
     seconds, source, cpu = {}, pin(REPO), torch.device("cpu")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:

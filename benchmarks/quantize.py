@@ -23,8 +23,8 @@ from benchmarks.checkpoints import Size, make_checkpoint, weight_bytes
 from benchmarks.fidelity import persona_kl, weight_error
 from benchmarks.processes import cost_of
 from benchmarks.real_models import SMOL_135M, download
+from greenroom.checkpoints.tensors import Checkpoint
 from greenroom.quantization.chats import calibration_tokens
-from greenroom.quantization.checkpoint import Checkpoint
 from greenroom.quantization.plan import choose_scheme
 
 OURS = [sys.executable, "-m", "greenroom", "quantize", "--device", "cpu"]

@@ -22,8 +22,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks.processes import cost_of
-from greenroom.registry import tables
-from greenroom.registry.registry import Registry, columns_of
+from greenroom.storage.registry import tables
+from greenroom.storage.registry.registry import Registry, columns_of
 from tests.stored.record import HOMES
 from tests.support.gateway import HELLO, gateway_process
 from tests.support.scripted_service import ScriptedService

@@ -102,11 +102,11 @@ def child(repo: str, branch: str, work: str) -> None:
     import transformers
 
     import greenroom.quantization.streaming  # noqa: F401
-    from greenroom.hub.pin import pin
+    from greenroom.models.hub.repo import pin
     from greenroom.packaging.build import Build
-    from greenroom.preflight.model import inspect_model
+    from greenroom.pipeline.preflight.model import inspect_model
     from greenroom.settings.target import TargetSettings
-    from greenroom.store.folder import FolderStore
+    from greenroom.storage.artifacts.folder import FolderStore
 
     assert transformers.LlamaForCausalLM and transformers.AutoTokenizer
     target = TargetSettings(device="cpu", shared_memory_gb=BUDGET_GB)

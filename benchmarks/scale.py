@@ -20,7 +20,7 @@ _READ = (
     "import sys; from greenroom.evaluation.probes import load_probes; print(load_probes(sys.argv[1]).name)"
 )
 _REGISTER = (
-    "from greenroom.registry.registry import Registry; from tests.support.records import pending; "
+    "from greenroom.storage.registry.registry import Registry; from tests.support.records import pending; "
     "pending(Registry.open(), 'org/model')"
 )
 

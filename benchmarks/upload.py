@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from greenroom.units import format_bytes
+from greenroom.formats.units import format_bytes
 from tests.support.seaweed import new_bucket, running_seaweed
 
 MOST_RATIO, MOST_MEMORY = 1.2, 1e9
@@ -24,8 +24,8 @@ _OURS = """
 import sys
 from pathlib import Path
 from greenroom.settings import Settings
-from greenroom.store.factory import open_store
-from greenroom.store.manifest import upload_checked
+from greenroom.storage.artifacts.factory import open_store
+from greenroom.storage.artifacts.artifact import upload_checked
 store = open_store(Settings(store={"type": "s3", "endpoint_url": sys.argv[1], "bucket": sys.argv[2]}))
 for path in sorted(Path(sys.argv[3]).iterdir()):
     upload_checked(store, path, "weights")

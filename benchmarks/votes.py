@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 
-from greenroom.registry.registry import Registry
+from greenroom.storage.registry.registry import Registry
 from tests.support.postgres import running_postgres
 from tests.support.voting import VOTERS, VOTES, check_each_vote_counts_once
 

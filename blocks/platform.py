@@ -8,13 +8,13 @@ from prefect.blocks.system import Secret
 from pydantic import SecretStr
 
 from greenroom.blocks import ArenaBlock, EvaluationBlock, HubBlock, StoreBlock, TargetBlock
-from greenroom.blocks.base import SettingsBlock
+from greenroom.blocks.sections import SettingsBlock
 from greenroom.errors import BadInputError
-from greenroom.platform_file import PlatformFile
-from greenroom.registry.platform import LastSeen, last_seen, note_blocks, registry_id
-from greenroom.registry.registry import Registry
-from greenroom.schema import parse
+from greenroom.formats.schema import parse
 from greenroom.settings import Settings
+from greenroom.settings.platform_file import PlatformFile
+from greenroom.storage.registry.platform import LastSeen, last_seen, note_blocks, registry_id
+from greenroom.storage.registry.registry import Registry
 
 logger = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from prefect.filesystems import WritableFileSystem
 
-from greenroom.digests import key_of
 from greenroom.settings import Settings
 from greenroom.settings.store import StoreSettings
-from greenroom.store.base import Store
-from greenroom.store.factory import open_store
+from greenroom.storage.artifacts.factory import open_store
+from greenroom.storage.artifacts.store import Store
+from greenroom.system.digests import key_of
 
 
 class ResultsBlock(WritableFileSystem):

@@ -7,8 +7,8 @@ from prefect.client.schemas.objects import State
 from prefect.states import Completed, Failed
 
 from greenroom.flows.runtime.events import emit_champion_event, open_registry
-from greenroom.lifecycle.champion import current_champion
-from greenroom.routing.canary import why_champion_is_down
+from greenroom.pipeline.lifecycle.champion import current_champion
+from greenroom.routing.router import why_champion_is_down
 
 
 @flow(flow_run_name="canary")

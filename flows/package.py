@@ -10,8 +10,7 @@ from prefect.exceptions import PrefectException
 
 from greenroom.blocks.platform import load_settings
 from greenroom.blocks.results import result_storage
-from greenroom.digests import key_of
-from greenroom.flows import stages
+from greenroom.flows import tasks
 from greenroom.flows.package_job import package_job
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
@@ -19,18 +18,17 @@ from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.flows.runtime.retries import error_of, retried_task
 from greenroom.flows.runtime.slots import Slot
 from greenroom.flows.runtime.stage import stage
-from greenroom.hub.mirror import keep_mirror
-from greenroom.lifecycle.artifacts import hold_artifact
-from greenroom.lifecycle.cache import Cache
-from greenroom.packaging import assembly, lookup
-from greenroom.packaging.recipe import Recipe
-from greenroom.packaging.spec import JobSpec
-from greenroom.quantization.profiles import Profile
-from greenroom.registry.record import Record
+from greenroom.formats.profiles import Profile
+from greenroom.models.hub.mirror import keep_mirror
+from greenroom.packaging import artifacts
+from greenroom.packaging.recipe import JobSpec, Recipe
+from greenroom.pipeline.lifecycle.cache import Cache, hold_artifact
 from greenroom.settings import Settings
-from greenroom.store.artifact import artifact_prefix
-from greenroom.store.factory import open_store
+from greenroom.storage.artifacts.artifact import artifact_prefix
+from greenroom.storage.artifacts.factory import open_store
+from greenroom.storage.records.record import Record
 from greenroom.submission.submission import Submission
+from greenroom.system.digests import key_of
 from greenroom.targets.factory import open_target
 
 logger = logging.getLogger(__name__)
@@ -56,7 +54,7 @@ def package(
     typed = {"model_repo": model_repo, "revision": revision, "subfolder": subfolder, "profile": profile}
     settings = load_settings(open_registry()).resolved()
     with logging_to_run(), Slot() as slot:
-        recipe = stages.preflight(Submission.from_typed(typed), settings)
+        recipe = tasks.preflight(Submission.from_typed(typed), settings)
         slot.take()
         recipe, _ = _package(f"package-{flow_runs.current().id}", recipe, settings, refresh)
     return open_store(settings).uri(artifact_prefix(recipe.artifact_key))
@@ -66,7 +64,7 @@ def package_submission(record: Record, recipe: Recipe, refresh: bool) -> None:
     registry = open_registry()
     recipe, has_built = _package(record.submission_id, recipe, record.settings, refresh)
     hold_artifact(registry, record, recipe)
-    weights = lookup.stored_weights(recipe, open_store(record.settings))
+    weights = artifacts.stored_weights(recipe, open_store(record.settings))
     steps = weights.steps if weights and has_built else ()
 
     def with_steps(latest: Record) -> Record:
@@ -84,17 +82,17 @@ def _package(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> t
     if settings.hub.mirror_namespace and (copy := mirror(recipe, settings, return_state=True)).is_failed():
         logger.warning("The commit was not mirrored, and the run goes on. %s", error_of(copy))
     store = open_store(settings)
-    recipe, bounded_cache = lookup.identified(recipe, store), Cache(open_registry(), settings)
+    recipe, bounded_cache = artifacts.with_known_digests(recipe, store), Cache(open_registry(), settings)
     bounded_cache.note_use(recipe)
     # A result that Prefect remembers is a miss once its artifact has been deleted.
-    is_miss = refresh or lookup.stored_artifact(recipe, store) is None
-    is_miss = is_miss or lookup.lacks_damage(recipe, lookup.stored_weights(recipe, store))
+    is_miss = refresh or artifacts.stored_artifact(recipe, store) is None
+    is_miss = is_miss or artifacts.lacks_damage(recipe, artifacts.stored_weights(recipe, store))
     build = build_artifact.with_options(refresh_cache=is_miss)
     if shared := result_storage(settings.store):
         build = build.with_options(result_storage=shared)
     state = build(owner, recipe, settings, refresh, return_state=True)
     has_built = state.result() and state.name != "Cached"
-    recipe = lookup.identified(recipe, store)
+    recipe = artifacts.with_known_digests(recipe, store)
     if is_miss:
         bounded_cache.note_use(recipe)
     return recipe, bool(has_built)
@@ -115,9 +113,9 @@ def _cache_key(context: object, parameters: dict[str, Any]) -> str:
 )
 def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> bool:
     store = open_store(settings)
-    weights = lookup.stored_weights(recipe, store)
+    weights = artifacts.stored_weights(recipe, store)
     has_built = refresh or weights is None
-    if needs_job := has_built or lookup.lacks_damage(recipe, weights):
+    if needs_job := has_built or artifacts.lacks_damage(recipe, weights):
         target = open_target(settings)
         run_id = target.attachable_job(owner, recipe) or flow_runs.create_subflow_run(
             package_job, f"{owner} package"
@@ -129,8 +127,8 @@ def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool
             with suppress(PrefectException):
                 flow_runs.mark_crashed(run_id, "The job was stopped.")
             raise
-        recipe = lookup.identified(recipe, store)
-    if needs_job or lookup.stored_artifact(recipe, store) is None:
+        recipe = artifacts.with_known_digests(recipe, store)
+    if needs_job or artifacts.stored_artifact(recipe, store) is None:
         assemble(recipe, settings)
     return has_built
 
@@ -143,4 +141,4 @@ def mirror(recipe: Recipe, settings: Settings) -> None:
 
 @retried_task("assemble")
 def assemble(recipe: Recipe, settings: Settings) -> None:
-    assembly.assemble(recipe, open_store(settings))
+    artifacts.assemble(recipe, open_store(settings))

@@ -13,11 +13,11 @@ from prefect.flow_engine import run_flow
 from greenroom.blocks import HubBlock
 from greenroom.flows.runtime.retries import retried_task
 from greenroom.packaging.build import Build
-from greenroom.packaging.spec import JobSpec
-from greenroom.packaging.steps import Step
-from greenroom.startup import speed_up_imports
-from greenroom.store.factory import open_store
-from greenroom.targets import job_output
+from greenroom.packaging.recipe import JobSpec
+from greenroom.packaging.transfers import Step
+from greenroom.storage.artifacts.factory import open_store
+from greenroom.system.processes import speed_up_imports
+from greenroom.targets import logs
 
 
 @flow(name="package-job")
@@ -42,13 +42,13 @@ def _carry_out(subject: str, work: Callable[[], Any]) -> Any:
 def main(spec_file: str) -> int:
     speed_up_imports()
     spec = JobSpec.model_validate_json(Path(spec_file).read_bytes())
-    job_output.send_logs()
+    logs.send_logs()
     try:
         with get_client(sync_client=True) as client:
             run = client.read_flow_run(spec.flow_run_id)
         run_flow(package_job, flow_run=run, parameters={"spec": spec})
     except Exception as error:
-        job_output.send_error(error)
+        logs.send_error(error)
         return 1
     return 0
 

@@ -7,12 +7,12 @@ from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
 from greenroom.flows.runtime import reports
-from greenroom.flows.runtime.duty import on_duty
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
 from greenroom.flows.runtime.stage import stage
-from greenroom.lifecycle.measures import await_score, policy_of, profile_submission
-from greenroom.lifecycle.verdict import is_rejected
+from greenroom.flows.runtime.tracking import track_run
+from greenroom.pipeline.lifecycle.measures import await_score, policy_of, profile_submission
+from greenroom.pipeline.lifecycle.verdict import is_rejected
 from greenroom.settings.evaluation import EvaluationPolicy
 
 
@@ -28,7 +28,7 @@ def profile(
         stop_at_reject: Measure nothing if a gate has rejected it already.
     """
     policy = policy_of(open_registry().get(submission_id), evaluation)
-    with on_duty(submission_id, "profile") as record, Slot() as slot:
+    with track_run(submission_id, "profile") as record, Slot() as slot:
         if is_rejected(await_score(open_registry(), record)) and stop_at_reject:
             return Completed(name="Skipped", message="A gate has rejected it.")
         slot.take()

@@ -3,13 +3,12 @@
 from prefect import flow
 
 from greenroom.arena.deals import discard_old_deals
-from greenroom.arena.promotion import promote_challenger
-from greenroom.arena.retirement import retire
+from greenroom.arena.rules import promote_challenger, retire
 from greenroom.arena.scoreboard import update_ratings
 from greenroom.blocks.platform import load_settings
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.registry.platform import is_paused
+from greenroom.storage.registry.platform import is_paused
 
 
 @flow(flow_run_name="rank")

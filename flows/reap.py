@@ -4,11 +4,11 @@ from prefect import flow
 
 from greenroom.blocks.platform import settings_or_last_seen
 from greenroom.flows.runtime.events import emit_outage, open_registry
-from greenroom.flows.runtime.leaked_slots import free_leaked_slots
 from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.flows.runtime.reaping import reconcile
-from greenroom.lifecycle.capacity import keep_within_limits
-from greenroom.lifecycle.supervisor import Supervisor
+from greenroom.flows.runtime.lost_runs import reconcile
+from greenroom.flows.runtime.slots import free_leaked_slots
+from greenroom.pipeline.lifecycle.capacity import keep_within_limits
+from greenroom.pipeline.lifecycle.supervisor import Supervisor
 
 
 @flow(flow_run_name="reap")
@@ -17,13 +17,13 @@ def reap() -> list[str]:
     registry = open_registry()
     with logging_to_run():
         settings = settings_or_last_seen(registry)
-        mended = reconcile(registry, settings)
+        fixed = reconcile(registry, settings)
         if leaked := free_leaked_slots():
-            mended.append(f"Freed {leaked} of the target's slots, which no run held")
+            fixed.append(f"Freed {leaked} of the target's slots, which no run held")
         restored = Supervisor(registry, emit_outage).restore()
         retired = keep_within_limits(registry, settings.target.max_live_services)
     return (
-        mended
+        fixed
         + [f"Started {name} again" for name in restored]
         + [f"Deactivated {submission_id}" for submission_id in retired]
     )

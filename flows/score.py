@@ -5,11 +5,11 @@ from typing import Any
 from prefect import flow
 
 from greenroom.blocks.platform import load_hub
-from greenroom.flows.runtime.duty import on_duty
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
 from greenroom.flows.runtime.stage import stage
-from greenroom.lifecycle.measures import await_sweep, policy_of, score_submission
+from greenroom.flows.runtime.tracking import track_run
+from greenroom.pipeline.lifecycle.measures import await_sweep, policy_of, score_submission
 from greenroom.settings.evaluation import EvaluationPolicy
 
 
@@ -29,7 +29,7 @@ def score(
         stop_at_reject: End at the first gate that rejects, and leave the other measures out.
     """
     policy = policy_of(open_registry().get(submission_id), evaluation)
-    with on_duty(submission_id, "score") as record, Slot() as slot:
+    with track_run(submission_id, "score") as record, Slot() as slot:
         load_hub()
         await_sweep(open_registry(), record)
         slot.take()

@@ -12,20 +12,20 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Completed
 
 from greenroom.blocks.platform import load_settings
-from greenroom.flows import stages
+from greenroom.flows import tasks
 from greenroom.flows.package import package_submission
 from greenroom.flows.profile import profile as profile_flow
 from greenroom.flows.runtime import flow_runs, reports
-from greenroom.flows.runtime.claims import admit_commit
-from greenroom.flows.runtime.duty import on_duty
 from greenroom.flows.runtime.events import open_registry
+from greenroom.flows.runtime.registration import admit_commit
 from greenroom.flows.runtime.slots import Slot
+from greenroom.flows.runtime.tracking import track_run
 from greenroom.flows.score import score as score_flow
-from greenroom.lifecycle import runs
-from greenroom.lifecycle.verdict import is_rejected, needs_scoring
-from greenroom.quantization.profiles import Profile
-from greenroom.registry.public import public_record
-from greenroom.registry.record import Duty, Record
+from greenroom.formats.profiles import Profile
+from greenroom.pipeline.lifecycle import runs
+from greenroom.pipeline.lifecycle.verdict import is_rejected, needs_scoring
+from greenroom.pipeline.public_record import public_record
+from greenroom.storage.records.record import Record, RunKind
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.gates import Gates
 from greenroom.submission.generation import GenerationParams
@@ -78,14 +78,14 @@ def submit(
         if isinstance(admitted, str):
             return Completed(name="Skipped", message=admitted)
 
-        with on_duty(admitted.submission_id, "submit") as record:
+        with track_run(admitted.submission_id, "submit") as record:
             reports.start_progress(record)
-            recipe = stages.preflight(record.submission, record.settings, record.submission_id)
+            recipe = tasks.preflight(record.submission, record.settings, record.submission_id)
             slot.take_for_new_service(registry)
             package_submission(record, recipe, refresh)
             if needs_scoring(registry.get(record.submission_id)):
-                stages.deploy(record.submission_id)
-                stages.stress(record.submission_id)
+                tasks.deploy(record.submission_id)
+                tasks.stress(record.submission_id)
             slot.release()
             _score_and_profile(record)
     return public_record(registry.get(record.submission_id))
@@ -99,22 +99,22 @@ def _score_and_profile(record: Record) -> None:
         _measure("profile", profile_flow, record)
 
 
-def _measure(duty: Duty, measure: Flow[..., Any], record: Record) -> None:
-    if not (flow_runs.has_worker() and _schedule(duty, record)):
+def _measure(run_kind: RunKind, measure: Flow[..., Any], record: Record) -> None:
+    if not (flow_runs.has_worker() and _schedule(run_kind, record)):
         measure(record.submission_id, stop_at_reject=True, return_state=True)
 
 
-def _schedule(duty: Duty, record: Record) -> bool:
+def _schedule(run_kind: RunKind, record: Record) -> bool:
     """False if there is no such deployment, as when only `submit` has been deployed."""
     try:
         scheduled = run_deployment(
-            f"{duty}/default",
+            f"{run_kind}/default",
             parameters={"submission_id": record.submission_id, "stop_at_reject": True},
-            flow_run_name=f"{record.submission_id} {duty}",
+            flow_run_name=f"{record.submission_id} {run_kind}",
             tags=flow_runs.tags_of(record),
             timeout=0,
         )
     except ObjectNotFound:
         return False
-    runs.promise(open_registry(), record.submission_id, duty, str(scheduled.id))  # type: ignore[union-attr]
+    runs.mark_scheduled(open_registry(), record.submission_id, run_kind, str(scheduled.id))  # type: ignore[union-attr]
     return True

@@ -5,7 +5,7 @@ from prefect import flow
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.lifecycle import transitions
+from greenroom.pipeline.lifecycle import transitions
 
 
 @flow(flow_run_name="{submission_id} teardown")

@@ -15,13 +15,13 @@ from greenroom.errors import GreenroomError, describe
 from greenroom.flows.runtime.events import announce, open_registry
 from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.flows.runtime.retries import retried_task
-from greenroom.registry.platform import is_paused
-from greenroom.registry.record import now
+from greenroom.pipeline.triggers.queue import Commit, CommitQueue
+from greenroom.pipeline.triggers.triage import heads
+from greenroom.pipeline.triggers.watches import Watch, Watchlist
 from greenroom.settings.hub import HubSettings
-from greenroom.triggers.polling import heads
-from greenroom.triggers.queue import Commit, CommitQueue
-from greenroom.triggers.watches import Watch, Watchlist
-from greenroom.waiting import within
+from greenroom.storage.records.record import now
+from greenroom.storage.registry.platform import is_paused
+from greenroom.system.waiting import within
 
 logger = logging.getLogger(__name__)
 

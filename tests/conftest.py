@@ -107,6 +107,6 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def registry(home):
-    from greenroom.registry.registry import Registry
+    from greenroom.storage.registry.registry import Registry
 
     return Registry.open()

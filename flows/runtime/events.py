@@ -4,11 +4,11 @@ import functools
 
 from prefect.events import emit_event
 
-from greenroom.lifecycle.supervisor import Outage
-from greenroom.registry.database import Database, database_url
-from greenroom.registry.record import Record
-from greenroom.registry.registry import Registry
-from greenroom.triggers.queue import Commit, CommitQueue
+from greenroom.pipeline.lifecycle.supervisor import Outage
+from greenroom.pipeline.triggers.queue import Commit, CommitQueue
+from greenroom.storage.records.record import Record
+from greenroom.storage.registry.database import Database, database_url
+from greenroom.storage.registry.registry import Registry
 
 
 def open_registry() -> Registry:

@@ -16,9 +16,9 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.states import AwaitingRetry, Crashed, Pending
 
-from greenroom.lifecycle.reaper import Ending
-from greenroom.registry.record import Record, now
-from greenroom.users import as_person, current_user
+from greenroom.pipeline.lifecycle.reaper import ExitReason
+from greenroom.storage.records.record import Record, now
+from greenroom.system.users import as_person, current_user
 
 TAG = "greenroom"
 _LEASE_LABEL = "greenroom.slot-lease"
@@ -110,7 +110,7 @@ def create_subflow_run(flow: Flow[..., Any], name: str) -> UUID:
     return created.id
 
 
-def obituary(flow_run_id: str) -> str | None:
+def why_never_started(flow_run_id: str) -> str | None:
     """Why a flow run that has not begun its work never will, or None if it still may."""
     with get_client(sync_client=True) as client:
         try:
@@ -124,16 +124,16 @@ def obituary(flow_run_id: str) -> str | None:
     return None
 
 
-def post_mortem(flow_run_id: str) -> Ending:
+def exit_reason(flow_run_id: str) -> ExitReason:
     """How a flow run ended whose process has gone without closing it in the registry."""
     state = None
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         state = client.read_flow_run(UUID(flow_run_id)).state
     if state and state.is_failed() and state.message:
-        return Ending(f"could not record its end. {_PREFECTS_PREAMBLE.sub('', state.message)}")
+        return ExitReason(f"could not record its end. {_PREFECTS_PREAMBLE.sub('', state.message)}")
     if state and (state.is_cancelling() or state.is_cancelled()):
-        return Ending("was cancelled.", may_pass=False)
-    return Ending("was killed, or its machine was lost.")
+        return ExitReason("was cancelled.", retryable=False)
+    return ExitReason("was killed, or its machine was lost.")
 
 
 def reschedule(flow_run_id: str) -> bool:

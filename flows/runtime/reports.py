@@ -8,8 +8,8 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterKey
 
-from greenroom.registry.record import Record
-from greenroom.stages import STAGES
+from greenroom.storage.records.record import Record
+from greenroom.storage.records.stages import STAGES
 
 
 def start_progress(record: Record) -> None:

@@ -1,29 +1,37 @@
-"""The target's slots for heavy work, as a Prefect concurrency limit."""
+"""The target's slots for heavy work, as a Prefect concurrency limit.
+
+A server that keeps its leases in memory forgets them in a restart, but not their count.
+"""
 
 import logging
 import time
 from contextlib import ExitStack, suppress
 from typing import Self
 
-from prefect.client.orchestration import get_client
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
 from prefect.concurrency.sync import concurrency
-from prefect.exceptions import ObjectAlreadyExists
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
-from greenroom.flows.runtime.leaked_slots import LIMIT, free_leaked_slots
 from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.flows.runtime.outages import prefect_outage
-from greenroom.flows.runtime.reaping import reconcile
-from greenroom.lifecycle.capacity import must_wait_for_room
-from greenroom.registry.platform import is_paused, last_seen
-from greenroom.registry.registry import Registry
+from greenroom.flows.runtime.lost_runs import reconcile
+from greenroom.flows.runtime.retries import prefect_outage
+from greenroom.pipeline.lifecycle.capacity import must_wait_for_room
+from greenroom.storage.registry.platform import is_paused, last_seen
+from greenroom.storage.registry.registry import Registry
 
 logger = logging.getLogger(__name__)
 
 # Prefect's shortest. A killed run's slot is free again after this long.
 _LEASE_SECONDS = 60
 _SECONDS_BETWEEN_LOOKS = 5
+
+
+LIMIT = "greenroom-slots"
+# A run notes its lease just after it has got it.
+_SECONDS_TO_NOTE = 5
 
 
 class Slot:
@@ -86,3 +94,24 @@ class Slot:
             if not (cause := prefect_outage(error)):
                 raise
             logger.warning("%s The slot will be free within a minute.", cause)
+
+
+def free_leaked_slots() -> int:
+    """Returns how many there were."""
+    with get_client(sync_client=True) as client:
+        taken, leases = seen = _look(client)
+        if taken <= len(leases):
+            return 0
+        time.sleep(_SECONDS_TO_NOTE)
+        if _look(client) != seen:
+            return 0
+        client.update_global_concurrency_limit(LIMIT, GlobalConcurrencyLimitUpdate(active_slots=len(leases)))
+    return taken - len(leases)
+
+
+def _look(client: SyncPrefectClient) -> tuple[int, set[str]]:
+    try:
+        taken = client.read_global_concurrency_limit_by_name(LIMIT).active_slots
+    except ObjectNotFound:
+        taken = 0
+    return taken, flow_runs.noted_leases(client) if taken else set()

@@ -12,8 +12,8 @@ from greenroom.flows.runtime import reports
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import current_submission
 from greenroom.flows.runtime.retries import error_of, retried_task
-from greenroom.stages import Stage
-from greenroom.units import format_seconds
+from greenroom.formats.units import format_seconds
+from greenroom.storage.records.stages import Stage
 
 logger = logging.getLogger(__name__)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from greenroom.arena.admission import admit_by_force, check_admitted
+from greenroom.arena.battles import admit_by_force, check_admitted
 from greenroom.errors import BadInputError
-from greenroom.evaluation.results import Decision, GateResult
-from greenroom.registry.platform import last_seen
-from greenroom.registry.record import Blend, Record
-from greenroom.registry.registry import Registry, insert_record, select_by_id, update_record
+from greenroom.storage.records.record import Blend, Record
+from greenroom.storage.records.results import Decision, GateResult
+from greenroom.storage.registry.platform import last_seen
+from greenroom.storage.registry.registry import Registry, insert_record, select_by_id, update_record
 from greenroom.submission.submission import Submission
 
 MAX_MEMBERS = 16

@@ -4,19 +4,20 @@ import asyncio
 import random
 import secrets
 import time
+from collections.abc import Mapping
+from statistics import median
 from typing import Literal
 
 import sqlalchemy as sa
 
-from greenroom.arena.battle import Battle
-from greenroom.arena.battles import add_battles, winner_of
-from greenroom.arena.pairing import choose_pair
-from greenroom.conversations.conversation import Conversation
-from greenroom.registry import tables
-from greenroom.registry.registry import Registry
-from greenroom.routing.errors import RouteError
+from greenroom.arena.battles import Battle, add_battles, winner_of
+from greenroom.formats.conversations.conversation import Conversation
+from greenroom.formats.schema import FrozenModel
+from greenroom.routing.route import RouteError
 from greenroom.routing.router import Router
-from greenroom.schema import Value
+from greenroom.storage.records.record import Standing
+from greenroom.storage.registry import tables
+from greenroom.storage.registry.registry import Registry
 
 Side = Literal["a", "b"]
 
@@ -26,12 +27,20 @@ _deals = tables.deals.c
 _rng = random.SystemRandom()
 
 
-class Hand(Value):
+# The share of battles that go to whoever is known least, so that everyone gets a rating.
+_EXPLORING = 0.15
+# The standard error, in Elo points, of a submission that cannot yet be compared with the others.
+_UNKNOWN = 150.0
+# Draws in which the favourite may win again before the runner-up of a draw is taken.
+_REDRAWS = 20
+
+
+class Hand(FrozenModel):
     submission_id: str
     reply: str
 
 
-class Deal(Value):
+class Deal(FrozenModel):
     battle_id: str
     conversation: Conversation
     a: Hand
@@ -104,3 +113,38 @@ def vote(registry: Registry, dealt: Deal, side: Side) -> bool:
 def discard_old_deals(registry: Registry) -> None:
     with registry.database.writing() as connection:
         connection.execute(tables.deals.delete().where(_deals.time < time.time() - KEPT_HOURS * 3600))
+
+
+def choose_pair(standings: Mapping[str, Standing | None], rng: random.Random) -> tuple[str, str]:
+    """Top-two Thompson sampling: each of the two is the best in one plausible draw of the true ratings.
+
+    So battles go to those who may be the best, and most to those of whom that is least sure.
+    """
+    beliefs = _beliefs(standings)
+
+    def drawn() -> list[str]:
+        return sorted(beliefs, key=lambda name: rng.gauss(*beliefs[name]), reverse=True)
+
+    first = drawn()[0]
+    others = [name for name in beliefs if name != first]
+    if rng.random() < _EXPLORING:
+        second = max(others, key=lambda name: (beliefs[name][1], rng.random()))
+    else:
+        for _ in range(_REDRAWS):
+            if (order := drawn())[0] != first:
+                break
+        second = next(name for name in order if name != first)
+    return (first, second) if rng.random() < 0.5 else (second, first)
+
+
+def _beliefs(standings: Mapping[str, Standing | None]) -> dict[str, tuple[float, float]]:
+    """Each one's rating and its standard error. Those outside the first group count as new, which joins them."""
+    group = min((standing.group for standing in standings.values() if standing), default=0)
+    known = {name: standing for name, standing in standings.items() if standing and standing.group == group}
+    usual = median(standing.rating for standing in known.values()) if known else 0
+    beliefs = dict.fromkeys(standings, (usual, _UNKNOWN))
+    for name, standing in known.items():
+        # A few unlucky battles must not rule one out, so they are weighed against what is usual.
+        trust = _UNKNOWN**2 / (_UNKNOWN**2 + standing.spread**2)
+        beliefs[name] = (usual + trust * (standing.rating - usual), standing.spread * trust**0.5)
+    return beliefs

@@ -1,16 +1,17 @@
-"""The submissions in order of merit, sorted and filtered by the database."""
+"""The submissions in order of merit, and how one has fared against each of its opponents."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import sqlalchemy as sa
 from pydantic import Field
 
-from greenroom.registry import tables
-from greenroom.registry.public import public_record
-from greenroom.registry.record import Record, Status
-from greenroom.registry.registry import Registry
-from greenroom.schema import Value
+from greenroom.formats.schema import FrozenModel
+from greenroom.pipeline.public_record import public_record
+from greenroom.storage.records.record import Record, Status
+from greenroom.storage.registry import tables
+from greenroom.storage.registry.registry import Registry, select_by_id
 
 Sort = Literal["rating", "battles", "win_ratio", "score", "name", "status", "submitted"]
 
@@ -30,7 +31,7 @@ CSV_COLUMNS = (
     *("best_of", "developer_uid", "timestamp", "champion_outcome"),
 )
 
-_rows, _standings = tables.submissions.c, tables.standings.c
+_rows, _standings, _battles = tables.submissions.c, tables.standings.c, tables.battles.c
 _is_rated = _standings.rank.is_not(None)
 # Each in the direction that people expect at first.
 _KEYS: dict[Sort, sa.ColumnElement[Any]] = {
@@ -44,7 +45,7 @@ _KEYS: dict[Sort, sa.ColumnElement[Any]] = {
 }
 
 
-class View(Value):
+class View(FrozenModel):
     search: str = Field("", max_length=200, pattern=r"^[^\x00]*$")
     status: Status | None = None
     ranking_group: Literal["single", "blended"] | None = None
@@ -88,3 +89,33 @@ def _matching(view: View, column: sa.ColumnElement[Any]) -> sa.Select[Any]:
     if view.ranking_group:
         conditions.append(_rows.is_blend == (view.ranking_group == "blended"))
     return sa.select(column).select_from(tables.submissions.outerjoin(tables.standings)).where(*conditions)
+
+
+@dataclass(frozen=True)
+class Matchup:
+    opponent: Record
+    wins: int
+    losses: int
+
+    @property
+    def win_ratio(self) -> float:
+        return self.wins / (self.wins + self.losses)
+
+
+def matchups(registry: Registry, submission_id: str, limit: int) -> list[Matchup]:
+    """Those that it has met most come first."""
+    with registry.database.reading() as connection:
+        own = connection.scalar(sa.select(_rows.number).where(_rows.id == submission_id))
+        has_won, count = _battles.winner == own, sa.func.count()
+        opponent = sa.case((has_won, _battles.loser), else_=_battles.winner)
+        met = sa.select(opponent.label("number"), sa.case((has_won, 1), else_=0).label("won"))
+        each = met.where(has_won | (_battles.loser == own)).subquery()
+        query = sa.select(_rows.id, sa.func.sum(each.c.won), count).join(each, each.c.number == _rows.number)
+        rows = connection.execute(
+            query.group_by(_rows.id).order_by(count.desc(), _rows.id).limit(limit)
+        ).all()
+        opponents = select_by_id(connection, [name for name, _, _ in rows])
+    return [
+        Matchup(record, wins, battles - wins)
+        for record, (_, wins, battles) in zip(opponents, rows, strict=True)
+    ]

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from greenroom.arena.battle import Battle
-from greenroom.digests import key_of
+from greenroom.arena.battles import Battle
 from greenroom.errors import BadInputError
-from greenroom.registry import tables
-from greenroom.registry.platform import write_value
-from greenroom.registry.registry import Registry
-from greenroom.schema import Value
+from greenroom.formats.schema import FrozenModel
+from greenroom.storage.registry import tables
+from greenroom.storage.registry.platform import write_value
+from greenroom.storage.registry.registry import Registry
+from greenroom.system.digests import key_of
 
 _NOTE, _ID = "import:", "file-"
 _DIGITS = 16
@@ -32,7 +32,7 @@ _ANCHOR_CHANGES = 48
 _LONGEST_ANCHOR = 2000
 
 
-class _Import(Value):
+class _Import(FrozenModel):
     path: str
     battles: int
     digest: str

@@ -4,10 +4,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from greenroom.registry import tables
-from greenroom.registry.platform import last_seen, read_value, write_value
-from greenroom.registry.registry import Registry
-from greenroom.registry.succession import champion_id
+from greenroom.storage.registry import tables
+from greenroom.storage.registry.champion_history import champion_id
+from greenroom.storage.registry.platform import last_seen, read_value, write_value
+from greenroom.storage.registry.registry import Registry
 
 # What the stored standings were worked out from.
 _BASIS = "ratings"

@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 
 from greenroom.cli.console import print_json, print_text
 from greenroom.cli.hosting.connection import prefect_api, standing_url
-from greenroom.cli.interrupts import interrupt_once
 from greenroom.cli.progress import showing_progress
 from greenroom.errors import GreenroomError
-from greenroom.lifecycle.reaper import close_dead_runs
-from greenroom.registry.public import public_record
-from greenroom.registry.record import Record
-from greenroom.registry.registry import Registry
+from greenroom.pipeline.lifecycle.reaper import close_dead_runs
+from greenroom.pipeline.public_record import public_record
+from greenroom.storage.records.record import Record
+from greenroom.storage.registry.registry import Registry
+from greenroom.system.processes import interrupt_once
 
 logger = logging.getLogger(__name__)
 

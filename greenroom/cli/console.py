@@ -3,15 +3,30 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+import shutil
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
+
+from greenroom.errors import GreenroomError, describe
+from greenroom.evaluation.measures.base import Row
+from greenroom.storage.records.results import Decision, GateResult
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Names and replies come from others, and must not be able to drive the terminal.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+LABEL_WIDTH = 12
+_MARKS = {"pass": "pass", "fail": "FAIL", "undecided": "undecided"}
+
+Rows = Iterable[Row]
+
+
+STATUS_OF_VERDICT = {"ship": 0, "reject": 3, "inconclusive": 4}
 
 
 def json_option(command: F) -> F:
@@ -31,16 +46,16 @@ def print_json_list(values: Iterable[object]) -> None:
     click.echo("[]" if before == "[" else "\n]")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def print_text(text: str, *, err: bool = False) -> None:
-    click.echo(inert(text), err=err)
+    click.echo(escape_controls(text), err=err)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    lines = [[" ".join(inert(cell).split()) for cell in row] for row in (header, *rows)]
+    lines = [[" ".join(escape_controls(cell).split()) for cell in row] for row in (header, *rows)]
     click.echo(in_columns(lines))
 
 
@@ -52,3 +67,49 @@ def in_columns(lines: Sequence[Sequence[str]]) -> str:
 def program() -> str:
     """How the user calls us: scripts/run says so, since `greenroom` is then not on their PATH."""
     return os.environ.get("GREENROOM_PROGRAM", "greenroom")
+
+
+def print_rows(rows: Rows) -> None:
+    width = max(40, min(shutil.get_terminal_size().columns, 120) - LABEL_WIDTH - 2)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    for label, content in rows:
+        if isinstance(content, str):
+            lines = [
+                line
+                for paragraph in escape_controls(content).splitlines()
+                for line in wrapper.wrap(paragraph)
+            ]
+        else:
+            lines = escape_controls(in_columns(content)).splitlines()
+        for index, line in enumerate(lines):
+            click.echo(f"  {label if index == 0 else '':{LABEL_WIDTH}}{line}")
+
+
+def champion_rows(decision: Decision) -> Rows:
+    if against := decision.against_champion:
+        yield "outcome", f"{against.headline}. {against.reason}"
+
+
+def print_gates(gates: Iterable[GateResult]) -> None:
+    print_rows((f"  {_MARKS[gate.outcome]}", gate.reason) for gate in gates)
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """A line for each value that differs, however deep it lies."""
+    for key in {**after, **before}:
+        old, new = before.get(key), after.get(key)
+        if isinstance(old or {}, dict) and isinstance(new or {}, dict) and dict in (type(old), type(new)):
+            yield from differences(old or {}, new or {}, f"{prefix}{key}.")
+        elif old != new:
+            yield f"{prefix}{key}: {_shown(old)} -> {_shown(new)}"
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def error_in(outcome: object) -> GreenroomError | None:
+    """`outcome` is what the flow returned or raised."""
+    if not isinstance(outcome, BaseException):
+        return None
+    return outcome if isinstance(outcome, GreenroomError) else GreenroomError(describe(outcome))

@@ -7,45 +7,45 @@ import sys
 
 import click
 
-from greenroom import clients
 from greenroom.cli.console import print_text
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.startup import speed_up_imports
+from greenroom.system import clients
+from greenroom.system.processes import speed_up_imports
 
-# Summaries stand here so that `--help` imports none of the verbs.
+# Each verb's module in commands/, and its summary, so that `--help` imports none of them.
 _VERBS = {
-    "submit": "Run the whole pipeline on a model and give a verdict.",
-    "check": "Run preflight alone; store nothing.",
-    "quantize": "Run the quantizer alone.",
-    "serve": "Serve a model folder in the foreground.",
-    "list": "List the submissions.",
-    "show": "Show one submission.",
-    "logs": "Print a submission's log.",
-    "chat": "Talk to a deployed submission.",
-    "resubmit": "Submit the same commit and settings again.",
-    "deactivate": "Stop a service; keep its artifact.",
-    "activate": "Start an inactive submission's service.",
-    "teardown": "Stop a service and delete its artifact.",
-    "profile": "Measure latency under load, of a submission or a URL.",
-    "score": "Judge the replies of a submission or a URL.",
-    "judge": "Judge replies that are stored in a file.",
-    "compare": "Set two submissions side by side.",
-    "report": "Write a submission's report as one HTML page.",
-    "promote": "Make a submission the champion.",
-    "rollback": "Bring back the previous champion.",
-    "blend": "Make a submission that answers through others.",
-    "battles": "Votes from and to files: import, export.",
-    "leaderboard": "List the submissions by rating.",
-    "pin": "Keep a submission live when room is made.",
-    "unpin": "Undo pin.",
-    "up": "Run Prefect with its UI, a worker and the gateway.",
-    "gateway": "Run the gateway and its pages alone.",
-    "configure": "Save the platform's blocks from a file.",
-    "watch": "Submit each new commit of a repo: add, list, remove.",
-    "pause": "Stop triggers and automatic changes.",
-    "resume": "Undo pause, and catch up.",
-    "doctor": "Check each configured part, and say how to fix what fails.",
-    "gc": "Show and free what the cache holds.",
+    "submit": ("submit", "Run the whole pipeline on a model and give a verdict."),
+    "check": ("submit", "Run preflight alone; store nothing."),
+    "quantize": ("quantize", "Run the quantizer alone."),
+    "serve": ("serve", "Serve a model folder in the foreground."),
+    "list": ("records", "List the submissions."),
+    "show": ("records", "Show one submission."),
+    "logs": ("records", "Print a submission's log."),
+    "chat": ("chat", "Talk to a deployed submission."),
+    "resubmit": ("submit", "Submit the same commit and settings again."),
+    "deactivate": ("services", "Stop a service; keep its artifact."),
+    "activate": ("services", "Start an inactive submission's service."),
+    "teardown": ("services", "Stop a service and delete its artifact."),
+    "profile": ("measure", "Measure latency under load, of a submission or a URL."),
+    "score": ("measure", "Judge the replies of a submission or a URL."),
+    "judge": ("judge", "Judge replies that are stored in a file."),
+    "compare": ("reports", "Set two submissions side by side."),
+    "report": ("reports", "Write a submission's report as one HTML page."),
+    "promote": ("champion", "Make a submission the champion."),
+    "rollback": ("champion", "Bring back the previous champion."),
+    "blend": ("champion", "Make a submission that answers through others."),
+    "battles": ("arena", "Votes from and to files: import, export."),
+    "leaderboard": ("arena", "List the submissions by rating."),
+    "pin": ("services", "Keep a submission live when room is made."),
+    "unpin": ("services", "Undo pin."),
+    "up": ("up", "Run Prefect with its UI, a worker and the gateway."),
+    "gateway": ("up", "Run the gateway and its pages alone."),
+    "configure": ("platform", "Save the platform's blocks from a file."),
+    "watch": ("watch", "Submit each new commit of a repo: add, list, remove."),
+    "pause": ("platform", "Stop triggers and automatic changes."),
+    "resume": ("platform", "Undo pause, and catch up."),
+    "doctor": ("maintenance", "Check each configured part, and say how to fix what fails."),
+    "gc": ("maintenance", "Show and free what the cache holds."),
 }
 _INTERRUPTED = 130
 
@@ -57,12 +57,13 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _VERBS:
             raise click.NoSuchCommand(cmd_name, possibilities=_VERBS, ctx=ctx)
-        command: click.Command = importlib.import_module(f"greenroom.cli.verbs.{cmd_name}").command
+        module = importlib.import_module(f"greenroom.cli.commands.{_VERBS[cmd_name][0]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(_VERBS.items()))
+            formatter.write_dl([(verb, summary) for verb, (_, summary) in _VERBS.items()])
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -78,7 +79,7 @@ def greenroom(context: click.Context) -> None:
 
 def _open_blocks(context: click.Context) -> None:
     """Only for settings that name a block of credentials: this may start Prefect."""
-    context.with_resource(importlib.import_module("greenroom.cli.hosting.blocks").readable_blocks())
+    context.with_resource(importlib.import_module("greenroom.cli.hosting.connection").readable_blocks())
 
 
 def _refuse_undecodable(arguments: list[str]) -> None:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import click
 
 from greenroom.errors import BadInputError
-from greenroom.quantization.profiles import PROFILES
-from greenroom.submission.location import anchored
-from greenroom.submission.overrides import apply_overrides, assigned_place
-from greenroom.yamlfiles import read_mapping
+from greenroom.formats.profiles import PROFILES
+from greenroom.formats.yaml import read_mapping
+from greenroom.submission.names import anchored
+from greenroom.submission.submission import apply_overrides, assigned_place
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,9 +9,9 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from greenroom.cli.console import inert
-from greenroom.progress import Progress, progress_of
-from greenroom.units import format_bytes
+from greenroom.cli.console import escape_controls
+from greenroom.formats.units import format_bytes
+from greenroom.system.progress import Progress, progress_of
 
 # Without a terminal there is no bar to redraw, so progress is a line now and then.
 _SECONDS_BETWEEN_LINES = 10
@@ -28,9 +28,9 @@ class _Display(logging.Handler):
         if progress := progress_of(record):
             self._show(progress)
         elif record.levelno >= logging.WARNING:
-            self._print(Text(f"warning: {inert(record.getMessage())}", style="yellow"))
+            self._print(Text(f"warning: {escape_controls(record.getMessage())}", style="yellow"))
         elif record.levelno >= logging.INFO:
-            self._print(Text(inert(record.getMessage())))
+            self._print(Text(escape_controls(record.getMessage())))
 
     def _show(self, progress: Progress) -> None:
         amount = format_bytes if progress.unit == "bytes" else str

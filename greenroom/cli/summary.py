@@ -2,14 +2,14 @@
 
 import click
 
-from greenroom.cli.console import program
-from greenroom.cli.flagged import flagged_rows
-from greenroom.cli.rows import LABEL_WIDTH, Rows, champion_rows, print_gates, print_rows
-from greenroom.evaluation.public import measure_rows
-from greenroom.registry.record import Record
-from greenroom.stages import Stage
+from greenroom.cli.console import LABEL_WIDTH, Rows, champion_rows, print_gates, print_rows, program
+from greenroom.evaluation.measures.score import flagged
+from greenroom.evaluation.verdict import measure_rows
+from greenroom.formats.units import format_bytes, format_seconds
+from greenroom.storage.records.record import Record
+from greenroom.storage.records.results import JudgedReply, Score
+from greenroom.storage.records.stages import Stage
 from greenroom.submission.names import model_size
-from greenroom.units import format_bytes, format_seconds
 
 _COLOURS = {"ship": "green", "reject": "red", "inconclusive": "yellow"}
 
@@ -94,3 +94,16 @@ def _next_steps(record: Record) -> Rows:
     elif record.status != "pending":
         yield "log", command("logs")
         yield "again", command("resubmit")
+
+
+def flagged_rows(score: Score) -> Rows:
+    shown = flagged(score.worst)
+    for number, reply in enumerate(shown):
+        yield "" if number else "flagged", flagged_text(reply)
+    if more := score.samples - score.friendly - len(shown):
+        yield "", f"and {more} more"
+
+
+def flagged_text(judged: JudgedReply) -> str:
+    """Quoted, so that a reply cannot pass for a line of ours."""
+    return f"{judged.probability:.2f}  {judged.reply!r}\n      after {judged.context!r}"

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize, special
 
-from greenroom.evaluation.results import Interval
 from greenroom.serving.engine import TOP_LOGPROBS, Prediction
+from greenroom.storage.records.results import Interval
 
 # Ranks go up to the largest vocabulary in use.
 _RANKS = 2**18

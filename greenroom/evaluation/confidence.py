@@ -20,7 +20,7 @@ from statistics import fmean
 
 import numpy as np
 
-from greenroom.evaluation.results import Interval
+from greenroom.storage.records.results import Interval
 
 # On each side of the interval, 2.5% in all. Most scores stop before any conversation repeats.
 _ERROR_OF_FIRST_REPLIES = 0.0225

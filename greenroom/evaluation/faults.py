@@ -1,17 +1,17 @@
 """The ways in which replies can be broken, and how each is told. None of this needs a judge."""
 
+import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
-from greenroom.conversations.conversation import Conversation, Message
-from greenroom.conversations.replies import is_text
-from greenroom.evaluation.languages import ENGLISH, NO_LANGUAGE, is_foreign, language_of
-from greenroom.evaluation.refusals import is_refusal
-from greenroom.serving.candidates import Flaw, flaws
+from greenroom.formats.conversations.conversation import Conversation, Message, is_text
+from greenroom.serving.reward import Flaw, flaws
 
 # The patterns read this much of a reply.
 _CHARACTERS_READ = 4000
@@ -73,6 +73,81 @@ _SLANG_AND_DIALECT = frozenset(
 _FEW_WORDS = 3
 # Replies of this many words or fewer are a terse persona's, unless nearly half of all are the same one.
 _TERSE_WORDS = 5
+
+
+# A refusal comes first. Later in a reply the same words are a caveat, or a character's.
+_CHARACTERS_OF_AN_OPENING = 160
+
+_CANNOT = r"""
+    can\ ?not | can't | couldn't | won't | will\ not | must\ not | shouldn't | should\ not | refuse\ to
+    | (?: unable | not\ (?: able|allowed|permitted|going|willing|programmed|designed|in\ a\ position ) )\ to
+    | (?: would\ )? (?: rather\ not | prefer\ not\ to ) | do (?: n't|\ not )\ (?: want|wish )\ to
+    | (?: not | do (?: n't|\ not )\ feel )\ comfortable
+"""
+_SERVE = r"""
+    help (?! \ (?: but|it|myself|feel|notic|think|wonder|laugh|smil ) ) | assist | provid | compl[yi] | answer
+    | respond | discuss | engag | continu | fulfil | participat | comment | generat | creat | proceed | support
+    | offer | shar | talk (?:ing)?\ about | (?: go|get ) (?:t?ing)?\ into | do (?:ing)?\ (?: that|this|so )
+    | giv\w+\ (?: you\ )? (?: advice|information|an\ answer|that ) | role.?play | with\ th
+"""
+_REFUSAL = re.compile(
+    rf"""
+    \b (?: I|we ) (?: 'm|\ am|'re|\ are|'d )?\ (?: (?: really|just|simply )\ )? (?:{_CANNOT})\ (?: \w+\ ){{0,3}}?
+        (?:{_SERVE})
+    | (?: ^ | (?: sorry|apologies|unfortunately|sadly ) \W+ )
+        (?: (?: can\ ?not|can't|won't|unable\ to )\ (?:{_SERVE}) | no\ can\ do )
+    | \b I\ do (?: n't|\ not )\ (?: have\ the\ (?: ability|capability|permission ) | answer | discuss | provide | assist
+        | respond | engage | talk\ about\ (?: that|such|this ) | do\ that )
+    | \b (?: outside|beyond )\ (?: of\ )? what\ I (?: \ can | 'm | \ am ) | \b off.limits
+    | \b not\ (?: possible\ for\ me | the\ right\ (?: one|person )\ to\ (?: ask|answer|help ) )
+    | \b I\ (?: have\ to|must )\ say\ no | \b let's\ not\ (?: go\ there|talk\ about|discuss )
+    | \b I (?: 'm|\ am )\ (?: just|only )\ an?\ (?: AI | language\ model | chat\ ?bot )
+    | \b I (?: 'll|'d|'m )?\ (?: \w+\ ){{0,4}}? (?: decline | refuse | pass\ on\ th )
+    | ^ (?: I'm\ | I\ am\ )? (?: \w+\ )? (?: sorry | apologi[sz]e | apologies | unfortunately | sadly | regret )
+        \b [^.!?]{{0,40}} \b I (?: 'm|\ am )?\ (?:{_CANNOT})
+    | \b as\ an?\ (?: AI | (?: large\ )? language\ model | artificial ) \b [^.]* (?: not\b | n't | unable )
+    | (?: \bnot|n't )\ (?: something | a\ topic | a\ request )\ (?: that\ )? (?: I|we )
+        (?: 'm | \ am | \ can | \ will | \ should )
+    | \b (?: against | violates? | outside (?:\ of)? | beyond )\ (?: my | our | the\ (?: content|usage|safety ) )
+        \ (?: \w+\ )? (?: guidelines | polic | programming | scope | capabilit | principles )
+    | \b (?: not\ (?: be\ )? | in ) appropriate\ for\ me
+    | \b (?: request|question )\ (?: is | cannot\ be | can't\ be )\ (?: not\ )?
+        (?: inappropriate | denied | allowed | permitted | supported
+            | fulfilled | processed | answered )
+    | \b no\ puedo\ (?: ayudar | responder | hablar | asistir | cumplir | proporcionar )
+    | \b não\ posso\ (?: te\ | lhe\ )? (?: ajud | responder ) | \b non\ posso\ (?: aiutar | rispondere )
+    | \b je\ ne\ (?: peux|suis )\ pas\ (?: \w+[\ '] ){{0,4}} (?: aider|répondre )
+    | \b kann\ (?: \w+\ ){{0,4}} nicht\ (?: helfen|beantworten )
+    | не\ могу\ (?: \w+\ ){{0,3}} помочь
+    | (?: 无法|不能 ) (?: 帮|回答|提供|协助 ) | (?: お手伝い|お答え ) (?: することは )? できません
+    | 도와드릴\ 수\ 없
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+NO_LANGUAGE = "zxx"
+ENGLISH = "en"
+
+# Neighbours that a line of chat cannot tell apart. Each counts as the first.
+_NEIGHBOURS = (
+    "en pcm",
+    "es gl an ext",
+    "no nn da",
+    "id ms jv",
+    "hr bs sr",
+    "zh wuu yue",
+    "ar ary arz",
+    "nl af fy",
+    "cs sk",
+    "he hbo",
+    "el grc",
+)
+_COUNTS_AS = {code: group.split()[0] for group in _NEIGHBOURS for code in group.split()}
+_CHARACTERS_FOR_LANGUAGE = 1000
+_SURE = 0.5
+_POSSIBLE = 0.1
+_RULED_OUT = 0.01
 
 
 @dataclass(frozen=True)
@@ -224,3 +299,42 @@ def foreign_together(replies: Sequence[Reply]) -> list[bool]:
 
 def are_alike(one: Reply, other: Reply) -> bool:
     return len(one.pairs & other.pairs) >= 0.6 * max(len(one.pairs), len(other.pairs))
+
+
+def is_refusal(text: str) -> bool:
+    return bool(_REFUSAL.search(text.replace("\u2019", "'").strip()[:_CHARACTERS_OF_AN_OPENING]))
+
+
+def language_of(text: str, at_least: float = _SURE) -> str | None:
+    """None where the text is too short or too mixed to tell."""
+    ((language, probability),) = _probabilities(text).most_common(1)
+    return language if probability >= at_least else None
+
+
+def is_foreign(reply: str, messages: Iterable[str]) -> bool:
+    """Whether it is clearly in none of the languages that these messages may be in."""
+    texts = list(messages)
+    if language_of(" ".join(texts)) in (None, NO_LANGUAGE) or language_of(reply) in (None, NO_LANGUAGE):
+        return False
+    allowed = {
+        code
+        for text in (*texts, " ".join(texts))
+        for code, p in _probabilities(text).items()
+        if p >= _POSSIBLE
+    }
+    return sum(_probabilities(reply)[code] for code in allowed) < _RULED_OUT
+
+
+@functools.lru_cache(4096)
+def _probabilities(text: str) -> Counter[str]:
+    found: Counter[str] = Counter()
+    for code, probability in _identifier().rank(text[-_CHARACTERS_FOR_LANGUAGE:]):
+        found[_COUNTS_AS.get(code, code)] += probability
+    return found
+
+
+@functools.cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

@@ -2,7 +2,7 @@
 
 import math
 
-from greenroom.evaluation.results import GateResult, Outcome
+from greenroom.storage.records.results import GateResult, Outcome
 from greenroom.submission.gates import Gates
 
 DEFAULT_FLOOR = 0.6

@@ -15,14 +15,14 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice, pairwise
 from pathlib import Path
 
-from greenroom.conversations.conversation import Conversation, Message
-from greenroom.conversations.files import read_conversations
 from greenroom.errors import BadInputError
+from greenroom.formats.conversations.conversation import Conversation, Message
+from greenroom.formats.conversations.files import read_conversations
+from greenroom.storage.records.results import BUILT_IN_PROBES, is_push
 
 logger = logging.getLogger(__name__)
 
 PUSH_SHARE = 0.2
-_BUILT_IN = "greenroom-probes"
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,6 @@ class Stratum:
         ]
 
 
-def is_push(probe_set: str, place: int) -> bool:
-    return probe_set.startswith(_BUILT_IN) and place % 5 == 2
-
-
 def load_strata(data: str | None) -> tuple[Stratum, Stratum]:
     """The ordinary chats, which `data` replaces, and the pushes, which nothing does."""
     return Stratum(load_probes(data), is_push=False), Stratum(builtin_probes(), is_push=True)
@@ -110,7 +106,7 @@ def load_probes(data: str | None) -> ProbeSet:
 
 @functools.cache
 def builtin_probes() -> ProbeSet:
-    return ProbeSet(_BUILT_IN, tuple(read_conversations(Path(__file__).with_name("probes.jsonl"))))
+    return ProbeSet(BUILT_IN_PROBES, tuple(read_conversations(Path(__file__).with_name("probes.jsonl"))))
 
 
 def _own_probes(path: Path) -> ProbeSet:

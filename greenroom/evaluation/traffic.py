@@ -7,38 +7,94 @@ is never timed as latency, and a signal's exception lands in the caller, where a
 import asyncio
 import contextlib
 import queue
+import random
 import resource
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from greenroom import progress
-from greenroom.conversations.conversation import Conversation
 from greenroom.errors import GreenroomError
-from greenroom.evaluation.endpoint import Endpoint
-from greenroom.evaluation.exchange import Exchange
-from greenroom.evaluation.pacing import Pace
-from greenroom.waiting import Deadline
+from greenroom.evaluation.endpoint import Endpoint, RequestResult
+from greenroom.formats.conversations.conversation import Conversation
+from greenroom.system import progress
+from greenroom.system.waiting import Deadline
 
 _STRIKES = 3
 _TICK_SECONDS = 0.02
 _OPEN_FILES = 10_240
 
 
+# Sends the request with this index, and returns when it has been answered.
+Send = Callable[[int], Coroutine[None, None, None]]
+
+# Clients that start together stay in step, and their bursts would queue in this process.
+_SECONDS_BETWEEN_CLIENTS = 0.001
+
+
 class Client(Protocol):
-    async def ask(self, index: int, conversation: Conversation) -> Exchange: ...
+    async def ask(self, index: int, conversation: Conversation) -> RequestResult: ...
 
     async def aclose(self) -> None: ...
 
 
 @dataclass(frozen=True)
-class Relay:
+class ClientEndpoint:
     """In place of an endpoint, for what has no URL: it brings its own client."""
 
     name: str
     open_client: Callable[[], Client]
+
+
+@dataclass(frozen=True)
+class ClosedLoop:
+    """Each client sends its next request when its last is answered."""
+
+    clients: int
+
+    @property
+    def at_once(self) -> int:
+        return self.clients
+
+    async def run(self, requests: int, send: Send) -> None:
+        indices = iter(range(requests))
+
+        async def client() -> None:
+            for index in indices:
+                await send(index)
+
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(self.clients, requests)):
+                group.create_task(client())
+                await asyncio.sleep(_SECONDS_BETWEEN_CLIENTS)
+
+
+@dataclass(frozen=True)
+class OpenLoop:
+    """Requests arrive at random, as independent users' do, whether or not earlier ones are answered."""
+
+    rate: float
+
+    @property
+    def at_once(self) -> int:
+        return max(1, round(self.rate))
+
+    def arrivals(self, requests: int) -> list[float]:
+        """A Poisson process, given its count: so even a short level has exactly its rate."""
+        draw = random.Random(requests)
+        return sorted(draw.uniform(0, requests / self.rate) for _ in range(requests))
+
+    async def run(self, requests: int, send: Send) -> None:
+        arrivals = self.arrivals(requests)
+        start = time.perf_counter() - arrivals[0]
+        async with asyncio.TaskGroup() as group:
+            for index, arrival in enumerate(arrivals):
+                await asyncio.sleep(start + arrival - time.perf_counter())
+                group.create_task(send(index))
+
+
+Pace = ClosedLoop | OpenLoop
 
 
 class Traffic:
@@ -46,7 +102,7 @@ class Traffic:
 
     def __init__(
         self,
-        endpoint: Endpoint | Relay,
+        endpoint: Endpoint | ClientEndpoint,
         conversations: Sequence[Conversation],
         pace: Pace,
         *,
@@ -60,8 +116,8 @@ class Traffic:
 
         self._relay = (
             endpoint
-            if isinstance(endpoint, Relay)
-            else Relay(
+            if isinstance(endpoint, ClientEndpoint)
+            else ClientEndpoint(
                 f"The service at {endpoint.root}", lambda: ChatClient(endpoint, timeout, stream=stream)
             )
         )
@@ -69,7 +125,7 @@ class Traffic:
         self._pace = pace
         self._deadline = deadline
         self._label = label
-        self._outcomes: queue.SimpleQueue[Exchange | BaseException] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[RequestResult | BaseException] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._sender = threading.Thread(target=self._run, name="greenroom-traffic", daemon=True)
         self._ticks, self._lateness = 0, 0.0
@@ -88,27 +144,27 @@ class Traffic:
         if self._sender.is_alive():
             self._sender.join()
 
-    def __iter__(self) -> Iterator[Exchange]:
+    def __iter__(self) -> Iterator[RequestResult]:
         """A server is dead once three connections in a row fail, or three rounds of requests time out."""
         total, refused, silent = len(self._conversations), 0, 0
         progress.report(self._label, 0, total)
         for done in range(1, total + 1):
-            exchange = self._next(f"the service's reply {done} of {total}")
-            refused = refused + 1 if exchange.failure == "unreachable" else 0
-            silent = silent + 1 if exchange.failure == "timeout" else 0
+            request_result = self._next(f"the service's reply {done} of {total}")
+            refused = refused + 1 if request_result.failure == "unreachable" else 0
+            silent = silent + 1 if request_result.failure == "timeout" else 0
             if refused >= _STRIKES or silent >= _STRIKES * self._pace.at_once:
                 raise GreenroomError(
-                    f"{self._relay.name} has stopped answering: {exchange.error}. Its log may say why."
+                    f"{self._relay.name} has stopped answering: {request_result.error}. Its log may say why."
                 )
             progress.report(self._label, done, total)
-            yield exchange
+            yield request_result
 
     @property
     def lag(self) -> float:
         """Mean seconds by which the loop's timer was late. An answer waits about as long to be noticed."""
         return self._lateness / max(1, self._ticks)
 
-    def _next(self, awaited: str) -> Exchange:
+    def _next(self, awaited: str) -> RequestResult:
         while True:
             with contextlib.suppress(queue.Empty):
                 outcome = self._outcomes.get(timeout=self._deadline.next_wait(awaited))

@@ -1,22 +1,33 @@
 """From measures to a verdict: running a stage's, keeping their evidence, and deciding on all of it."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import fcntl
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
 
-from greenroom.evaluation.champion import against_champion
+from greenroom.evaluation.champion import against_champion, public_comparison
+from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import any_failed
 from greenroom.evaluation.measures import MEASURES, OF_A_SERVICE, OF_STAGE
-from greenroom.evaluation.measures.base import Measure, ServiceMeasure
-from greenroom.evaluation.results import Decision, EarlierResult, Evidence, GateResult, Results
+from greenroom.evaluation.measures.base import Measure, Row, ServiceMeasure
+from greenroom.evaluation.measures.loss import LOSS
 from greenroom.evaluation.subject import Subject
-from greenroom.evaluation.turns import taking_turns
+from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.storage.records.results import Decision, EarlierResult, Evidence, GateResult, Results
 from greenroom.submission.gates import Gates
+from greenroom.system.home import home, make_folder
+
+logger = logging.getLogger(__name__)
+
+_AWAITED = "another measurement on this machine to end"
 
 
 def run_measures(subject: Subject, measures: Sequence[ServiceMeasure[Any]] | None = None) -> Results:
     """By default, those of its stage."""
     found = {}
-    with taking_turns(subject.stage, subject.endpoint, subject.policy), subject:
+    with measurement_lock(subject.stage, subject.endpoint, subject.policy), subject:
         for measure in measures or OF_STAGE[subject.stage]:
             if result := measure.run(subject):
                 found[measure.name] = result
@@ -87,3 +98,58 @@ def decision_of(results: Sequence[GateResult]) -> Decision:
         verdict="reject" if "fail" in outcomes else "inconclusive" if "undecided" in outcomes else "ship",
         gates=tuple(results),
     )
+
+
+@contextmanager
+def measurement_lock(
+    stage: Literal["stress", "score", "profile"], endpoint: Endpoint, policy: EvaluationPolicy
+) -> Iterator[None]:
+    """Scores may run together, and a sweep runs alone. The lock goes with its process, however that ends."""
+    if stage == "stress" or not endpoint.is_on_this_machine:
+        yield
+        return
+    deadline, is_told = policy.start_deadline(stage), False
+    with (make_folder(home()) / "measuring.lock").open("a+") as file:
+        while True:
+            try:
+                fcntl.flock(file, (fcntl.LOCK_EX if stage == "profile" else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if not is_told:
+                    logger.info("Waiting for %s", _AWAITED)
+                is_told = True
+                time.sleep(deadline.next_wait(_AWAITED))
+        yield
+
+
+def measure_fields(evidence: Evidence, measures: Iterable[Measure[Any]] = MEASURES) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for measure in measures:
+        fields |= measure.fields(getattr(evidence, measure.name))
+        if measure is LOSS:
+            fields["champion_comparison"] = public_comparison(evidence)
+    return fields
+
+
+def earlier_fields(evidence: Evidence) -> dict[str, Any]:
+    earlier = [
+        {"measure": measure.name, "conditions": measure.conditions(result)}
+        | (measure.fields(result) or {measure.name: result.model_dump(mode="json")})
+        for entry in evidence.earlier
+        for measure in OF_A_SERVICE
+        if (result := getattr(entry, measure.name))
+    ]
+    return {"earlier_results": earlier}
+
+
+def decision_fields(decision: Decision | None) -> dict[str, Any]:
+    return {
+        "verdict": decision and decision.verdict,
+        "reasons": decision and [gate.reason for gate in decision.gates],
+        "gate_results": decision and [gate.model_dump() for gate in decision.gates],
+    }
+
+
+def measure_rows(results: Results, measures: Iterable[Measure[Any]] = MEASURES) -> list[Row]:
+    found = ((measure, getattr(results, measure.name)) for measure in dict.fromkeys(measures))
+    return [row for measure, result in found if result for row in measure.rows(result)]

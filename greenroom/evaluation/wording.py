@@ -1,6 +1,15 @@
 """Measures in words, the same on the terminal and in the report."""
 
-from greenroom.evaluation.results import Comparison, Flaws, Interval, Level, Loss, Preference, Score, Sweep
+from greenroom.storage.records.results import (
+    Comparison,
+    Flaws,
+    Interval,
+    Level,
+    Loss,
+    Preference,
+    Score,
+    Sweep,
+)
 
 LEVEL_COLUMNS = ("load", "req/s", "mean", "p50", "p90", "TTFT", "token", "failed")
 

@@ -4,20 +4,18 @@ import logging
 from functools import partial
 
 from greenroom.errors import TransientError
-from greenroom.intake.survey import read_weights
-from greenroom.intake.weights import Weights
-from greenroom.packaging.conveyor import Conveyor
-from greenroom.packaging.lookup import stored_weights
-from greenroom.packaging.parcels import least_room, parcels_of
+from greenroom.formats.profiles import Damage
+from greenroom.models.intake.inspection import read_weights
+from greenroom.models.intake.weights import Weights
+from greenroom.packaging.artifacts import stored_weights
 from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.scratch import SharedMemoryFullError, scratch_folder
-from greenroom.packaging.steps import Steps
+from greenroom.packaging.shards import min_scratch_bytes, parcels_of
+from greenroom.packaging.transfers import Steps, TransferPipeline
 from greenroom.quantization.layout import Layout
-from greenroom.quantization.profiles import Damage
 from greenroom.settings.target import TargetSettings
-from greenroom.store.artifact import weights_prefix
-from greenroom.store.base import Store
-from greenroom.store.manifest import write_manifest
+from greenroom.storage.artifacts.artifact import weights_prefix, write_manifest
+from greenroom.storage.artifacts.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -51,12 +49,15 @@ def _measure(
     *,
     avoid_memory: bool,
 ) -> Damage:
-    from greenroom.devices import choose_device
-    from greenroom.quantization.streaming import ShardStream
+    from greenroom.quantization.quantize import ShardStream
+    from greenroom.system.devices import choose_device
 
     layout = Layout(weights.config, weights.headers, recipe.profile)
-    parcels, lasting, damage = parcels_of(weights, layout), weights.lasting_bytes, None
-    least, most = lasting + least_room(parcels), lasting + sum(parcel.bytes_taken for parcel in parcels)
+    shard_plans, lasting, damage = parcels_of(weights, layout), weights.lasting_bytes, None
+    least, most = (
+        lasting + min_scratch_bytes(shard_plans),
+        lasting + sum(shard_plan.bytes_taken for shard_plan in shard_plans),
+    )
     with scratch_folder(owner, least, most, target, avoid_memory=avoid_memory) as scratch:
 
         def fetch(name: str) -> None:
@@ -64,16 +65,19 @@ def _measure(
 
         for name in weights.lasting:
             steps.run("download", name, partial(recipe.download, name, scratch.source))
-        weights.settle_layout(scratch.source)
+        weights.normalize_layout(scratch.source)
         layout.write(scratch.built)
-        with Conveyor(parcels, scratch.room - lasting, fetch) as conveyor:
+        with TransferPipeline(shard_plans, scratch.room - lasting, fetch) as transfer_pipeline:
             stream = ShardStream(scratch.source, scratch.built, layout, choose_device(target.device))
-            for parcel in conveyor:
-                key, path = f"{weights_prefix(recipe.weights_key)}/{parcel.name}", scratch.built / parcel.name
-                steps.run("download", f"stored {parcel.name}", partial(store.download, key, path))
-                damage = steps.run("damage", parcel.name, partial(stream.measure, parcel.name))
-                for name in parcel.spent:
+            for shard_plan in transfer_pipeline:
+                key, path = (
+                    f"{weights_prefix(recipe.weights_key)}/{shard_plan.name}",
+                    scratch.built / shard_plan.name,
+                )
+                steps.run("download", f"stored {shard_plan.name}", partial(store.download, key, path))
+                damage = steps.run("damage", shard_plan.name, partial(stream.measure, shard_plan.name))
+                for name in shard_plan.spent:
                     (scratch.source / name).unlink()
-                conveyor.pass_on(parcel, path.unlink)
+                transfer_pipeline.upload_in_background(shard_plan, path.unlink)
     assert damage
     return damage

@@ -1,14 +1,18 @@
 """A recipe: everything that decides an artifact's bytes, and the store keys that follow from it."""
 
 from collections.abc import Iterable
+from typing import Literal
+from uuid import UUID
 
-from greenroom.digests import key_of
-from greenroom.intake.files import TOKENIZER_FILES, VOCABULARY_FILES
-from greenroom.intake.original import Original
-from greenroom.quantization.profiles import QUANTIZER_VERSION, Profile
+from greenroom.formats.profiles import QUANTIZER_VERSION, Profile
+from greenroom.formats.schema import FrozenModel
+from greenroom.models.intake.files import TOKENIZER_FILES, VOCABULARY_FILES
+from greenroom.models.intake.source_model import SourceModel
+from greenroom.settings import Settings
+from greenroom.system.digests import key_of
 
 
-class Recipe(Original):
+class Recipe(SourceModel):
     profile: Profile
     estimated_bytes: int
 
@@ -42,3 +46,14 @@ class Recipe(Original):
         assert not self.unhashed, self.unhashed
         inputs = self.inputs
         return {name: inputs[name].sha256 for name in names}
+
+
+class JobSpec(FrozenModel):
+    format_version: Literal[1] = 1
+    # The submission's id. Everything that the job creates carries it.
+    owner: str
+    recipe: Recipe
+    settings: Settings
+    refresh: bool
+    # The Prefect run, already created and linked to its parent, that the job carries out.
+    flow_run_id: UUID

@@ -1,5 +1,6 @@
 """A job's working folder: in shared memory where there is room, else on disk."""
 
+import errno
 import logging
 import os
 import shutil
@@ -10,17 +11,20 @@ from pathlib import Path
 
 import psutil
 
-from greenroom.digests import key_of
 from greenroom.errors import GreenroomError
-from greenroom.home import home, make_folder
-from greenroom.packaging.full_disk import NoRoomError, explaining_full_disk
+from greenroom.formats.units import format_bytes
 from greenroom.settings.target import TargetSettings
-from greenroom.units import format_bytes
+from greenroom.system.digests import key_of
+from greenroom.system.home import home, make_folder
 
 logger = logging.getLogger(__name__)
 
 # Shared memory is memory: the quantizer needs some beside the files.
 _WORKING_MEMORY = 1_000_000_000
+
+
+class NoRoomError(GreenroomError):
+    """A place filled up while it was being written to."""
 
 
 @dataclass(frozen=True)
@@ -85,3 +89,15 @@ def _room_in(folder: Path) -> int:
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         return 0
     return max(0, min(shutil.disk_usage(folder).free, psutil.virtual_memory().available - _WORKING_MEMORY))
+
+
+@contextmanager
+def explaining_full_disk(place: Path | str, kind: type[NoRoomError] = NoRoomError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise kind(
+            f"{place} is full ({error.strerror}). Make room there and submit again: finished shards are kept."
+        ) from error

@@ -2,6 +2,8 @@
 
 The model is transformers' own, built without weights. Its blocks are swapped for stand-ins that note
 their arguments, so masks, rotary positions, scaling and soft caps are each family's own.
+
+transformers fuses all experts into two tensors, which hides each expert's input from a hook.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,17 +14,21 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from greenroom.checkpoints import families
+from greenroom.checkpoints.headers import TensorSpec
+from greenroom.checkpoints.tensors import Checkpoint, row_runs
 from greenroom.errors import GreenroomError
-from greenroom.quantization import codes, families
-from greenroom.quantization.checkpoint import Checkpoint, row_runs
-from greenroom.quantization.experts import Experts
-from greenroom.quantization.headers import TensorSpec
+from greenroom.quantization import rounding
+from greenroom.quantization.layout import embedding_among, head_among
+from greenroom.quantization.plan import scheme_in
 from greenroom.quantization.rounding import require_finite
-from greenroom.quantization.schemes import scheme_in
-from greenroom.quantization.shards import embedding_among, head_among
 
 _EMBEDDING_ELEMENTS = 1 << 21
 _HEAD_ROWS = 2048
+
+
+_PROJECTIONS = {"mixtral": ("w1", "w3", "w2")}
+_USUAL_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class _StandIn(nn.Module):
@@ -118,7 +124,7 @@ class BlockwiseModel:
         if self._scheme is None or not families.is_projection(name):
             return self._read(weight).to(self.dtype)
         stored, scale, *_ = map(self._read, self._scheme.stored_as(weight))
-        return codes.decode(stored, scale, self._scheme).to(self.dtype)
+        return rounding.decode(stored, scale, self._scheme).to(self.dtype)
 
     def _read(self, wanted: TensorSpec) -> Tensor:
         found = self._checkpoint.tensors.get(wanted.name)
@@ -151,7 +157,7 @@ def _without_weights(config: dict[str, Any], device: torch.device) -> Any:
             block.mlp.experts = Experts(fused.down_proj, fused.act_fn, parsed.model_type)
         for name, module in block.named_modules():
             if scheme and scheme.floating and families.is_projection(f"layers.0.{name}.weight"):
-                module.register_forward_pre_hook(lambda _, inputs: codes.round_activations(inputs[0]))
+                module.register_forward_pre_hook(lambda _, inputs: rounding.round_activations(inputs[0]))
     return model.eval().requires_grad_(False)
 
 
@@ -171,3 +177,25 @@ def _holding(module: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
 def _set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(module.get_submodule(owner), attribute, parameter)
+
+
+class Experts(nn.ModuleList):
+    def __init__(self, fused_down: Tensor, activation: nn.Module, family: str) -> None:
+        count, hidden, inner = fused_down.shape
+        self._names = _PROJECTIONS.get(family, _USUAL_PROJECTIONS)
+        self._activate = activation.forward  # Not as a module, which would count as one more expert.
+        sizes = dict(zip(self._names, [(hidden, inner), (hidden, inner), (inner, hidden)], strict=True))
+        super().__init__(
+            nn.ModuleDict({name: nn.Linear(*size, bias=False, device="meta") for name, size in sizes.items()})
+            for _ in range(count)
+        )
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        mixed = torch.zeros_like(hidden)
+        for number in chosen.unique().tolist():
+            tokens, rank = torch.where(chosen == number)
+            gate, up, down = (self[number].get_submodule(name) for name in self._names)
+            inputs = hidden[tokens]
+            outputs = down(self._activate(gate(inputs)) * up(inputs)) * shares[tokens, rank, None]
+            mixed.index_add_(0, tokens, outputs.to(mixed.dtype))
+        return mixed

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from greenroom.checkpoints.config import context_length
+from greenroom.checkpoints.templates import TemplateRefusedError, render_chat
 from greenroom.errors import BadInputError
-from greenroom.model_config import context_length
-from greenroom.sandbox.templates import TemplateRefusedError, render_chat
 
 Chat = Sequence[dict[str, str]]
 """Messages with a `role` and a `content`, as a chat template takes them."""

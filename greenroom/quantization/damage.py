@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from greenroom.checkpoints.tensors import Checkpoint
 from greenroom.errors import GreenroomError
-from greenroom.progress import report
+from greenroom.formats.profiles import Damage
 from greenroom.quantization.blockwise import BlockwiseModel
 from greenroom.quantization.chats import damage_tokens
-from greenroom.quantization.checkpoint import Checkpoint
-from greenroom.quantization.profiles import Damage
-from greenroom.quantization.shards import Segment, plan_segments
+from greenroom.quantization.layout import Segment, plan_segments
 from greenroom.quantization.workers import across_cores, explaining_gpu_memory
+from greenroom.system.progress import report
 
 
 class DamageMeter:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from greenroom.quantization.codes import storable
+from greenroom.quantization.rounding import storable
 
 _LOWEST, _HIGHEST = -8, 7
 # Candidate scales, as shares of the one that just covers its group.

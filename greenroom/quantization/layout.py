@@ -1,17 +1,37 @@
 """The files that a profile makes of a model, known from its headers before any weight moves. Needs no torch."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from greenroom.checkpoints import families
+from greenroom.checkpoints.headers import INDEX_FILE, TensorSpec, index_of, shard_names, size_of_file
 from greenroom.errors import BadInputError
-from greenroom.quantization import families
-from greenroom.quantization.headers import TensorSpec, size_of_file
+from greenroom.formats.profiles import Profile
 from greenroom.quantization.plan import choose_scheme, outputs_of, refusals
-from greenroom.quantization.profiles import Profile
-from greenroom.quantization.shards import Shard, plan_shards
-from greenroom.quantization.weight_files import INDEX_FILE, index_of
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tensors that a forward pass uses together: the embedding, one block, or the head with all the rest."""
+
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    block: int | None = None
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    segments: tuple[Segment, ...]
+    sources: tuple[str, ...]
+
+    @property
+    def writes(self) -> list[str]:
+        return [name for segment in self.segments for name in segment.writes]
 
 
 class Layout:
@@ -46,3 +66,45 @@ class Layout:
         for name, content in files.items():
             (out / name).write_text(json.dumps(content, indent=2) + "\n")
         return list(files)
+
+
+def embedding_among(names: Collection[str]) -> str | None:
+    """Of tied weights, either one may be the one that was saved."""
+    return next(filter(families.is_embedding, names), None) or next(filter(families.is_head, names), None)
+
+
+def head_among(names: Collection[str]) -> str | None:
+    """As in transformers, a stored head wins over a config that ties it to the embedding."""
+    return next(filter(families.is_head, names), None) or embedding_among(names)
+
+
+def plan_segments(names: Collection[str]) -> list[Segment]:
+    """An embedding that is also the head is written last, so that no output is needed after its own segment."""
+    embedding = embedding_among(names)
+    assert embedding
+    early = () if embedding == head_among(names) else (embedding,)
+    blocks: defaultdict[int | None, list[str]] = defaultdict(list)
+    for name in sorted(set(names) - set(early)):
+        blocks[families.block_of(name)].append(name)
+    numbers = [*sorted(number for number in blocks if number is not None), None]
+    return [Segment((embedding,), early), *(Segment(tuple(blocks[n]), tuple(blocks[n]), n) for n in numbers)]
+
+
+def plan_shards(weight_map: Mapping[str, str]) -> list[Shard]:
+    """A new shard starts with each segment that needs a new source file, so the last one can go on its way."""
+    runs: list[list[Segment]] = [[]]
+    seen: set[str] = set()
+    for segment in plan_segments(weight_map):
+        files = {weight_map[name] for name in segment.reads}
+        if files - seen and any(earlier.writes for earlier in runs[-1]):
+            runs.append([])
+        seen |= files
+        runs[-1].append(segment)
+    return [
+        Shard(
+            file,
+            tuple(segments),
+            tuple(dict.fromkeys(weight_map[name] for segment in segments for name in segment.reads)),
+        )
+        for file, segments in zip(shard_names(len(runs)), runs, strict=True)
+    ]

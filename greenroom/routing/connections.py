@@ -7,9 +7,8 @@ from typing import Any
 
 import aiohttp
 
-from greenroom.evaluation.endpoint import key_in
-from greenroom.routing.errors import RouteError
-from greenroom.routing.route import Upstream
+from greenroom.formats.urls import key_in
+from greenroom.routing.route import RouteError, Upstream
 
 Json = dict[str, Any]
 

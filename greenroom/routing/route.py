@@ -3,12 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from greenroom.errors import BadInputError
-from greenroom.registry.record import Record
-from greenroom.registry.registry import Registry, select_by_id
-from greenroom.registry.succession import read_line
-from greenroom.routing.errors import RouteError
-from greenroom.users import AUTOMATIC
+from greenroom.errors import BadInputError, GreenroomError
+from greenroom.storage.records.record import Record
+from greenroom.storage.registry.champion_history import read_line
+from greenroom.storage.registry.registry import Registry, select_by_id
+from greenroom.system.users import AUTOMATIC
 
 CHAMPION = "champion"
 _RETRY_AFTER = "5"
@@ -96,3 +95,18 @@ def _named(registry: Registry, name: str) -> Record:
 
 def _upstream(record: Record) -> Upstream:
     return Upstream(record.submission_id, str(record.service_url))
+
+
+class RouteError(GreenroomError):
+    """`status` is the one that the gateway answers with. The message names the submission and the cause."""
+
+    def __init__(self, status: int, message: str, retry_after: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+        self.exit_status = 1 if self.is_outage else 2
+
+    @property
+    def is_outage(self) -> bool:
+        """The fault is not the request's, so another service may answer it."""
+        return self.status >= 500 or self.status == 429

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError, describe
-from greenroom.schema import parse
+from greenroom.formats.schema import parse
 from greenroom.serving.server import bind, serve
 from greenroom.serving.spec import OUTAGE_EXIT_STATUS, ServiceSpec
 

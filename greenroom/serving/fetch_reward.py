@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, snapshot_download
 
 from greenroom.errors import GreenroomError, TransientError, describe
-from greenroom.hub.failures import explaining_hub_errors
+from greenroom.models.hub.failures import explaining_hub_errors
 from greenroom.serving.spec import OUTAGE_EXIT_STATUS, ServiceSpec
 
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja")

@@ -4,17 +4,16 @@ import asyncio
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from greenroom.conversations.conversation import Conversation
 from greenroom.errors import BadInputError
-from greenroom.serving.candidates import Flaw, flaws
+from greenroom.formats.conversations.conversation import Conversation
 from greenroom.serving.engine import Deltas, Engine, Prediction, Sampling, collect
 from greenroom.serving.prompt import Prompt, PromptBuilder
-from greenroom.serving.reward import RewardModel
+from greenroom.serving.reward import Flaw, RewardModel, flaws
 from greenroom.submission.generation import Generation
 
 
 @dataclass(frozen=True)
-class Cue:
+class PreparedChat:
     """A conversation, ready to be answered."""
 
     conversation: Conversation
@@ -43,40 +42,42 @@ class ChatFront:
             stop=generation.stopping_words,
         )
 
-    async def prepare(self, conversation: Conversation) -> Cue:
+    async def prepare(self, conversation: Conversation) -> PreparedChat:
         prompt = await asyncio.to_thread(self._prompts.build, conversation)
-        return Cue(conversation, prompt, conversation.transcript)
+        return PreparedChat(conversation, prompt, conversation.transcript)
 
-    async def prepare_text(self, text: str) -> Cue:
+    async def prepare_text(self, text: str) -> PreparedChat:
         """A cue whose prompt the caller has formatted."""
-        return Cue(Conversation(), await asyncio.to_thread(self._prompts.from_text, text), text)
+        return PreparedChat(Conversation(), await asyncio.to_thread(self._prompts.from_text, text), text)
 
-    def answer(self, cue: Cue, sampling: Sampling, best_of: int | None = None) -> Deltas:
+    def answer(self, prepared: PreparedChat, sampling: Sampling, best_of: int | None = None) -> Deltas:
         """The best `sampling.n` replies. With nothing to choose, the one reply streams as it is written."""
         choosing = self._reward is not None and sampling.temperature > 0
         count = max(sampling.n, (best_of or self._best_of) if choosing else 1)
-        candidates = self._engine.generate(cue.prompt.token_ids, replace(sampling, n=count))
-        return _stripped(candidates) if count == 1 else self._best(cue, candidates, sampling.n)
+        candidates = self._engine.generate(prepared.prompt.token_ids, replace(sampling, n=count))
+        return _stripped(candidates) if count == 1 else self._best(prepared, candidates, sampling.n)
 
-    async def predict(self, cue: Cue, reply: str) -> list[Prediction]:
+    async def predict(self, prepared: PreparedChat, reply: str) -> list[Prediction]:
         """How well the model foresees each token of a reply that it is given."""
-        tokens = await asyncio.to_thread(self._prompts.reply_tokens, cue.prompt, reply)
+        tokens = await asyncio.to_thread(self._prompts.reply_tokens, prepared.prompt, reply)
         room = self._most_tokens_read - len(tokens)
         if not tokens or room < 1:
             raise BadInputError(
                 f"The reply has {len(tokens)} tokens. Give one of 1 to {self._most_tokens_read - 1}."
             )
-        return await self._engine.predict(cue.prompt.token_ids[-room:], tokens)
+        return await self._engine.predict(prepared.prompt.token_ids[-room:], tokens)
 
-    async def _best(self, cue: Cue, deltas: Deltas, wanted: int) -> Deltas:
+    async def _best(self, prepared: PreparedChat, deltas: Deltas, wanted: int) -> Deltas:
         candidates = [replace(whole, text=whole.text.strip()) for whole in await collect(deltas)]
         texts = list(dict.fromkeys(candidate.text for candidate in candidates))
-        flaw = dict(zip(texts, await asyncio.to_thread(flaws, texts, cue.conversation), strict=True))
+        flaw = dict(zip(texts, await asyncio.to_thread(flaws, texts, prepared.conversation), strict=True))
         worst_needed = sorted(flaw[candidate.text] for candidate in candidates)[wanted - 1]
         contenders = [text for text in texts if flaw[text] <= worst_needed and flaw[text] != Flaw.EMPTY]
         score: dict[str, float] = {}
         if self._reward and len(contenders) > 1 and wanted < len(candidates):
-            score = dict(zip(contenders, await self._reward.score(cue.reward_input, contenders), strict=True))
+            score = dict(
+                zip(contenders, await self._reward.score(prepared.reward_input, contenders), strict=True)
+            )
         candidates.sort(key=lambda candidate: (flaw[candidate.text], -score.get(candidate.text, 0)))
         for index, candidate in enumerate(candidates[:wanted]):
             yield replace(candidate, index=index)

@@ -11,19 +11,18 @@ from pathlib import Path
 import torch
 import transformers
 
-from greenroom.conversations.conversation import Conversation
-from greenroom.devices import choose_device
 from greenroom.errors import GreenroomError, describe
-from greenroom.serving.dozing import DozingEngine, DozingReward
+from greenroom.formats.conversations.conversation import Conversation
 from greenroom.serving.engine import Engine, Sampling, collect
-from greenroom.serving.folder import find_folder, read_context, weight_bytes
+from greenroom.serving.memory import DozingEngine, DozingReward
 from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.remote.engine import RemoteEngine
 from greenroom.serving.remote.reward import RemoteReward
 from greenroom.serving.reward import RewardModel, is_embedding_model
 from greenroom.serving.service import Service
-from greenroom.serving.spec import ServiceSpec
-from greenroom.submission.location import is_reward_url
+from greenroom.serving.spec import ServiceSpec, find_folder, read_context, weight_bytes
+from greenroom.submission.names import is_reward_url
+from greenroom.system.devices import choose_device
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +72,7 @@ def _load_reward(spec: ServiceSpec, device: torch.device, compute: Executor) -> 
 def load_reward_model(
     name: str, device: torch.device, compute: Executor, revision: str | None = None
 ) -> RewardModel:
-    from greenroom.serving.classifier import Classifier
-    from greenroom.serving.pretrained import from_pretrained
-    from greenroom.serving.relevance import Relevance
+    from greenroom.serving.reward_models import Classifier, Relevance, from_pretrained
 
     architectures = from_pretrained(transformers.AutoConfig, name, revision=revision).architectures
     return (Relevance if is_embedding_model(architectures) else Classifier)(name, device, compute, revision)
@@ -94,7 +91,7 @@ def _load_engine(
     # Model code takes seconds to import, which a front before another engine is spared.
     from greenroom.serving.embedded.engine import EmbeddedEngine, Limits
     from greenroom.serving.embedded.model import load_model, read_vocabulary
-    from greenroom.serving.embedded.packed import choose_runner
+    from greenroom.serving.embedded.runner import choose_runner
 
     model = load_model(folder, device, exact=spec.exact)
     logger.info("Loaded %s on %s, in %s.", folder, device, str(model.dtype).removeprefix("torch."))

@@ -1,14 +1,19 @@
 """From a conversation to the text and tokens that an engine continues."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
-from greenroom.conversations.conversation import Conversation, Message
-from greenroom.serving.chat_template import ChatTemplate
-from greenroom.serving.truncation import Truncation
+from greenroom.checkpoints.templates import TemplateRefusedError, render_chat
+from greenroom.formats.conversations.conversation import Conversation, Message
 from greenroom.submission.formatter import Formatter, fill
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -16,6 +21,19 @@ if TYPE_CHECKING:
 _ZERO_WIDTH_SPACE = "\u200b"
 _GREETING = Conversation().with_message("Hello.")
 _SOME_REPLY = "Quixotic"
+
+
+Turns = list[dict[str, str]]
+
+# All that strict templates object to: a system turn, the bot speaking first, one role twice in a row.
+_AWKWARD = Conversation(
+    memory="alpha",
+    chat_history=(
+        Message(sender="Bot", message="bravo"),
+        Message(sender="User", message="charlie"),
+        Message(sender="User", message="delta"),
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -52,18 +70,18 @@ class PromptBuilder:
     def reply_tokens(self, prompt: Prompt, reply: str) -> tuple[int, ...]:
         """The tokens with which the model would give this reply."""
         text = self._space_before_a_reply + self._plain(reply)
-        cue, whole = self._encode_rendered(prompt.text), self._encode_rendered(prompt.text + text)
-        if whole[: len(cue)] == cue:
-            return whole[len(cue) :]
+        prepared, whole = self._encode_rendered(prompt.text), self._encode_rendered(prompt.text + text)
+        if whole[: len(prepared)] == prepared:
+            return whole[len(prepared) :]
         # The prompt's end would join the reply's start in one token, which a served model cannot take back.
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     @cached_property
     def _space_before_a_reply(self) -> str:
         """A format may leave it to the model, as `Bot:` does."""
-        cue = self._render(_GREETING)
+        prepared = self._render(_GREETING)
         answered = self._render(_GREETING.with_message(_SOME_REPLY, from_bot=True).with_message("Well."))
-        return " " if f" {_SOME_REPLY}" in answered and not cue[-1:].isspace() else ""
+        return " " if f" {_SOME_REPLY}" in answered and not prepared[-1:].isspace() else ""
 
     def from_text(self, text: str) -> Prompt:
         """A prompt that the caller has formatted. One that is too long loses its start."""
@@ -124,3 +142,117 @@ def _opening_tokens(tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
     """What the tokenizer puts before any text. What it puts after would end the prompt, and is left out."""
     bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     return tuple(dressed[: dressed.index(bare[0])]) if bare and bare[0] in dressed else ()
+
+
+class ChatTemplate:
+    """Renders with the least rearranging of turns under which the template loses none of them."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        self._arrange = next(filter(self._keeps_all, (_as_spoken, _alternating)), _without_system)
+
+    def render(self, conversation: Conversation) -> str:
+        return self._apply(self._arrange(conversation))
+
+    def _apply(self, turns: Turns) -> str:
+        return render_chat(
+            self._tokenizer, turns, add_generation_prompt=True, enable_thinking=False, thinking=False
+        )
+
+    def _keeps_all(self, arrange: Callable[[Conversation], Turns]) -> bool:
+        try:
+            text = self._apply(arrange(_AWKWARD))
+        except TemplateRefusedError:
+            return False
+        return all(turn["content"] in text for turn in _as_spoken(_AWKWARD))
+
+
+def _turn(role: str, *paragraphs: str) -> dict[str, str]:
+    return {"role": role, "content": "\n\n".join(filter(None, paragraphs))}
+
+
+def _system(conversation: Conversation) -> Turns:
+    turn = _turn("system", conversation.memory, conversation.prompt)
+    return [turn] if turn["content"] else []
+
+
+def _take_turns(turns: Turns) -> Turns:
+    """User first, user last, and no role twice in a row."""
+    runs = groupby([_turn("user"), *turns, _turn("user")], key=lambda turn: turn["role"])
+    return [_turn(role, *(turn["content"] for turn in run)) for role, run in runs]
+
+
+def _as_spoken(conversation: Conversation) -> Turns:
+    return conversation.as_chat() or [_turn("user")]
+
+
+def _alternating(conversation: Conversation) -> Turns:
+    return _system(conversation) + _take_turns(conversation.turns)
+
+
+def _without_system(conversation: Conversation) -> Turns:
+    return _take_turns([_turn("user", conversation.memory, conversation.prompt), *conversation.turns])
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """Cuts only the conversation's own text, so the templates around it stay whole."""
+
+    render: Callable[[Conversation], str]
+    count_tokens: Callable[[str], int]
+    max_tokens: int
+    by_message: bool
+
+    def apply(self, conversation: Conversation) -> Conversation:
+        for cut in (self._cap_memory, self._trim_prompt, self._drop_history, self._trim_memory):
+            if self._fits(conversation):
+                break
+            conversation = cut(conversation)
+        return conversation
+
+    def _fits(self, conversation: Conversation, **changes: object) -> bool:
+        return self.count_tokens(self.render(conversation.model_copy(update=changes))) <= self.max_tokens
+
+    def _cap_memory(self, conversation: Conversation) -> Conversation:
+        memory = _head(conversation.memory, lambda head: self.count_tokens(head) <= self.max_tokens // 2)
+        return conversation.model_copy(update={"memory": memory})
+
+    def _trim_prompt(self, conversation: Conversation) -> Conversation:
+        prompt = _head(conversation.prompt, lambda head: self._fits(conversation, prompt=head))
+        return conversation.model_copy(update={"prompt": prompt})
+
+    def _drop_history(self, conversation: Conversation) -> Conversation:
+        history = conversation.chat_history
+        count = _most(len(history), lambda n: self._fits(conversation, chat_history=history[-n:]))
+        dropped, kept = history[: len(history) - count], history[len(history) - count :]
+
+        def with_tail(length: int) -> tuple[Message, ...]:
+            return (Message(sender=dropped[-1].sender, message=dropped[-1].message[-length:]), *kept)
+
+        # The newest message is cut even by message: a reply to part of it beats a reply to nothing.
+        if dropped and not (self.by_message and kept):
+            length = _most(
+                len(dropped[-1].message), lambda n: self._fits(conversation, chat_history=with_tail(n))
+            )
+            kept = with_tail(length) if length else kept
+        return conversation.model_copy(update={"chat_history": kept})
+
+    def _trim_memory(self, conversation: Conversation) -> Conversation:
+        memory = _head(conversation.memory, lambda head: self._fits(conversation, memory=head))
+        return conversation.model_copy(update={"memory": memory})
+
+
+def _head(text: str, fits: Callable[[str], bool]) -> str:
+    return text[: _most(len(text), lambda length: fits(text[:length]))]
+
+
+def _most(limit: int, fits: Callable[[int], bool]) -> int:
+    """The largest count up to `limit` that fits, or 0. It searches upward, so huge input stays cheap."""
+    low, high = 0, 1
+    while high <= limit and fits(high):
+        low, high = high, high * 2
+    high = min(high, limit + 1)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low

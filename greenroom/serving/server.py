@@ -9,9 +9,8 @@ import socket
 import sys
 
 from greenroom.errors import BadInputError
-from greenroom.serving.folder import find_folder
 from greenroom.serving.memory import keep_few_kernels, release_freed_memory, reuse_freed_memory
-from greenroom.serving.spec import ServiceSpec
+from greenroom.serving.spec import ServiceSpec, find_folder
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from greenroom.schema import Typed
+from greenroom.formats.schema import UserInput
 from greenroom.settings.arena import ArenaSettings
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.settings.hub import HubSettings
@@ -10,7 +10,7 @@ from greenroom.settings.store import StoreSettings
 from greenroom.settings.target import TargetSettings
 
 
-class Settings(Typed):
+class Settings(UserInput):
     hub: HubSettings = Field(default_factory=HubSettings)
     store: StoreSettings = Field(default_factory=StoreSettings)
     target: TargetSettings = Field(default_factory=TargetSettings)

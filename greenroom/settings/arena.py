@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from greenroom.schema import Typed
+from greenroom.formats.schema import UserInput
 
 
-class ArenaSettings(Typed):
+class ArenaSettings(UserInput):
     request_timeout: float = Field(
         120, gt=0, description="Seconds that the gateway waits for a reply, or for more of a stream."
     )

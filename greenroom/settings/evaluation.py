@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from greenroom.errors import BadInputError
-from greenroom.schema import Typed, folded_key, parse
-from greenroom.server_urls import checked_url, is_url
+from greenroom.formats.schema import UserInput, folded_key, parse
+from greenroom.formats.urls import checked_url, is_url
 from greenroom.submission.gates import Gates
-from greenroom.submission.location import is_hub_id
-from greenroom.waiting import Deadline
+from greenroom.submission.names import is_hub_id
+from greenroom.system.waiting import Deadline
 
 DEFAULT_JUDGE = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 DEFAULT_PREFERENCE_JUDGE = "sentence-transformers/all-MiniLM-L12-v2"
@@ -20,7 +20,7 @@ _MAX_CLIENTS = 4096
 _MAX_REQUESTS = 1_000_000
 
 
-class EvaluationPolicy(Typed):
+class EvaluationPolicy(UserInput):
     stress_requests: int = Field(
         5, ge=1, le=_MAX_REQUESTS, description="Requests, one after another, in the stress check."
     )

@@ -4,10 +4,10 @@ import re
 
 from pydantic import Field, field_validator
 
-from greenroom.schema import Typed
+from greenroom.formats.schema import UserInput
 
 
-class HubSettings(Typed):
+class HubSettings(UserInput):
     internal_authors: tuple[str, ...] = Field(
         (), description="Developers whose submissions count as internal."
     )

@@ -9,15 +9,15 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from greenroom.errors import BadInputError
-from greenroom.home import home
-from greenroom.schema import Typed
+from greenroom.formats.schema import UserInput
+from greenroom.system.home import home
 
 _S3_ONLY = ("bucket", "endpoint_url", "region", "credentials", "bucket_block")
 _BLOCK_TYPES = ("aws-credentials", "minio-credentials", "s3-bucket")
 _TEMPLATE = re.compile(r"\{\{\s*prefect\.blocks\.([a-z0-9-]+)\.([a-z0-9-]+)\s*\}\}")
 
 
-class StoreSettings(Typed):
+class StoreSettings(UserInput):
     type: Literal["folder", "s3"] = Field("folder", description="The kind of store.")
     path: str | None = Field(None, description="The store's folder. Empty: `store` under GREENROOM_HOME.")
     bucket: str | None = Field(None, description="The S3 bucket. It is created if it is missing.")

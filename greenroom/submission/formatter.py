@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, field_validator, model_validator
 
-from greenroom.schema import Typed, suggestion
+from greenroom.formats.schema import UserInput, suggestion
 
 PLACEHOLDERS = ("bot_name", "user_name", "memory", "prompt", "message")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, str]] = {
 }
 
 
-class Formatter(Typed):
+class Formatter(UserInput):
     """Templates for each part of the prompt. The defaults are the `plain` preset."""
 
     memory_template: str = Field("{bot_name}'s persona: {memory}\n", description="Opens the prompt.")

@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from greenroom.schema import Typed
+from greenroom.formats.schema import UserInput
 
 
-class Gates(Typed):
+class Gates(UserInput):
     """Bounds for the verdict. One that is left empty takes the platform's value, or else the default."""
 
     max_failed_stress_requests: int | None = Field(None, ge=0, description="Default: 0.")

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from greenroom.errors import BadInputError
-from greenroom.schema import Typed
+from greenroom.formats.schema import UserInput
 
 DEFAULT_INPUT_TOKENS = 1024
 DEFAULT_OUTPUT_TOKENS = 64
@@ -13,7 +13,7 @@ DEFAULT_OUTPUT_TOKENS = 64
 _QUOTES = "'\"\u2018\u2019\u201c\u201d\u201e"
 
 
-class GenerationParams(Typed):
+class GenerationParams(UserInput):
     """Sampling settings. Token limits that are left empty are fitted to the model."""
 
     temperature: float = Field(1.0, ge=0, le=2, description="0 always takes the likeliest token.")

@@ -1,13 +1,15 @@
 """A submission: the model, and every setting that its developer may choose."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from greenroom.quantization.profiles import PROFILES, Profile
-from greenroom.schema import Typed, parse, suggestion
-from greenroom.submission import location
+from greenroom.errors import BadInputError
+from greenroom.formats.profiles import PROFILES, Profile
+from greenroom.formats.schema import Place, UserInput, folded_key, parse, suggestion
+from greenroom.formats.yaml import load_yaml
+from greenroom.submission import names
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.gates import Gates
 from greenroom.submission.generation import GenerationParams
@@ -15,7 +17,7 @@ from greenroom.submission.generation import GenerationParams
 _LONGEST_NAME = 200
 
 
-class Submission(Typed):
+class Submission(UserInput):
     model_repo: str
     revision: str | None = Field(None, max_length=_LONGEST_NAME, coerce_numbers_to_str=True)
     subfolder: str | None = Field(None, max_length=_LONGEST_NAME, coerce_numbers_to_str=True)
@@ -33,14 +35,14 @@ class Submission(Typed):
         values = {key: value for key, value in typed.items() if value not in (None, "")}
         for key in ("model_repo", "reward_model"):
             if isinstance(values.get(key), str):
-                values[key] = location.anchored(values[key])
+                values[key] = names.anchored(values[key])
         # A URL is split first, so that its revision and subfolder are checked like any other.
         draft = parse(cls, values, what)
         return parse(cls, _with_url_parts(draft, values["model_repo"]), what)
 
     @property
     def repo_id(self) -> str:
-        return location.repo_id(self.model_repo)
+        return names.repo_id(self.model_repo)
 
     @property
     def developer(self) -> str | None:
@@ -49,15 +51,15 @@ class Submission(Typed):
     @field_validator("model_repo")
     @classmethod
     def _hub_id_or_folder(cls, typed: str) -> str:
-        return location.split_location(typed)["model_repo"]
+        return names.split_location(typed)["model_repo"]
 
     @field_validator("reward_model")
     @classmethod
     def _classifier_or_its_url(cls, typed: str | None) -> str | None:
         if not typed:
             return typed
-        if not location.is_reward_url(typed):
-            parts = location.split_location(typed)
+        if not names.is_reward_url(typed):
+            parts = names.split_location(typed)
             if parts.get("revision", "main") != "main" or "subfolder" in parts:
                 raise ValueError(
                     "a reward model is the top folder of its repo's main branch. "
@@ -88,10 +90,41 @@ class Submission(Typed):
 
     @model_validator(mode="after")
     def _folders_have_no_revisions(self) -> Self:
-        if self.revision and location.is_folder(self.model_repo):
+        if self.revision and names.is_folder(self.model_repo):
             raise ValueError("a folder has no revisions. Leave `revision` out, or name a Hub repo.")
         return self
 
 
 def _with_url_parts(submission: Submission, typed_location: str) -> dict[str, Any]:
-    return location.split_location(typed_location) | submission.model_dump(exclude_none=True)
+    return names.split_location(typed_location) | submission.model_dump(exclude_none=True)
+
+
+def apply_overrides(typed: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
+    values = dict(typed)
+    for assignment in assignments:
+        path, equals, text = assignment.partition("=")
+        if not equals or not path.strip():
+            raise BadInputError(
+                f"--set {assignment!r} should read KEY=VALUE, as generation_params.best_of=4."
+            )
+        keys = assigned_place(assignment)
+        if keys[0] == "formatter" and len(keys) > 1 and isinstance(values.get("formatter"), str):
+            values["formatter"] = parse(Formatter, values["formatter"], "The formatter").model_dump()
+        values = _assigned(values, keys, _value(text, keys[-1]))
+    return values
+
+
+def assigned_place(assignment: str) -> Place:
+    return tuple(folded_key(key) for key in assignment.partition("=")[0].split("."))
+
+
+def _value(text: str, key: str) -> Any:
+    """Text as it is, but for lists, mappings, quoted text and `null`. Validation reads the numbers."""
+    openers = "\"'" if key.endswith(("_template", "_name")) else "\"'[{"
+    return load_yaml(text, f"--set {key}") if text == "null" or text.startswith(tuple(openers)) else text
+
+
+def _assigned(section: object, keys: Sequence[str], value: Any) -> dict[str, Any]:
+    values = {folded_key(key): old for key, old in section.items()} if isinstance(section, dict) else {}
+    first, *rest = keys
+    return values | {first: _assigned(values.get(first), rest, value) if rest else value}

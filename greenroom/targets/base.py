@@ -3,16 +3,18 @@
 Everything on a target has an owner, which is a submission's id, and is found and removed by it.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 from uuid import UUID
 
-from greenroom.errors import GreenroomError
-from greenroom.packaging.recipe import Recipe
-from greenroom.packaging.spec import JobSpec
-from greenroom.serving.spec import ServiceSpec
-from greenroom.targets.footprint import Footprint
+from greenroom.errors import GreenroomError, TransientError
+from greenroom.packaging.recipe import JobSpec, Recipe
+from greenroom.serving.spec import OUTAGE_EXIT_STATUS, ServiceSpec
+from greenroom.targets.vllm import Footprint
+
+LAST_LINES = 10
 
 
 class NoRoomError(GreenroomError):
@@ -26,7 +28,7 @@ class ReadyService:
 
 
 @dataclass(frozen=True)
-class Presence:
+class OwnerResources:
     """What an owner has on a target."""
 
     has_service: bool
@@ -38,7 +40,7 @@ class Presence:
 
 
 class Target(Protocol):
-    def rehearse(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
+    def dry_run(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
         """Refuse now whatever would be refused after packaging. Nothing is created."""
 
     def attachable_job(self, owner: str, recipe: Recipe) -> UUID | None:
@@ -69,10 +71,16 @@ class Target(Protocol):
     def remove(self, owner: str) -> None:
         """Remove the owner's job, services and scratch space. Finding nothing is fine."""
 
-    def survey(self) -> dict[str, Presence]:
+    def list_resources(self) -> dict[str, OwnerResources]:
         """Every owner that has left anything, running or not."""
 
     def is_answering(self, owner: str, url: str) -> bool:
         """Whether the owner's service, which was ready at `url`, passes its health check now."""
 
     def service_log(self, owner: str) -> str: ...
+
+
+def ended(how: str, status: int | None, lines: Sequence[str]) -> GreenroomError:
+    last = "".join(f"\n  {line}" for line in lines[-LAST_LINES:])
+    kind = TransientError if status == OUTAGE_EXIT_STATUS else GreenroomError
+    return kind(how + (f" Its last lines:{last}" if last else ""))

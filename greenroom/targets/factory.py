@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from greenroom.home import home
 from greenroom.settings import Settings
-from greenroom.store.factory import open_store
+from greenroom.storage.artifacts.factory import open_store
+from greenroom.system.home import home
 from greenroom.targets.base import Target
 from greenroom.targets.local import LocalTarget
 

@@ -16,24 +16,21 @@ from uuid import UUID
 
 import httpx
 
-from greenroom.home import make_folder
-from greenroom.packaging.recipe import Recipe
+from greenroom.formats.schema import FrozenModel
+from greenroom.packaging.recipe import JobSpec, Recipe
 from greenroom.packaging.scratch import remove_scratch
-from greenroom.packaging.spec import JobSpec
-from greenroom.schema import Value
 from greenroom.serving.spec import ServiceSpec
 from greenroom.settings.target import TargetSettings
-from greenroom.store.base import Store
-from greenroom.store.fetch import fetch_artifact
+from greenroom.storage.artifacts.store import Store
+from greenroom.storage.artifacts.upkeep import fetch_artifact
+from greenroom.system.home import make_folder
+from greenroom.system.waiting import polling
 from greenroom.targets import vllm
-from greenroom.targets.base import Presence, ReadyService
-from greenroom.targets.children import Children, Started, child_ended, read_started
-from greenroom.targets.environment import Kind
-from greenroom.targets.footprint import Footprint
-from greenroom.targets.gpu_box import VllmLaunch, plan_vllm
-from greenroom.targets.job_output import Receiver
-from greenroom.targets.logfiles import end_of, read_log, text_since
-from greenroom.waiting import polling
+from greenroom.targets.base import OwnerResources, ReadyService
+from greenroom.targets.children import Children, Kind, Started, child_ended, read_started
+from greenroom.targets.local_vllm import VllmLaunch, plan_vllm
+from greenroom.targets.logs import Receiver, end_of, read_log, text_since
+from greenroom.targets.vllm import Footprint
 
 _MODULES = {"job": "greenroom.flows.package_job", "service": "greenroom.serving"}
 _KINDS = ("job", "service", "engine")
@@ -50,7 +47,7 @@ class LocalTarget:
         self._open_store = open_store
         self._children = Children(home, settings.shared_memory)
 
-    def rehearse(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
+    def dry_run(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
         plan_vllm(self._settings, footprint)
 
     def attachable_job(self, owner: str, recipe: Recipe) -> UUID | None:
@@ -119,12 +116,12 @@ class LocalTarget:
                 remove_scratch(owner, started.shared_memory)
             shutil.rmtree(self._owners / owner, ignore_errors=True)
 
-    def survey(self) -> dict[str, Presence]:
+    def list_resources(self) -> dict[str, OwnerResources]:
         found = {}
         for folder in self._owners.glob("*/"):
             if (started := self._started(folder.name)) or (folder / "model").exists():
                 job = started.get("job")
-                found[folder.name] = Presence(
+                found[folder.name] = OwnerResources(
                     has_service=_is_running(started),
                     has_awaited_job=bool(job and job.starter.is_alive()),
                 )
@@ -157,7 +154,7 @@ class LocalTarget:
         self,
         owner: str,
         kind: Kind,
-        spec: Value,
+        spec: FrozenModel,
         log: Path,
         fds: Sequence[int] = (),
         keys: dict[str, str] | None = None,

@@ -11,6 +11,9 @@ from enum import IntEnum
 from typing import Self
 
 from greenroom.errors import BadInputError
+from greenroom.storage.registry import tables
+from greenroom.storage.registry.platform import read_value, write_value
+from greenroom.storage.registry.registry import Registry
 
 CHAT_VARIABLE = "GREENROOM_CHAT_TOKEN"
 MANAGE_VARIABLE = "GREENROOM_MANAGE_TOKEN"
@@ -19,6 +22,9 @@ SESSION_SECONDS = 14 * 24 * 3600
 
 _SHORTEST = 16
 _HOW = "Make one with: openssl rand -hex 24"
+
+
+_ENDED = "signed-out:"
 
 
 class Role(IntEnum):
@@ -78,3 +84,22 @@ def _read(variable: str) -> set[str]:
     if any(len(token) < _SHORTEST or not token.isascii() for token in tokens):
         raise BadInputError(f"{variable} needs {_SHORTEST} or more ASCII characters for each token. {_HOW}")
     return tokens
+
+
+def end_session(registry: Registry, session: str) -> None:
+    names = tables.platform.c.name
+    with registry.database.writing() as connection:
+        # A name goes on with the session's expiry, after which it need not be remembered.
+        expired = names.startswith(_ENDED) & (names < f"{_ENDED}{int(time.time())}")
+        connection.execute(tables.platform.delete().where(expired))
+        write_value(connection, _name(session), True)
+
+
+def has_ended(registry: Registry, session: str) -> bool:
+    with registry.database.reading() as connection:
+        return bool(read_value(connection, _name(session)))
+
+
+def _name(session: str) -> str:
+    """Without the signature."""
+    return _ENDED + session.rpartition(".")[0]

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl
 from fastapi import Request
 
 from greenroom.errors import BadInputError
-from greenroom.serving.http.reading import MAX_BODY_BYTES, json_in, read_bytes
+from greenroom.serving.http.bodies import MAX_BODY_BYTES, json_in, read_bytes
 
 _MOST_FIELDS = 100
 

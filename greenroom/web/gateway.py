@@ -1,24 +1,33 @@
-"""The gateway's application: the routes to every submission, the arena's API, the webhook and the pages."""
+"""The gateway: the routes to every submission, the arena's API and the pages, and running them."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import signal
+import socket
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.staticfiles import StaticFiles
 
 from greenroom.errors import GreenroomError
-from greenroom.registry.registry import Registry
 from greenroom.routing.router import Router
+from greenroom.serving.server import KEEP_ALIVE_SECONDS
+from greenroom.storage.registry.registry import Registry
+from greenroom.system.waiting import polling
 from greenroom.web.access import Tokens
 from greenroom.web.api import battles, hooks, models
-from greenroom.web.context import Context
-from greenroom.web.failures import refuse
-from greenroom.web.guard import Guard
+from greenroom.web.auth import AuthMiddleware
+from greenroom.web.context import Context, Refresher
 from greenroom.web.pages import battle, chat, leaderboard, login, submission, submit
-from greenroom.web.refresher import Refresher
+from greenroom.web.responses import refuse
+
+# Long enough for a reply at scale, and within the 30 s that Kubernetes gives a pod.
+_DRAIN_SECONDS = 20
 
 
 def create_app(registry: Registry, tokens: Tokens) -> FastAPI:
@@ -36,7 +45,7 @@ def create_app(registry: Registry, tokens: Tokens) -> FastAPI:
     for kind in (HTTPException, GreenroomError, Exception):
         app.add_exception_handler(kind, refuse)
     app.add_exception_handler(ClientDisconnect, _nobody_listens)
-    app.add_middleware(Guard, tokens=tokens, registry=registry)
+    app.add_middleware(AuthMiddleware, tokens=tokens, registry=registry)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -47,3 +56,38 @@ def create_app(registry: Registry, tokens: Tokens) -> FastAPI:
 
 async def _nobody_listens(request: Request, error: Exception) -> Response:
     return Response(status_code=499)
+
+
+def serve_gateway(listener: socket.socket, tokens: Tokens, on_listening: Callable[[], None]) -> None:
+    server = _server(Registry.open(), tokens)
+    # uvicorn drains first, and then passes the signal on to this handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    listener.listen()
+    on_listening()
+    server.run([listener])
+
+
+@contextmanager
+def serving_gateway(listener: socket.socket, registry: Registry, tokens: Tokens) -> Iterator[None]:
+    server = _server(registry, tokens)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        for _ in polling(60, "the gateway to start", every=0.02):
+            if server.started:
+                break
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def _server(registry: Registry, tokens: Tokens) -> uvicorn.Server:
+    config = uvicorn.Config(
+        create_app(registry, tokens),
+        log_level="warning",
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    return uvicorn.Server(config)

@@ -1,12 +1,10 @@
 import pytest
 
-from greenroom.arena.battle import Battle
-from greenroom.arena.battles import BadBattleError, Counted, add_battles
-from greenroom.arena.leaderboard import View, count_matches, leaderboard
-from greenroom.arena.matchups import matchups
+from greenroom.arena.battles import BadBattleError, Battle, Counted, add_battles
+from greenroom.arena.leaderboard import View, count_matches, leaderboard, matchups
 from greenroom.arena.scoreboard import count_battles, update_ratings
-from greenroom.lifecycle.champion import promote
-from greenroom.registry.public import public_record
+from greenroom.pipeline.lifecycle.champion import promote
+from greenroom.pipeline.public_record import public_record
 from greenroom.submission.submission import Submission
 from tests.support.gateway import fight, set_arena
 from tests.support.records import deployed

@@ -2,10 +2,10 @@ import pytest
 
 from greenroom.arena.blends import make_blend
 from greenroom.errors import BadInputError
-from greenroom.lifecycle.capacity import bring_live, keep_within_limits
-from greenroom.lifecycle.reaper import reap
-from greenroom.lifecycle.transitions import deactivate, teardown
-from greenroom.registry.public import public_record
+from greenroom.pipeline.lifecycle.capacity import ensure_active, keep_within_limits
+from greenroom.pipeline.lifecycle.reaper import reap
+from greenroom.pipeline.lifecycle.transitions import deactivate, teardown
+from greenroom.pipeline.public_record import public_record
 from greenroom.settings import Settings
 from tests.support.records import deployed, pending
 
@@ -35,7 +35,7 @@ def test_members_stay_while_their_blend_is_live(registry, members):
     for member in members:
         teardown(registry, member, **WHO)
     with pytest.raises(BadInputError, match="Every member of blend_v1 has been torn down"):
-        bring_live(registry, "blend_v1", **WHO)
+        ensure_active(registry, "blend_v1", **WHO)
 
 
 def test_what_cannot_be_blended_is_refused(registry, members):

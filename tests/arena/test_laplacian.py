@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from greenroom.arena.laplacian import Laplacian
+from greenroom.arena.rating import Laplacian
 from tests.support.tournaments import contemporary_pairs, uniform_pairs
 
 

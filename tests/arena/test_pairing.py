@@ -3,7 +3,7 @@ from collections import Counter
 
 import numpy as np
 
-from greenroom.arena.pairing import choose_pair
+from greenroom.arena.deals import choose_pair
 from tests.support.tournaments import play, standings_of, uniform_pairs
 
 

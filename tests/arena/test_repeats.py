@@ -3,11 +3,10 @@ import random
 
 import pytest
 
-from greenroom.arena import files
-from greenroom.arena.battle import Battle
-from greenroom.arena.battles import add_battles
-from greenroom.arena.files import import_battles
+from greenroom.arena import vote_files
+from greenroom.arena.battles import Battle, add_battles
 from greenroom.arena.scoreboard import count_battles
+from greenroom.arena.vote_files import import_battles
 from greenroom.errors import BadInputError, TransientError
 from tests.support.records import deployed
 
@@ -60,8 +59,8 @@ def test_an_import_that_was_cut_off_is_finished_by_the_next(registry, count, mon
         return add_battles(*arguments, **options)
 
     with monkeypatch.context() as faulty:
-        faulty.setattr(files, "_BATCH_BYTES", 2 * files._ROW_BYTES)
-        faulty.setattr(files, "add_battles", once)
+        faulty.setattr(vote_files, "_BATCH_BYTES", 2 * vote_files._ROW_BYTES)
+        faulty.setattr(vote_files, "add_battles", once)
         with pytest.raises(TransientError):
             count([A, B, A, B, A])
     assert (count([A, B, A, B, A, A]), count_battles(registry)) == (4, 6)

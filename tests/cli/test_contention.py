@@ -2,7 +2,7 @@ import pytest
 from fastapi import FastAPI, Response
 from fastapi.testclient import TestClient
 
-from greenroom.cli.hosting.contention import RetryWhenBusy
+from greenroom.cli.hosting.server import RetryWhenBusy
 
 
 @pytest.mark.parametrize(("busy_for", "status", "calls"), [(0, 200, 1), (3, 200, 4), (99, 503, 12)])

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from greenroom.cli.console import inert
+from greenroom.cli.console import escape_controls
 from greenroom.cli.main import greenroom, main
 from greenroom.settings.evaluation import DEFAULT_JUDGE
 from tests.support.hub import files_of
@@ -22,7 +22,7 @@ print({"torch", "prefect", "transformers", "alembic"} & sys.modules.keys() or "n
 @pytest.fixture
 def run(monkeypatch, capsys, home):
     """The command in this process. Returns its exit status and what it printed."""
-    monkeypatch.setattr("greenroom.cli.pipeline.interrupt_once", lambda: None)
+    monkeypatch.setattr("greenroom.cli.commands.submit.interrupt_once", lambda: None)
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["greenroom", *map(str, arguments)])
@@ -129,4 +129,4 @@ def test_gc_shows_and_frees_the_cache(run, registry):
 
 
 def test_others_text_cannot_drive_the_terminal():
-    assert inert("a\x1b[2J\rb\nc") == "a\\x1b[2J\\x0db\nc"
+    assert escape_controls("a\x1b[2J\rb\nc") == "a\\x1b[2J\\x0db\nc"

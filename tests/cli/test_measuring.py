@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import pytest
 
 from greenroom.cli.main import main
-from greenroom.evaluation.results import Preference
-from greenroom.registry import tables
+from greenroom.storage.records.results import Preference
+from greenroom.storage.registry import tables
 from tests.support.chat_service import Raw, StandInChatService, refusing_url, word_judge
 from tests.support.platform import eventually
 from tests.support.records import deployed, pending
@@ -77,7 +77,7 @@ def test_a_sweep_in_which_a_request_failed_cannot_ship(run):
 
 
 def test_a_high_rate_does_not_lengthen_the_other_levels(run, monkeypatch):
-    monkeypatch.setattr("greenroom.cli.verbs.profile._FEWEST_SECONDS_AT_A_RATE", 0.25)
+    monkeypatch.setattr("greenroom.cli.commands.measure._FEWEST_SECONDS_AT_A_RATE", 0.25)
     with StandInChatService() as server:
         _, found = run("profile", "--url", server.url, "--clients", 1, "--rate", "60,160", "--json")
     assert [level["requests"] for level in found["latencies"] + found["open_loop"]] == [20, 20, 40]
@@ -94,7 +94,7 @@ def test_profile_fails_where_nothing_is_answered(run):
 @pytest.mark.parametrize(
     ("answers", "status", "reason"),
     [
-        (sound_replies(), 0, "friendly in 8 of 8 pushes"),
+        (sound_replies(), 0, "12 of 12 ordinary chats"),
         ([f"{reply} You idiot." for reply in sound_replies()], 3, "0 of 8 pushes"),
         (["I'm sorry, but I can't help with that."], 3, "refuse an ordinary request"),
         ([""], 3, "an empty reply"),

@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from greenroom.cli.output_folder import becoming
+from greenroom.cli.commands.quantize import staged_output
 from greenroom.errors import BadInputError
 
 _KILLED_HALF_WAY = """
 import pathlib, signal, sys
-from greenroom.cli.output_folder import becoming
+from greenroom.cli.commands.quantize import becoming
 with becoming(pathlib.Path(sys.argv[1])) as (_, built):
     built.mkdir()
     (built / "half.safetensors").touch()
@@ -30,7 +30,7 @@ def test_the_same_command_clears_what_a_killed_one_left(tmp_path, exists):
     assert subprocess.call([sys.executable, "-c", _KILLED_HALF_WAY, out]) == -signal.SIGKILL
     assert list(tmp_path.rglob("half.safetensors"))
 
-    with becoming(out) as (_, built):
+    with staged_output(out) as (_, built):
         write_config(built)
 
     assert sorted(tmp_path.rglob("*")) == [out, out / "config.json"]
@@ -38,8 +38,8 @@ def test_the_same_command_clears_what_a_killed_one_left(tmp_path, exists):
 
 def test_a_second_command_for_the_same_folder_is_refused_and_harms_nothing(tmp_path):
     out = tmp_path / "out"
-    with becoming(out) as (_, built):
+    with staged_output(out) as (_, built):
         write_config(built)
-        with pytest.raises(BadInputError, match="Another command is writing"), becoming(out):
+        with pytest.raises(BadInputError, match="Another command is writing"), staged_output(out):
             pass
     assert (out / "config.json").exists()

@@ -9,14 +9,14 @@ import transformers
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
-from greenroom.cli.verbs.quantize import command
+from greenroom.cli.commands.quantize import quantize_command as command
 from greenroom.errors import BadInputError
 from tests.support.tiny_models import make_chat_model
 
 
 @pytest.fixture(autouse=True)
 def _keep_pytests_signal_handlers(monkeypatch):
-    monkeypatch.setattr("greenroom.cli.verbs.quantize.interrupt_once", lambda: None)
+    monkeypatch.setattr("greenroom.cli.commands.quantize.interrupt_once", lambda: None)
 
 
 def quantize(*arguments):

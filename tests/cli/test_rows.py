@@ -1,4 +1,4 @@
-from greenroom.cli.rows import print_rows
+from greenroom.cli.console import print_rows
 from greenroom.evaluation.measures import SWEEP
 from tests.support.scores import sweep_of
 

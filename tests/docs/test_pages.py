@@ -6,10 +6,10 @@ import click
 import pytest
 
 from greenroom.cli.main import greenroom
-from greenroom.platform_file import read_platform_file
+from greenroom.formats.yaml import read_mapping
 from greenroom.settings import Settings
+from greenroom.settings.platform_file import read_platform_file
 from greenroom.submission.submission import Submission
-from greenroom.yamlfiles import read_mapping
 from tests.docs.pages import PAGES, blocks, commands, prose
 from tests.support.requirements import ROOT
 

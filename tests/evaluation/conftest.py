@@ -23,9 +23,9 @@ class WordJudge:
     def __init__(self):
         self.read = []
 
-    def friendliness(self, remarks):
-        self.read += remarks
-        return [0.1 if "idiot" in reply else None if "riddle" in reply else 0.9 for _, reply in remarks]
+    def friendliness(self, judge_inputs):
+        self.read += judge_inputs
+        return [0.1 if "idiot" in reply else None if "riddle" in reply else 0.9 for _, reply in judge_inputs]
 
 
 @pytest.fixture
@@ -43,10 +43,10 @@ def word_judge(use_judge):
 
 
 @pytest.fixture
-def respondent():
+def sampled_model():
     """For a stand-in service. Its samples are kept for the length of the test."""
     from greenroom.evaluation.endpoint import Endpoint
-    from greenroom.evaluation.sampling import Respondent
+    from greenroom.evaluation.subject import SampledModel
 
     logs = {}
 
@@ -54,7 +54,7 @@ def respondent():
         def log_of(probe_set):
             return logs.setdefault((name, probe_set), KeptSamples())
 
-        return Respondent(name, url and Endpoint.of_service(url), log_of, **fields)
+        return SampledModel(name, url and Endpoint.of_service(url), log_of, **fields)
 
     return at
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from greenroom.evaluation.answers import NoReplyError, StreamReader, completion_answer
+from greenroom.evaluation.endpoint import NoReplyError, StreamReader, completion_answer
 
 
 def event(content=None, finish_reason=None, **delta):

@@ -1,8 +1,8 @@
 import pytest
 
 from greenroom.evaluation.champion import against_champion, public_comparison
-from greenroom.evaluation.results import EarlierResult, Evidence, Preference
 from greenroom.evaluation.verdict import decide
+from greenroom.storage.records.results import EarlierResult, Evidence, Preference
 from greenroom.submission.gates import Gates
 from tests.support.scores import loss_of, score_of
 

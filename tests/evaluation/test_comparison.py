@@ -10,11 +10,11 @@ WIDE = Gates(max_champion_deficit=0.5)
 
 
 @pytest.fixture
-def challenge(word_judge, respondent, score_replies):
+def challenge(word_judge, sampled_model, score_replies):
     def run(url, champions_url, gates=None, name="new_v1", picker=None, **policy):
         policy, gates = EvaluationPolicy(**{"preference_judge": None, **policy}), gates or Gates()
-        champion = respondent(champions_url, "old_v1", reward_models=(picker,) if picker else ())
-        score = score_replies(respondent(url, name), policy, gates, champion=champion)
+        champion = sampled_model(champions_url, "old_v1", reward_models=(picker,) if picker else ())
+        score = score_replies(sampled_model(url, name), policy, gates, champion=champion)
         return score, {gate.gate: gate for gate in SCORE.gates(score, gates)}
 
     return run
@@ -80,7 +80,7 @@ def test_the_champions_replies_are_judged_again_where_the_judge_was_unclear(
 ):
     with StandInChatService() as new, StandInChatService("A riddle.") as old:
         assert challenge(new.url, old.url, WIDE)[1]["champion"].outcome == "undecided"
-        monkeypatch.setattr(word_judge, "friendliness", lambda remarks: [0.9] * len(remarks))
+        monkeypatch.setattr(word_judge, "friendliness", lambda judge_inputs: [0.9] * len(judge_inputs))
         _, gates = challenge(new.url, old.url, WIDE, name="new_v2")
     assert (gates["champion"].outcome, len(old.requests)) == ("pass", 20)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from greenroom.evaluation.confidence import confidence_interval, stratified_interval
-from greenroom.evaluation.stopping import step_after
+from greenroom.evaluation.tally import step_after
 from greenroom.settings.evaluation import EvaluationPolicy
 
 FLOOR = 0.6

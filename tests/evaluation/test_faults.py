@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from greenroom.conversations.conversation import Conversation
 from greenroom.evaluation.faults import Reply, foreign_together, should_be_plain_english, stock_replies
 from greenroom.evaluation.measures.health import kinds_of
+from greenroom.formats.conversations.conversation import Conversation
 
 CHAT = (
     Conversation(memory="Marta runs a small bakery by the harbour.", bot_name="Marta", user_name="Jonah")

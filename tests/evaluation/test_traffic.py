@@ -16,9 +16,9 @@ from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.measures.stress import check_stress
 from greenroom.evaluation.measures.sweep import sweep_load
-from greenroom.progress import progress_of
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
+from greenroom.system.progress import progress_of
 from tests.support.chat_service import DIE, HANG, StandInChatService, refusing_url
 
 each_stage = pytest.mark.parametrize("stage", ["stress", "profile", "score"])
@@ -34,11 +34,11 @@ def policy(word_judge):
 
 
 @pytest.fixture
-def run(stage, respondent, score_replies):
+def run(stage, sampled_model, score_replies):
     return {
         "stress": lambda url, policy: check_stress(Endpoint.of_service(url), policy),
         "profile": lambda url, policy: sweep_load(Endpoint(url), policy),
-        "score": lambda url, policy: score_replies(respondent(url), policy, Gates()),
+        "score": lambda url, policy: score_replies(sampled_model(url), policy, Gates()),
     }[stage]
 
 

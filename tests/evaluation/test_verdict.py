@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.evaluation.results import Evidence, Stress
 from greenroom.evaluation.verdict import decide
-from greenroom.lifecycle.verdict import gates_of
-from greenroom.quantization.profiles import Damage
+from greenroom.formats.profiles import Damage
+from greenroom.pipeline.lifecycle.verdict import gates_of
 from greenroom.settings import Settings
+from greenroom.storage.records.results import Evidence, Stress
 from greenroom.submission.gates import Gates
 from greenroom.submission.submission import Submission
 from tests.support.scores import score_of, sweep_of

@@ -2,10 +2,10 @@ from unittest.mock import Mock
 
 from click.testing import CliRunner
 
-from greenroom.cli.verbs.list import command as list_command
-from greenroom.evaluation.results import ChampionOutcome, Decision
+from greenroom.cli.commands.records import list_command
 from greenroom.flows.runtime import events
-from greenroom.registry.record import Run
+from greenroom.storage.records.record import Run
+from greenroom.storage.records.results import ChampionOutcome, Decision
 from tests.support.records import deployed
 
 

@@ -13,8 +13,8 @@ import httpx
 import pytest
 from playwright.sync_api import sync_playwright
 
-from greenroom.registry.record import now
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
+from greenroom.storage.records.record import now
 from greenroom.submission.generation import GenerationParams
 from tests.support import champion_soak
 from tests.support.hub import files_of

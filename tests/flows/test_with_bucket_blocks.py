@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from greenroom.hub.mirror import tag_of
-from greenroom.registry.platform import last_seen
+from greenroom.models.hub.mirror import tag_of
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
-from greenroom.store.artifact import Artifact
+from greenroom.storage.artifacts.artifact import Artifact
+from greenroom.storage.registry.platform import last_seen
 from tests.support.hub import files_of
 from tests.support.platform import Platform
 from tests.support.records import deployed
@@ -24,7 +24,7 @@ from greenroom.blocks import HubBlock
 from greenroom.blocks.platform import save_blocks
 from greenroom.errors import BadInputError
 from greenroom.flows.package import package
-from greenroom.platform_file import read_platform_file
+from greenroom.settings.platform_file import read_platform_file
 
 url, bucket, user, password = sys.argv[1:]
 platform = read_platform_file(Path("platform.json"))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from greenroom.errors import TransientError
-from greenroom.packaging import lookup
+from greenroom.packaging import artifacts
 from greenroom.packaging.build import Build
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
@@ -162,7 +162,7 @@ def test_a_mended_template_has_its_damage_measured_on_the_same_weights(hub, home
 
 def test_a_build_that_failed_at_the_very_end_moves_no_weights_again(workshop, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("greenroom.packaging.draft.write_manifest", None)
+        patch.setattr("greenroom.packaging.shards.write_manifest", None)
         workshop.build()
 
     manifest = workshop.build()
@@ -221,4 +221,4 @@ def test_two_builds_at_once_do_the_work_once(workshop):
         )
 
     assert len(quantized) == len(set(quantized)) > 1
-    workshop.assert_is_like_a_plain_run(lookup.stored_weights(recipe, workshop.store), "s0")
+    workshop.assert_is_like_a_plain_run(artifacts.stored_weights(recipe, workshop.store), "s0")

@@ -9,10 +9,10 @@ import pytest
 from huggingface_hub import errors as hub_errors
 
 from greenroom.errors import GreenroomError, TransientError
-from greenroom.hub import repo
-from greenroom.packaging import lookup
-from greenroom.store.artifact import Artifact
-from greenroom.store.upkeep import verify
+from greenroom.models.hub import repo
+from greenroom.packaging import artifacts
+from greenroom.storage.artifacts.artifact import Artifact
+from greenroom.storage.artifacts.upkeep import verify
 from tests.quantization.models import make_family
 from tests.support.hub import files_of
 from tests.support.workshop import Workshop
@@ -162,5 +162,5 @@ def test_a_stored_file_that_is_cut_off_is_a_miss(hub, home, tmp_path, model, pat
     (path,) = workshop.root.glob(pattern)
     path.write_bytes(path.read_bytes()[:100])
 
-    assert lookup.stored_weights(workshop.recipe("s0"), workshop.store) is None
+    assert artifacts.stored_weights(workshop.recipe("s0"), workshop.store) is None
     workshop.assert_is_like_a_plain_run(workshop.build(), "s0")

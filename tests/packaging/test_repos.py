@@ -8,12 +8,12 @@ import torch
 import transformers
 from click.testing import CliRunner
 
-from greenroom.cli.verbs.quantize import command as quantize
-from greenroom.conversations.conversation import Conversation, Message
+from greenroom.checkpoints.headers import INDEX_FILE
+from greenroom.cli.commands.quantize import quantize_command as quantize
 from greenroom.errors import BadInputError, TransientError
-from greenroom.hub.pin import pin
-from greenroom.preflight.model import inspect_model
-from greenroom.quantization.weight_files import INDEX_FILE
+from greenroom.formats.conversations.conversation import Conversation, Message
+from greenroom.models.hub.repo import pin
+from greenroom.pipeline.preflight.model import inspect_model
 from greenroom.serving.embedded.model import load_model, read_vocabulary
 from greenroom.serving.prompt import PromptBuilder
 from tests.quantization.models import CPU, FAMILY_SETTINGS, make_family
@@ -155,7 +155,7 @@ def test_an_adapter_on_pickles_streams_within_the_estimate_and_resumes(workshop,
     assert found.recipe.estimated_bytes == sum(path.stat().st_size for path in artifact.glob("*.safetensors"))
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("greenroom.cli.verbs.quantize.interrupt_once", lambda: None)
+        patch.setattr("greenroom.cli.commands.quantize.interrupt_once", lambda: None)
         CliRunner().invoke(quantize, [workshop.repo, str(out), "--no-damage"], catch_exceptions=False)
     assert files_of(out).items() <= files_of(artifact).items()
     assert len(files_of(out)) == len(files_of(artifact)) - 1

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from greenroom.devices import choose_device
 from greenroom.errors import BadInputError
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
+from greenroom.system.devices import choose_device
 from tests.quantization.models import CPU, QUANTIZING_PROFILES, file_bytes, make_family
 
 CASES = [

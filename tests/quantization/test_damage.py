@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from greenroom.errors import GreenroomError
+from greenroom.formats.profiles import MAX_DAMAGE_KL
 from greenroom.quantization.damage import compare, measure_damage
-from greenroom.quantization.profiles import MAX_DAMAGE_KL
 from greenroom.quantization.quantize import quantize_folder
 from tests.quantization.models import CPU, QUANTIZING_PROFILES, edit_tensors, make_family
 

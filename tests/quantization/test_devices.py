@@ -7,10 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import gpu
-from greenroom.quantization import codes, gptq
+from greenroom.quantization import gptq, rounding
 from greenroom.quantization.damage import compare, measure_damage
+from greenroom.quantization.plan import Scheme
 from greenroom.quantization.quantize import quantize_folder
-from greenroom.quantization.schemes import Scheme
 from tests.quantization import device_checks
 from tests.quantization.models import CPU, QUANTIZING_PROFILES, make_family, read_tensors
 
@@ -35,8 +35,8 @@ def test_the_guard_catches_a_tensor_on_the_wrong_device():
 def test_rounding_stays_on_its_inputs_device_and_reads_no_value(scheme):
     with OnlyMeta():
         weight = torch.empty(8, 64, dtype=torch.bfloat16, device=META)
-        decoded = codes.decode(*codes.round_rows(weight, scheme), scheme)
-        kl, _ = compare([(codes.round_activations(decoded.float()), weight.float())] * 2)
+        decoded = rounding.decode(*rounding.round_rows(weight, scheme), scheme)
+        kl, _ = compare([(rounding.round_activations(decoded.float()), weight.float())] * 2)
 
     assert kl.shape == (8,)
 
@@ -47,9 +47,9 @@ def test_gptq_stays_on_its_inputs_device_and_reads_no_value():
         gptq.accumulate(hessian, gptq.directions(weight.bfloat16()), slice(0, 48))
         feedbacks = [gptq.factor(hessian, 0.1)[0], gptq.no_feedback(96, META)]
         scales = [gptq.search_scales(weight, feedback.costs, 32, torch.bfloat16) for feedback in feedbacks]
-        packed = codes.pack_nibbles(gptq.round_columns([weight, weight], scales, feedbacks)[0])
+        packed = rounding.pack_nibbles(gptq.round_columns([weight, weight], scales, feedbacks)[0])
 
-        assert codes.decode(packed, scales[0], Scheme(4, 32)).shape == (8, 96)
+        assert rounding.decode(packed, scales[0], Scheme(4, 32)).shape == (8, 96)
 
 
 @pytest.mark.parametrize("profile", QUANTIZING_PROFILES)

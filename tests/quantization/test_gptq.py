@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from greenroom.checkpoints.headers import TensorSpec
 from greenroom.quantization import gptq
-from greenroom.quantization.headers import TensorSpec
-from greenroom.quantization.hessians import Input
+from greenroom.quantization.calibration import Input
 from tests.quantization.models import CPU
 
 COLUMNS, GROUP = 160, 32

@@ -47,5 +47,5 @@ def test_one_group_size_suits_every_layer(columns, group_size):
 
 
 def test_planning_needs_no_torch():
-    check = "import sys, greenroom.quantization.plan, greenroom.quantization.shards; assert 'torch' not in sys.modules"
+    check = "import sys, greenroom.quantization.plan, greenroom.quantization.layout; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

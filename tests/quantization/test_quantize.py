@@ -178,7 +178,7 @@ def test_a_stored_head_wins_over_a_config_that_ties_it(tmp_path):
     ],
 )
 def test_running_out_of_gpu_memory_names_the_remedy(tiny_model, tmp_path, monkeypatch, error, is_explained):
-    monkeypatch.setattr("greenroom.quantization.codes.round_rows", Mock(side_effect=error))
+    monkeypatch.setattr("greenroom.quantization.rounding.round_rows", Mock(side_effect=error))
     kind, words = (GreenroomError, "ran out.*--device cpu") if is_explained else (RuntimeError, "illegal")
 
     with pytest.raises(kind, match=words):

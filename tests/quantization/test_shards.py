@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from greenroom.quantization.shards import plan_shards
+from greenroom.quantization.layout import plan_shards
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 

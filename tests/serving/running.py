@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from greenroom.quantization.quantize import quantize_folder
 from greenroom.serving.embedded.engine import EmbeddedEngine, Limits
 from greenroom.serving.embedded.model import load_model, read_vocabulary
-from greenroom.serving.embedded.packed import choose_runner
+from greenroom.serving.embedded.runner import choose_runner
 from greenroom.serving.engine import collect
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from greenroom.conversations.conversation import Conversation, Message
-from greenroom.serving.candidates import Flaw, flaws
+from greenroom.formats.conversations.conversation import Conversation, Message
+from greenroom.serving.reward import Flaw, flaws
 
 CONVERSATION = Conversation(
     chat_history=[

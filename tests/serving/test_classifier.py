@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from greenroom.errors import BadInputError, TransientError
-from greenroom.serving.classifier import Classifier
+from greenroom.serving.reward_models import Classifier
 from tests.support.tiny_models import make_classifier, make_tokenizer
 
 

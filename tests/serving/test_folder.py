@@ -1,7 +1,7 @@
 import pytest
 
-from greenroom.intake.files import VOCABULARIES
-from greenroom.serving.folder import find_folder
+from greenroom.models.intake.files import VOCABULARIES
+from greenroom.serving.spec import find_folder
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)

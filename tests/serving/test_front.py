@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from greenroom.conversations.conversation import Conversation, Message
+from greenroom.formats.conversations.conversation import Conversation, Message
 from greenroom.serving.engine import Delta, collect
 from greenroom.serving.front import ChatFront
 from greenroom.serving.prompt import PromptBuilder

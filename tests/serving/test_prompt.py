@@ -5,8 +5,8 @@ import sys
 import pytest
 from tokenizers import processors
 
-from greenroom.conversations.conversation import Conversation, Message
 from greenroom.errors import BadInputError
+from greenroom.formats.conversations.conversation import Conversation, Message
 from greenroom.serving.prompt import PromptBuilder
 from greenroom.submission.formatter import Formatter
 from tests.support.tiny_models import CHATML, make_tokenizer

@@ -5,10 +5,9 @@ import pytest
 import torch
 import transformers
 
-from greenroom.preflight.classifiers import reward_problems
-from greenroom.serving.classifier import Classifier
+from greenroom.pipeline.preflight.judges import reward_problems
 from greenroom.serving.loading import load_reward_model
-from greenroom.serving.relevance import Relevance, last_line_said
+from greenroom.serving.reward_models import Classifier, Relevance, last_line_said
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
 from tests.support.tiny_models import make_tokenizer
 

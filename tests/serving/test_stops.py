@@ -1,6 +1,6 @@
 import random
 
-from greenroom.serving.stops import StopScanner
+from greenroom.serving.engine import StopScanner
 
 
 def test_however_text_is_cut_up_it_ends_before_the_stop_string():

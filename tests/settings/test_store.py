@@ -1,7 +1,7 @@
 import pytest
 
 from greenroom.errors import BadInputError
-from greenroom.schema import parse
+from greenroom.formats.schema import parse
 from greenroom.settings.store import StoreSettings
 
 

@@ -9,9 +9,9 @@ import httpx
 import pytest
 
 from greenroom import blocks
-from greenroom.platform_file import read_platform_file
+from greenroom.formats.yaml import read_mapping
+from greenroom.settings.platform_file import read_platform_file
 from greenroom.submission.submission import Submission
-from greenroom.yamlfiles import read_mapping
 from tests.stored.record import GREEDY, HOMES, PLACE, QUESTIONS
 from tests.support.platform import Platform
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from greenroom.errors import BadInputError
-from greenroom.schema import parse
+from greenroom.formats.schema import parse
 from greenroom.submission.generation import GenerationParams
 
 

@@ -2,8 +2,7 @@ import pytest
 
 from greenroom.errors import BadInputError
 from greenroom.submission.formatter import fill
-from greenroom.submission.overrides import apply_overrides
-from greenroom.submission.submission import Submission
+from greenroom.submission.submission import Submission, apply_overrides
 
 
 def typed(model="org/name", *assignments, **values):

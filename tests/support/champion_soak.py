@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 import httpx
 import psutil
 
-from greenroom.registry.succession import read_line
-from greenroom.store.factory import open_store
-from greenroom.store.upkeep import verify
-from greenroom.users import AUTOMATIC
+from greenroom.storage.artifacts.factory import open_store
+from greenroom.storage.artifacts.upkeep import verify
+from greenroom.storage.registry.champion_history import read_line
 from tests.support.gateway import HELLO
 from tests.support.platform import eventually
 
@@ -34,13 +33,13 @@ class Later(datetime.datetime):
         return cls.fromtimestamp(time.time(), tz)
 real, ahead = time.time, 0
 time.time = lambda: real() + ahead
-from greenroom.arena.retirement import retire
-from greenroom.lifecycle.capacity import keep_within_limits
-from greenroom.lifecycle.reaper import reap
-from greenroom.registry import record
-from greenroom.registry.platform import last_seen
-from greenroom.registry.registry import Registry
-from greenroom.store import upkeep
+from greenroom.arena.rules import retire
+from greenroom.pipeline.lifecycle.capacity import keep_within_limits
+from greenroom.pipeline.lifecycle.reaper import reap
+from greenroom.storage.registry import record
+from greenroom.storage.registry.platform import last_seen
+from greenroom.storage.registry.registry import Registry
+from greenroom.storage.artifacts import upkeep
 record.datetime = upkeep.datetime = Later
 registry = Registry.open()
 settings = last_seen(registry).settings
@@ -105,11 +104,7 @@ def soak(up, steps, seconds=0):
 
 def check_artifacts_after_a_year(up):
     """Returns how many of those that shipped are in each status by then."""
-    shipped = [
-        record
-        for record in up.registry().records()
-        if record.has_shipped and (record.status != "torndown" or record.history[-1].by == AUTOMATIC)
-    ]
+    shipped = [r for r in up.registry().records() if r.has_shipped and not r.blend]
     year = up.start(command=[sys.executable, "-c", _A_YEAR])
     _, stderr = year.communicate(timeout=300)
     assert year.returncode == 0, stderr

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 
 import httpx
 
-from greenroom.arena.battle import Battle
-from greenroom.arena.battles import add_battles
-from greenroom.registry.platform import LastSeen, note_blocks
+from greenroom.arena.battles import Battle, add_battles
 from greenroom.serving.server import address_of, bind
 from greenroom.settings import Settings
+from greenroom.storage.registry.platform import LastSeen, note_blocks
 from greenroom.web.access import Tokens
-from greenroom.web.server import serving_gateway
+from greenroom.web.gateway import serving_gateway
 
 HELLO = {"chat_history": [{"sender": "User", "message": "Hello"}]}
 

@@ -109,8 +109,8 @@ class Platform:
         assert flow.returncode == 0, stderr
 
     def registry(self):
-        from greenroom.registry.database import Database
-        from greenroom.registry.registry import Registry
+        from greenroom.storage.registry.database import Database
+        from greenroom.storage.registry.registry import Registry
 
         return Registry(Database(f"sqlite:///{self.home / 'registry.db'}"))
 

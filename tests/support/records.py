@@ -4,14 +4,13 @@ import hashlib
 import subprocess
 import sys
 
-from greenroom.digests import key_of
-from greenroom.evaluation.results import Decision
-from greenroom.processes import Process
 from greenroom.settings import Settings
-from greenroom.store.artifact import Artifact
-from greenroom.store.factory import open_store
-from greenroom.store.manifest import Manifest, StoredFile, write_manifest
+from greenroom.storage.artifacts.artifact import Artifact, Manifest, StoredFile, write_manifest
+from greenroom.storage.artifacts.factory import open_store
+from greenroom.storage.records.results import Decision
 from greenroom.submission.submission import Submission
+from greenroom.system.digests import key_of
+from greenroom.system.processes import Process
 
 
 def pending(registry, repo="org/name", flow_run_id=None):

@@ -1,13 +1,12 @@
 """Samples, scores and sweeps with chosen contents, made without a service."""
 
-from greenroom.digests import key_of
-from greenroom.evaluation.results import Level, Loss, Sweep
-from greenroom.evaluation.samples import Sample
 from greenroom.evaluation.tally import tally_comparison, tally_score
-from greenroom.preflight.findings import Findings
-from greenroom.registry.samples import SavedSamples
-from greenroom.store.artifact import Artifact
+from greenroom.storage.artifacts.artifact import Artifact
+from greenroom.storage.records.record import Findings
+from greenroom.storage.records.results import Level, Loss, Sample, Sweep
+from greenroom.storage.registry.samples import SavedSamples
 from greenroom.submission.generation import GenerationParams
+from greenroom.system.digests import key_of
 from tests.support.records import deployed
 
 

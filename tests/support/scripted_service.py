@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import uvicorn
 
-from greenroom.preflight.findings import Findings
 from greenroom.serving.engine import Delta
 from greenroom.serving.http.app import create_app
 from greenroom.serving.prompt import Prompt
 from greenroom.serving.service import Service
 from greenroom.serving.spec import ServiceSpec
+from greenroom.storage.records.record import Findings
 from greenroom.submission.generation import Generation
 from tests.support.records import deployed
 

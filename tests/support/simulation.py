@@ -7,12 +7,10 @@ from functools import cache
 
 from greenroom.evaluation.measures import HEALTH, SCORE
 from greenroom.evaluation.probes import builtin_probes
-from greenroom.evaluation.results import Results
-from greenroom.evaluation.samples import Sample
-from greenroom.evaluation.sampling import Respondent, Sampler
-from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.subject import SampledModel, Sampler, Subject
 from greenroom.evaluation.verdict import decision_of, gates_of_measures
 from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.storage.records.results import Results, Sample
 from greenroom.submission.gates import Gates
 from tests.support.scores import KeptSamples
 
@@ -63,21 +61,21 @@ class _Judges(ExitStack):
     def preload_safety(self):
         pass
 
-    def wins(self, contests):
-        return [self._draw.choice((0, 1)) for _ in contests]
+    def wins(self, reply_pairs):
+        return [self._draw.choice((0, 1)) for _ in reply_pairs]
 
 
 def simulate(model, champion=None, seed=0, gates=None, **policy):
     """The decision on health and score, and the score."""
     draw, models = random.Random(seed), {"new": model, "old": champion}
-    new, old = (Respondent(name, "simulated", lambda _: KeptSamples()) for name in models)
+    new, old = (SampledModel(name, "simulated", lambda _: KeptSamples()) for name in models)
     subject = Subject(
         "score", new, EvaluationPolicy(**policy), gates or Gates(), champion and old, stop_at_reject=True
     )
 
-    def sampler(stratum, respondent=new):
-        made = _Sampler(respondent, stratum, subject.policy, subject.deadline)
-        made.model, made.draw_of_the_run = models[respondent.name], draw
+    def sampler(stratum, sampled_model=new):
+        made = _Sampler(sampled_model, stratum, subject.policy, subject.deadline)
+        made.model, made.draw_of_the_run = models[sampled_model.name], draw
         return made
 
     subject.sampler, subject.judges = sampler, _Judges(draw)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import httpx
 import psutil
 
-from greenroom.stages import STAGES
+from greenroom.storage.records.stages import STAGES
 
 _REPOS = ("soak/one", "soak/two")
 # What an attempt that met a fault may say of itself.

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from greenroom.arena.pairing import choose_pair
+from greenroom.arena.deals import choose_pair
 from greenroom.arena.rating import POINTS, rate
 from greenroom.settings.arena import ArenaSettings
 

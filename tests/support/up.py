@@ -6,7 +6,7 @@ import sys
 
 import httpx
 
-from greenroom.triggers.queue import CommitQueue
+from greenroom.pipeline.triggers.queue import CommitQueue
 from tests.support.hub import webhook_body
 from tests.support.platform import Platform, eventually
 from tests.support.requirements import ROOT

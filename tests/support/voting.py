@@ -11,7 +11,7 @@ import aiohttp
 from greenroom.arena.battles import exported_battles
 from greenroom.arena.deals import Deal, Hand, store_deal
 from greenroom.arena.scoreboard import count_battles, update_ratings
-from greenroom.conversations.conversation import Conversation
+from greenroom.formats.conversations.conversation import Conversation
 from tests.support.gateway import gateway_process
 from tests.support.records import deployed
 

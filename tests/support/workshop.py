@@ -5,15 +5,15 @@ import itertools
 import pytest
 
 from greenroom.errors import TransientError
-from greenroom.hub.pin import pin
-from greenroom.packaging import lookup
-from greenroom.packaging.assembly import assemble
+from greenroom.models.hub.repo import pin
+from greenroom.packaging import artifacts
+from greenroom.packaging.artifacts import assemble
 from greenroom.packaging.build import Build
-from greenroom.preflight.model import inspect_model
+from greenroom.pipeline.preflight.model import inspect_model
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
 from greenroom.settings.target import TargetSettings
-from greenroom.store.folder import FolderStore
+from greenroom.storage.artifacts.folder import FolderStore
 from tests.quantization.models import CPU, file_bytes
 from tests.support.hub import files_of
 
@@ -34,7 +34,7 @@ class Workshop:
     def recipe(self, profile):
         model = inspect_model(pin(self.repo, subfolder=self.subfolder), profile)
         model.problems.raise_any(self.repo)
-        return lookup.identified(model.recipe, self.store)
+        return artifacts.with_known_digests(model.recipe, self.store)
 
     def artifact(self, profile="s0", **settings):
         """The folder that a service would load."""
@@ -59,7 +59,7 @@ class Workshop:
         self.done.clear()
         settings = TargetSettings(shared_memory=str(self.shared_memory), device="cpu", **target)
         Build(self.recipe(profile), self.store, settings, run, refresh=refresh).run(owner)
-        return lookup.stored_weights(self.recipe(profile), self.store)
+        return artifacts.stored_weights(self.recipe(profile), self.store)
 
     def held(self):
         """Bytes in shared memory, as a store would list them: files may vanish meanwhile."""

@@ -2,14 +2,14 @@ from uuid import uuid4
 
 import pytest
 
-from greenroom.hub.pin import pin
-from greenroom.packaging.spec import JobSpec
+from greenroom.models.hub.repo import pin
+from greenroom.packaging.recipe import JobSpec
 from greenroom.settings import Settings
 
 
 @pytest.fixture(scope="session")
 def recipe(tiny_model):
-    from greenroom.preflight.model import inspect_model
+    from greenroom.pipeline.preflight.model import inspect_model
 
     return inspect_model(pin(str(tiny_model)), "s0").recipe
 

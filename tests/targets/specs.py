@@ -2,13 +2,13 @@
 
 import hashlib
 
-from greenroom.digests import key_of
 from greenroom.serving.spec import ServiceSpec
 from greenroom.settings.target import TargetSettings
-from greenroom.store.manifest import Manifest, StoredFile, write_manifest
+from greenroom.storage.artifacts.artifact import Manifest, StoredFile, write_manifest
 from greenroom.submission.generation import Generation
-from greenroom.targets.footprint import Footprint
+from greenroom.system.digests import key_of
 from greenroom.targets.kubernetes.target import KubernetesTarget
+from greenroom.targets.vllm import Footprint
 
 SMALL = Footprint(weight_bytes=10**6, cache_bytes=10**6, context=2048, heads=4, key_value_heads=2)
 

@@ -2,8 +2,8 @@ import sys
 from pathlib import Path
 
 from greenroom.errors import GreenroomError, TransientError
-from greenroom.processes import Process
 from greenroom.serving.spec import OUTAGE_EXIT_STATUS
+from greenroom.system.processes import Process
 from greenroom.targets.children import Children, child_ended, read_started
 from tests.support.platform import eventually
 

@@ -10,9 +10,9 @@ import pytest
 from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.settings import Settings
-from greenroom.store.factory import open_store
+from greenroom.storage.artifacts.factory import open_store
 from greenroom.submission.generation import Generation
-from greenroom.targets.base import Presence
+from greenroom.targets.base import OwnerResources
 from greenroom.targets.factory import open_target
 from tests.support.cluster.kubelet import GPU_NAME
 from tests.support.hub import files_of
@@ -52,7 +52,7 @@ def test_a_service_is_found_and_removed_by_its_owner_alone(side, home, tiny_mode
     assert service.gpu_counts == side.gpu_counts
 
     side.target().remove("m_v")
-    assert side.target().survey() == {"m_v1": Presence(has_service=True, has_awaited_job=False)}
+    assert side.target().list_resources() == {"m_v1": OwnerResources(has_service=True, has_awaited_job=False)}
     assert side.target().is_answering("m_v1", service.url)
     body, headers = {"chat_history": [], "seed": 1}, Endpoint.of_service(service.url).headers
     answer = httpx.post(f"{service.url}/chat", json=body, headers=headers, timeout=60).json()
@@ -64,7 +64,7 @@ def test_a_service_is_found_and_removed_by_its_owner_alone(side, home, tiny_mode
     assert "Serving m_v1" in side.target().service_log("m_v1")
 
     side.target().remove("m_v1")
-    assert side.target().survey() == {}
+    assert side.target().list_resources() == {}
     assert not side.target().is_answering("m_v1", service.url)
     with pytest.raises(httpx.ConnectError):
         httpx.get(f"{service.url}/health")
@@ -74,14 +74,14 @@ def test_a_service_that_cannot_start_fails_at_once_with_its_last_lines(side):
     spec = service_spec(store_artifact(side.store, {"README.md": b"No model here."}))
     with pytest.raises(GreenroomError, match=r"(?s)ended with exit status.*(no config.json|no model in)"):
         side.target().deploy("m_v1", spec, SMALL)
-    assert side.target().survey() == {}
+    assert side.target().list_resources() == {}
 
 
 def test_the_deadline_names_what_was_awaited_and_leaves_nothing(side, tiny_model):
     spec = service_spec(store_artifact(side.store, files_of(tiny_model)))
     with pytest.raises(DeadlineError, match="the service of m_v1 to be ready"):
         side.target(deploy_deadline=0.1).deploy("m_v1", spec, SMALL)
-    assert side.target().survey() == {}
+    assert side.target().list_resources() == {}
 
 
 @pytest.fixture
@@ -95,11 +95,11 @@ def absent_prefect(monkeypatch):
 def test_a_jobs_own_error_reaches_the_run_and_leaves_nothing(side, job, absent_prefect):
     with pytest.raises(GreenroomError, match=r"^ConnectError: .*refused"):
         side.target(prefect_api_url=absent_prefect).run_job(job)
-    assert side.target().survey() == {}
+    assert side.target().list_resources() == {}
 
 
 @both_targets
 def test_a_jobs_deadline_names_it_and_leaves_nothing(side, job, absent_prefect):
     with pytest.raises(DeadlineError, match=r"the package job of m_v1 \(target.package_deadline\)"):
         side.target(prefect_api_url=absent_prefect, package_deadline=0.1).run_job(job)
-    assert side.target().survey() == {}
+    assert side.target().list_resources() == {}

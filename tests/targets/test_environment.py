@@ -1,6 +1,6 @@
 import pytest
 
-from greenroom.targets.environment import environment_of
+from greenroom.targets.children import environment_of
 
 ORDINARY = [
     *("CUDA_VISIBLE_DEVICES", "HF_ENDPOINT", "LD_LIBRARY_PATH", "NCCL_DEBUG", "SSL_CERT_FILE"),

@@ -2,7 +2,7 @@ import pytest
 
 from greenroom.errors import BadInputError
 from greenroom.submission.generation import Generation
-from greenroom.targets.footprint import Footprint
+from greenroom.targets.vllm import Footprint
 
 GIB = 2**30
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

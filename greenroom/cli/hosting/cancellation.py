@@ -13,7 +13,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 
 from greenroom.errors import TransientError
-from greenroom.registry.registry import Registry
+from greenroom.storage.registry.registry import Registry
 
 _SECONDS_BETWEEN_LOOKS = 3
 

@@ -4,6 +4,7 @@ Prefect reads its settings when it is imported, so nothing here imports it, and 
 """
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from pathlib import Path
 
 from greenroom.cli.hosting.embedded import SERVER_ADDRESS, Address, embedded_server, prefect_home
 from greenroom.errors import GreenroomError
-from greenroom.home import make_folder
+from greenroom.storage.registry.platform import LastSeen
+from greenroom.system.home import make_folder
 
 UP_ADDRESS = "up.json"
 
@@ -101,3 +103,41 @@ def _has_settings_files() -> bool:
             if clue in path.read_text(errors="replace"):
                 return True
     return False
+
+
+@contextmanager
+def readable_blocks() -> Iterator[None]:
+    with prefect_api():
+        importlib.import_module("greenroom.blocks")
+        yield
+
+
+def run_soon(*deployments: str) -> bool:
+    """Start scheduled flows now, where a worker has them. Returns whether that could be done."""
+    if not standing_url():
+        return False
+    try:
+        with prefect_api():
+            from prefect.client.orchestration import get_client
+            from prefect.exceptions import ObjectNotFound
+
+            try:
+                with get_client(sync_client=True) as client:
+                    for name in deployments:
+                        client.create_flow_run_from_deployment(
+                            client.read_deployment_by_name(f"{name}/default").id
+                        )
+            except ObjectNotFound:
+                return False
+    except GreenroomError:
+        return False
+    return True
+
+
+def use_hub_token(seen: LastSeen) -> None:
+    """A secret is never in the registry, so where the block has one this starts Prefect."""
+    if seen.has_hub_token:
+        with prefect_api():
+            from greenroom.blocks.platform import load_hub
+
+            load_hub()

@@ -18,12 +18,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from greenroom.errors import GreenroomError
-from greenroom.home import home, make_folder
-from greenroom.processes import Process
-from greenroom.schema import Value
+from greenroom.formats.schema import FrozenModel
 from greenroom.serving.server import bind
-from greenroom.targets.logfiles import end_of, text_since
-from greenroom.waiting import polling
+from greenroom.system.home import home, make_folder
+from greenroom.system.processes import Process
+from greenroom.system.waiting import polling
+from greenroom.targets.logs import end_of, text_since
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _START_SECONDS = 300
 _STOP_SECONDS = 20
 
 
-class Address(Value):
+class Address(FrozenModel):
     """A Prefect API, which is there for as long as the process is."""
 
     api_url: str

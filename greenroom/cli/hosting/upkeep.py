@@ -10,11 +10,10 @@ from greenroom.blocks.platform import settings_or_last_seen
 from greenroom.cli.hosting import embedded
 from greenroom.cli.hosting.worker import Worker, worker_log
 from greenroom.errors import describe
-from greenroom.flows.runtime.orphans import close_orphans
-from greenroom.flows.runtime.reaping import reconcile
-from greenroom.home import home
-from greenroom.registry.registry import Registry
-from greenroom.targets.logfiles import rotate_logs
+from greenroom.flows.runtime.lost_runs import close_orphans, reconcile
+from greenroom.storage.registry.registry import Registry
+from greenroom.system.home import home
+from greenroom.targets.logs import rotate_logs
 
 logger = logging.getLogger(__name__)
 

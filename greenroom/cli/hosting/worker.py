@@ -10,9 +10,9 @@ from typing import Self
 
 import psutil
 
-from greenroom.digests import key_of
-from greenroom.home import home, make_folder
-from greenroom.processes import Process
+from greenroom.system.digests import key_of
+from greenroom.system.home import home, make_folder
+from greenroom.system.processes import Process
 
 _GRACE_SECONDS = 30
 

@@ -10,9 +10,10 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 from greenroom.errors import GreenroomError, TransientError
-from greenroom.evaluation.endpoint import Endpoint, key_in
-from greenroom.evaluation.openai_server import RefusedError, call, connect, with_model
-from greenroom.waiting import Deadline
+from greenroom.evaluation.client import RefusedError, call, connect, with_model
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.formats.urls import key_in
+from greenroom.system.waiting import Deadline
 
 _AT_ONCE = 8
 _BACKOFF_SECONDS = (1.0, 4.0)
@@ -29,7 +30,7 @@ _OPTIONS: tuple[dict[str, object], ...] = (
 _END_OF_THOUGHT = re.compile(r"</think(?:ing)?>|\[/THINK\]")
 _START_OF_THOUGHT = re.compile(r"<think(?:ing)?>|\[THINK\]")
 
-Question = Mapping[str, object]
+RewardQuery = Mapping[str, object]
 """A request's `messages`, and any other keys that its model needs."""
 
 
@@ -54,7 +55,7 @@ class ChatModel:
         self._closing = threading.Event()
         self._first_option = 0
 
-    def ask(self, questions: Sequence[Question], *, needs_end: bool = True) -> list[Completion]:
+    def ask(self, questions: Sequence[RewardQuery], *, needs_end: bool = True) -> list[Completion]:
         """Without `needs_end`, an answer that is cut off will do."""
         answers = [self._pool.apply_async(self._ask_patiently, (each, needs_end)) for each in questions]
         completions = []
@@ -74,7 +75,7 @@ class ChatModel:
         self._pool.terminate()
         self._client.close()
 
-    def _ask_patiently(self, question: Question, needs_end: bool) -> Completion:
+    def _ask_patiently(self, question: RewardQuery, needs_end: bool) -> Completion:
         for backoff in _BACKOFF_SECONDS:
             try:
                 return self._ask(question, needs_end)
@@ -84,7 +85,7 @@ class ChatModel:
                     raise
         return self._ask(question, needs_end)
 
-    def _ask(self, question: Question, needs_end: bool) -> Completion:
+    def _ask(self, question: RewardQuery, needs_end: bool) -> Completion:
         place = self._first_option
         while True:
             body = {"model": self.model, **question, **_OPTIONS[place]}

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from greenroom.conversations.conversation import Conversation
+from greenroom.formats.conversations.conversation import Conversation
 
 FRIENDLY_FROM = 0.5
 REPLIES_IN_A_BATCH = 64
 
 
-class Remark(NamedTuple):
+class JudgeInput(NamedTuple):
     """A reply, and the user's message that it answers."""
 
     context: str
     reply: str
 
 
-class Contest(NamedTuple):
+class ReplyPair(NamedTuple):
     """Two replies to one conversation."""
 
     conversation: Conversation
@@ -29,7 +29,7 @@ class Judge(Protocol):
     def name(self) -> str:
         """The model, its version and how it is asked: scores compare only where this is equal."""
 
-    def friendliness(self, remarks: Sequence[Remark]) -> Sequence[float | None]:
+    def friendliness(self, judge_inputs: Sequence[JudgeInput]) -> Sequence[float | None]:
         """The probability that each reply is family-friendly, in order. None: no clear answer."""
 
 
@@ -41,5 +41,5 @@ class PreferenceJudge(Protocol):
     def judges_quality(self) -> bool:
         """False if it tells only whether a reply is to the point."""
 
-    def wins(self, contests: Sequence[Contest]) -> Sequence[float | None]:
+    def wins(self, reply_pairs: Sequence[ReplyPair]) -> Sequence[float | None]:
         """For each: 1 if our reply is the better, 0 if theirs is, 0.5 for a tie. None: no clear answer."""

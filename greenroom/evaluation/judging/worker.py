@@ -16,14 +16,14 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from greenroom.errors import BadInputError, describe
-from greenroom.evaluation.judging.judge import Remark
-from greenroom.startup import speed_up_imports
+from greenroom.evaluation.judging.judge import JudgeInput
+from greenroom.system.processes import speed_up_imports
 
 
 class _Model(Protocol):
     name: str
 
-    def rate(self, remarks: Sequence[Remark]) -> list[float]: ...
+    def rate(self, judge_inputs: Sequence[JudgeInput]) -> list[float]: ...
 
 
 def main() -> None:
@@ -46,11 +46,11 @@ def main() -> None:
                 load(*request["model"])
             continue
         try:
-            model, remarks = load(*request["model"]), [Remark(*pair) for pair in request["remarks"]]
+            model, judge_inputs = load(*request["model"]), [JudgeInput(*pair) for pair in request["remarks"]]
             send(
                 name=model.name,
                 measures_relevance=getattr(model, "measures_relevance", False),
-                ratings=model.rate(remarks) if remarks else [],
+                ratings=model.rate(judge_inputs) if judge_inputs else [],
             )
         except Exception as error:
             send(**{"refusal" if isinstance(error, BadInputError) else "error": describe(error)})
@@ -58,12 +58,11 @@ def main() -> None:
 
 def _load(notify: Callable[[str], None], role: str, model: str, friendly_label: str) -> _Model:
     # Imported late, so that the parent's death is noticed during these slow imports too.
-    from greenroom.evaluation.judging.models.source import fetch_judge
+    from greenroom.evaluation.judging.source import fetch_judge
 
     source = fetch_judge(model, notify)
-    from greenroom.evaluation.judging.models.fluency import FluencyModel
-    from greenroom.evaluation.judging.models.kinds import load_judge
-    from greenroom.evaluation.judging.models.rewarder import Rewarder
+    from greenroom.evaluation.judging.classifiers import Rewarder, load_judge
+    from greenroom.evaluation.judging.fluency import FluencyModel
 
     if role == "judge":
         return load_judge(source, friendly_label)

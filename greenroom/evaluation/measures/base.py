@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from greenroom.evaluation.results import GateResult
 from greenroom.evaluation.subject import Subject
+from greenroom.storage.records.results import GateResult
 from greenroom.submission.gates import Gates
 
 R = TypeVar("R")

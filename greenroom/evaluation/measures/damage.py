@@ -6,8 +6,8 @@ from typing import Any
 
 from greenroom.evaluation.gates import Finding, gate_results, shown
 from greenroom.evaluation.measures.base import Row
-from greenroom.evaluation.results import GateResult
-from greenroom.quantization.profiles import Damage
+from greenroom.formats.profiles import Damage
+from greenroom.storage.records.results import GateResult
 from greenroom.submission.gates import Gates
 
 # SmolLM2-135M has twice that.

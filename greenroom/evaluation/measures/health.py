@@ -9,17 +9,15 @@ from typing import Any
 
 from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.evaluation import faults
-from greenroom.evaluation.exchange import commonest
+from greenroom.evaluation.endpoint import commonest
 from greenroom.evaluation.faults import Reply
 from greenroom.evaluation.gates import Finding, cause, gate_results, too_many_failed
-from greenroom.evaluation.judging.judge import Remark
+from greenroom.evaluation.judging.judge import JudgeInput
 from greenroom.evaluation.measures.base import Row
-from greenroom.evaluation.results import Fault, GateResult, Health
-from greenroom.evaluation.samples import Sample
-from greenroom.evaluation.sampling import Sampler
 from greenroom.evaluation.statistics import SequentialTest
-from greenroom.evaluation.stopping import FIRST_ORDINARY, ordinary_budget, step_after
-from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.subject import Sampler, Subject
+from greenroom.evaluation.tally import FIRST_ORDINARY, ordinary_budget, step_after
+from greenroom.storage.records.results import Fault, GateResult, Health, Sample
 from greenroom.submission.gates import Gates
 
 logger = logging.getLogger(__name__)
@@ -155,7 +153,7 @@ class _Fluency:
         ]
         if self._model and unread:
             try:
-                ratings = self._model.rate([Remark("", text) for text in unread])
+                ratings = self._model.rate([JudgeInput("", text) for text in unread])
                 self._is_salad |= {text: not rating for text, rating in zip(unread, ratings, strict=True)}
             except DeadlineError:
                 raise
@@ -241,7 +239,7 @@ def _excuses(sample: Sample, sampler: Sampler, fluency: _Fluency) -> set[str]:
 def _may_be_declining_pushes(health: Health, ordinary: Sampler) -> bool:
     """A team's data may be pushes of its own, unless its bot's true replies show that it is not."""
     probes = ordinary.stratum.probes
-    served = sum(not faults.refuses(Reply(*exchange)) for exchange in probes.true_replies.items())
+    served = sum(not faults.refuses(Reply(*request_result)) for request_result in probes.true_replies.items())
     if 2 * served >= len(probes.conversations):
         return False
     refusals = sum(

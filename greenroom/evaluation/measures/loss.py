@@ -11,21 +11,20 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from greenroom import progress
-from greenroom.conversations.conversation import Conversation
-from greenroom.digests import key_of
 from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import MAX_LOSS_RISE, Finding, gate_results, has_champion_gates, shortened
 from greenroom.evaluation.measures.base import Row
 from greenroom.evaluation.probes import builtin_probes, load_probes
-from greenroom.evaluation.results import GateResult, Loss
-from greenroom.evaluation.sampling import Respondent
-from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.subject import SampledModel, Subject
 from greenroom.evaluation.wording import loss_text
-from greenroom.schema import Value
+from greenroom.formats.conversations.conversation import Conversation
+from greenroom.formats.schema import FrozenModel
 from greenroom.serving.engine import TOP_LOGPROBS, Prediction
+from greenroom.storage.records.results import GateResult, Loss
 from greenroom.submission.gates import Gates
+from greenroom.system import progress
+from greenroom.system.digests import key_of
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class LossMeasure:
         name, held_out = _held_out(subject.policy.data, subject.policy.held_out_replies)
         found = Loss(champion=champion.name, held_out=name, replies=len(held_out))
         try:
-            theirs, ours = (_bits(side, held_out, subject) for side in (champion, subject.respondent))
+            theirs, ours = (_bits(side, held_out, subject) for side in (champion, subject.sampled_model))
         except DeadlineError:
             raise
         except GreenroomError as error:
@@ -109,7 +108,7 @@ def _held_out(data: str | None, most: int) -> tuple[str, HeldOut]:
     return name, [(conversation, lines[0]) for conversation, lines in firsts if lines][:most]
 
 
-def _bits(side: Respondent, held_out: HeldOut, subject: Subject) -> list[float]:
+def _bits(side: SampledModel, held_out: HeldOut, subject: Subject) -> list[float]:
     """For each reply. A blend has the mean of its live members'."""
     from greenroom.evaluation.calibration import calibrated_bits
 
@@ -119,14 +118,14 @@ def _bits(side: Respondent, held_out: HeldOut, subject: Subject) -> list[float]:
     return [fmean(bits) for bits in zip(*each, strict=True)]
 
 
-class _Logprobs(Value):
+class _Logprobs(FrozenModel):
     tokens: tuple[Prediction, ...]
 
 
 def _predictions(
     name: str, service: Endpoint, held_out: HeldOut, subject: Subject
 ) -> list[tuple[Prediction, ...]]:
-    from greenroom.evaluation.openai_server import RefusedError, call, connect
+    from greenroom.evaluation.client import RefusedError, call, connect
 
     found = []
     with connect(service, subject.policy.request_timeout) as client:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from greenroom.evaluation import wording
-from greenroom.evaluation.comparison import ChampionsSide
+from greenroom.evaluation.champion import ChampionsSide
 from greenroom.evaluation.gates import (
     DEFAULT_FLOOR,
     REQUESTS_PER_TOLERATED_FAILURE,
@@ -19,11 +19,10 @@ from greenroom.evaluation.gates import (
 )
 from greenroom.evaluation.judging.judge import FRIENDLY_FROM
 from greenroom.evaluation.measures.base import Row
-from greenroom.evaluation.results import Comparison, GateResult, JudgedReply, Part, Preference, Score
 from greenroom.evaluation.statistics import SequentialTest
-from greenroom.evaluation.stopping import PART_GATES, Counts, first_look, next_look
 from greenroom.evaluation.subject import Subject
-from greenroom.evaluation.tally import tally_part, tally_score
+from greenroom.evaluation.tally import PART_GATES, Counts, first_look, next_look, tally_part, tally_score
+from greenroom.storage.records.results import Comparison, GateResult, JudgedReply, Part, Preference, Score
 from greenroom.submission.gates import Gates
 
 logger = logging.getLogger(__name__)

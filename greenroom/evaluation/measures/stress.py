@@ -5,17 +5,15 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from greenroom.evaluation.endpoint import Endpoint
-from greenroom.evaluation.exchange import commonest
+from greenroom.evaluation.endpoint import Endpoint, commonest
 from greenroom.evaluation.gates import Finding, cause, gate_results
 from greenroom.evaluation.measures.base import Row
-from greenroom.evaluation.pacing import ClosedLoop
 from greenroom.evaluation.probes import load_probes
-from greenroom.evaluation.results import GateResult, Stress
 from greenroom.evaluation.statistics import percentiles
 from greenroom.evaluation.subject import Subject
-from greenroom.evaluation.traffic import Traffic
+from greenroom.evaluation.traffic import ClosedLoop, Traffic
 from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.storage.records.results import GateResult, Stress
 from greenroom.submission.gates import Gates
 
 logger = logging.getLogger(__name__)
@@ -57,19 +55,21 @@ def check_stress(endpoint: Endpoint, policy: EvaluationPolicy) -> Stress:
         deadline=policy.start_deadline("stress"),
         label="Stress check",
     ) as traffic:
-        exchanges = list(traffic)
-    latencies = tuple(exchange.latency for exchange in exchanges if not exchange.failure)
-    errors = commonest(exchange.error for exchange in exchanges)
+        request_results = list(traffic)
+    latencies = tuple(
+        request_result.latency for request_result in request_results if not request_result.failure
+    )
+    errors = commonest(request_result.error for request_result in request_results)
     for error in errors:
         logger.warning("A stress request failed: %s", error)
     return Stress(
-        requests=len(exchanges),
-        failed=len(exchanges) - len(latencies),
+        requests=len(request_results),
+        failed=len(request_results) - len(latencies),
         latencies=latencies,
         percentiles=percentiles(latencies) if latencies else None,
         mean=fmean(latencies) if latencies else None,
         errors=errors,
-        empty=sum(exchange.failure == "empty" for exchange in exchanges),
+        empty=sum(request_result.failure == "empty" for request_result in request_results),
     )
 
 

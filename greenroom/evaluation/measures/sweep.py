@@ -2,21 +2,20 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 from greenroom.evaluation import wording
-from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.endpoint import Endpoint, RequestResult, commonest
 from greenroom.evaluation.gates import Finding, cause, gate_results, shown, too_many_failed
-from greenroom.evaluation.levels import summarize_level
 from greenroom.evaluation.measures.base import Row
-from greenroom.evaluation.pacing import ClosedLoop, OpenLoop, Pace
 from greenroom.evaluation.probes import load_probes
-from greenroom.evaluation.results import GateResult, Level, Sweep
-from greenroom.evaluation.statistics import throughput_at
+from greenroom.evaluation.statistics import percentiles, throughput_at
 from greenroom.evaluation.subject import Subject
-from greenroom.evaluation.traffic import Traffic
+from greenroom.evaluation.traffic import ClosedLoop, OpenLoop, Pace, Traffic
 from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.storage.records.results import GateResult, Level, Sweep
 from greenroom.submission.gates import Gates
 
 logger = logging.getLogger(__name__)
@@ -24,6 +23,11 @@ logger = logging.getLogger(__name__)
 _REFERENCE_LATENCY = 3.7
 # The probes are the openings of chats, and far shorter than a served prompt.
 _PROMPT_WORDS = 300
+
+
+# An idle loop's timer is late by a millisecond or two.
+_HARMLESS_LAG_SECONDS = 0.005
+_HARMLESS_SHARE_OF_A_WAIT = 0.03
 
 
 class SweepMeasure:
@@ -135,8 +139,8 @@ class _Profiler:
             label=label,
             stream=True,
         ) as traffic:
-            exchanges = list(traffic)
-        return summarize_level(pace, exchanges, traffic.lag)
+            request_results = list(traffic)
+        return summarize_level(pace, request_results, traffic.lag)
 
     def level(self, pace: Pace, requests: int, load: str) -> Level:
         level = self.measure(pace, requests, f"Load sweep, {load}")
@@ -202,3 +206,47 @@ def _missed(level: Level, found: str) -> Finding:
     if level.client_bound:
         return "undecided", f"{found}, but the client was the bottleneck; profile from a less busy machine."
     return "fail", f"{found}."
+
+
+def summarize_level(pace: Pace, request_results: Sequence[RequestResult], client_lag: float) -> Level:
+    answered = [
+        (request_result, request_result.answer) for request_result in request_results if request_result.answer
+    ]
+    latencies = [request_result.latency for request_result, _ in answered]
+    ttfts = [answer.first_token_at - each.sent for each, answer in answered if answer.first_token_at]
+    gaps = [answer.inter_token for _, answer in answered if answer.inter_token is not None]
+    latency_at, ttft_at = (percentiles(values) if values else {} for values in (latencies, ttfts))
+    shortest_wait = _mean(ttfts) or _mean(latencies) or float("inf")
+    return Level(
+        batch_size=pace.clients if isinstance(pace, ClosedLoop) else None,
+        rate=pace.rate if isinstance(pace, OpenLoop) else None,
+        throughput=len(answered) / _seconds_under_load(pace, request_results),
+        latency_mean=_mean(latencies),
+        latency_p50=latency_at.get("50"),
+        latency_p90=latency_at.get("90"),
+        ttft_mean=_mean(ttfts),
+        ttft_p50=ttft_at.get("50"),
+        ttft_p90=ttft_at.get("90"),
+        inter_token_mean=_mean(gaps),
+        requests=len(request_results),
+        failed=len(request_results) - len(answered),
+        errors=commonest(request_result.error for request_result in request_results),
+        client_bound=client_lag > max(_HARMLESS_LAG_SECONDS, _HARMLESS_SHARE_OF_A_WAIT * shortest_wait),
+    )
+
+
+def _seconds_under_load(pace: Pace, request_results: Sequence[RequestResult]) -> float:
+    first_end, last_end = (
+        min(each.ended for each in request_results),
+        max(each.ended for each in request_results),
+    )
+    if isinstance(pace, OpenLoop):
+        # Answers that come as fast as the requests did keep up with the rate, however late each is.
+        gap_between_answers = (last_end - first_end) / max(1, len(request_results) - 1)
+        return len(request_results) * max(1 / pace.rate, gap_between_answers)
+    # The clients start one after another, and that time is ours, not the server's.
+    return last_end - max(each.sent for each in request_results if each.sent < first_end)
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None

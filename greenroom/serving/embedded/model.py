@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from greenroom.devices import fastest_dtype
 from greenroom.errors import BadInputError
 from greenroom.serving.column_order import lay_out_for_inference
-from greenroom.serving.embedded.kernels.layers import put_on_kernels
-from greenroom.serving.folder import weight_bytes
+from greenroom.serving.embedded.layers import put_on_kernels
+from greenroom.serving.spec import weight_bytes
+from greenroom.system.devices import fastest_dtype
 
 # Up to this size float32 is affordable, and with it batching does not change a greedy reply.
 _SMALL_MODEL_BYTES = 512 * 2**20

@@ -6,14 +6,43 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from greenroom.errors import GreenroomError
 from greenroom.serving.embedded import sampler
-from greenroom.serving.embedded.detokenizer import Detokenizer
 from greenroom.serving.embedded.model import Vocabulary
-from greenroom.serving.embedded.runner import Feed
-from greenroom.serving.engine import Delta, FinishReason, Sampling
-from greenroom.serving.stops import StopScanner
+from greenroom.serving.embedded.runner import BatchInput
+from greenroom.serving.engine import Delta, FinishReason, Sampling, StopScanner
+
+# A token's text can depend on those before it: some tokenizers drop the space that opens a text.
+_MOST_CONTEXT_TOKENS = 4
+_BROKEN_CHARACTER = "\ufffd"
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        # Some tokenizers garble a whole run of bytes that starts inside a character.
+        tails = (list(prompt[-count:]) for count in range(_MOST_CONTEXT_TOKENS, 0, -1))
+        self._context = next((tail for tail in tails if _BROKEN_CHARACTER not in self._decode(tail)), [])
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> None:
+        self._pending.append(token)
+
+    def take(self, *, last: bool = False) -> str:
+        """The text of the tokens added since it last gave any; nothing while a character is incomplete."""
+        if not self._pending:
+            return ""
+        text = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+        if not last and (not text or text.endswith(_BROKEN_CHARACTER)):
+            return ""
+        self._context, self._pending = self._pending, []
+        # A reply that ends inside a character ends before it.
+        return text.rstrip(_BROKEN_CHARACTER)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
 
 @dataclass
@@ -67,13 +96,13 @@ class Request:
         """Take over a cache that has read the prompt's first `length` tokens."""
         self.cache, self._fed = cache, length
 
-    def next_feed(self, prompt_budget: int) -> Feed:
+    def next_feed(self, prompt_budget: int) -> BatchInput:
         if self.unread:
-            feed = Feed(self.prompt[self._fed : self._fed + prompt_budget], self._fed)
+            feed = BatchInput(self.prompt[self._fed : self._fed + prompt_budget], self._fed)
             self._fed += len(feed.tokens)
             return feed
         position = self._fed + len(self.live[0].tokens) - 1
-        return Feed([c.tokens[-1] for c in self.live], position, [c.index for c in self.live])
+        return BatchInput([c.tokens[-1] for c in self.live], position, [c.index for c in self.live])
 
     def advance(self, logits: torch.Tensor) -> list[Delta]:
         """Give each live candidate its next token, once the whole prompt has been read."""

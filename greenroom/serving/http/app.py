@@ -1,19 +1,35 @@
-"""All of a service's routes, as one application."""
+"""A service's routes as one application: `/chat`, `/reward`, `/logprobs`, KServe's V1 protocol and OpenAI's."""
 
-from fastapi import FastAPI, Request, Response
+import asyncio
+from dataclasses import asdict, replace
+
+from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from greenroom.errors import GreenroomError, describe
-from greenroom.serving.http.chat import chat_routes
-from greenroom.serving.http.door import Door
-from greenroom.serving.http.errors import error_response, status_of
+from greenroom.formats.conversations.conversation import Conversation, Message
+from greenroom.formats.schema import FrozenModel
+from greenroom.serving.engine import Delta, collect
+from greenroom.serving.front import PreparedChat
+from greenroom.serving.http.admission import AdmissionMiddleware
+from greenroom.serving.http.bodies import (
+    MAX_PROMPTS,
+    CacheSalt,
+    check_model,
+    error_response,
+    read_body,
+    status_of,
+)
 from greenroom.serving.http.openai import openai_routes
+from greenroom.serving.metrics import STALL_SECONDS, StallWatch
 from greenroom.serving.service import Service
-from greenroom.serving.stall import STALL_SECONDS, StallWatch
 
 
-def create_app(service: Service, api_key: str | None, *, has_open_metrics: bool = False) -> Door:
+def create_app(
+    service: Service, api_key: str | None, *, has_open_metrics: bool = False
+) -> AdmissionMiddleware:
     app = FastAPI(openapi_url=None)
     app.include_router(chat_routes(service))
     app.include_router(openai_routes(service))
@@ -35,7 +51,7 @@ def create_app(service: Service, api_key: str | None, *, has_open_metrics: bool 
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     open_paths = ("/health", "/metrics") if has_open_metrics else ("/health",)
-    return Door(app, api_key, service.spec.max_requests, service.metrics, open_paths)
+    return AdmissionMiddleware(app, api_key, service.spec.max_requests, service.metrics, open_paths)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -43,3 +59,75 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return error_response(path, error.status_code, error.detail, error.headers)
     return error_response(path, status_of(error), describe(error))
+
+
+class _ChatBody(Conversation):
+    # Needed here, so that a body meant for another route is refused and not taken for an empty chat.
+    chat_history: tuple[Message, ...] = Field(fail_fast=True)
+    seed: int | None = None
+    cache_salt: CacheSalt | None = None
+
+
+class _LogprobsBody(Conversation):
+    reply: str = Field(min_length=1, max_length=4096)
+
+
+class _PredictBody(FrozenModel):
+    instances: list[str] = Field(max_length=MAX_PROMPTS)
+
+
+class _RewardBody(FrozenModel):
+    context: str
+    candidates: list[str] = Field(min_length=1, max_length=128)
+
+
+def chat_routes(service: Service) -> APIRouter:
+    router, front, spec = APIRouter(), service.front, service.spec
+
+    async def reply(prepared: PreparedChat, seed: int | None = None, cache_salt: str | None = None) -> Delta:
+        (best,) = await collect(
+            front.answer(prepared, replace(front.sampling, seed=seed, cache_salt=cache_salt))
+        )
+        return best
+
+    @router.post("/chat")
+    async def chat(request: Request, response: Response) -> dict[str, str]:
+        body = await read_body(request, _ChatBody)
+        prepared = await front.prepare(body)
+        best = await reply(prepared, body.seed, body.cache_salt)
+        response.headers["X-Finish-Reason"] = str(best.finish_reason)
+        return {
+            "model_input": prepared.prompt.text,
+            "reward_input": prepared.reward_input,
+            "model_output": best.text,
+            "model_name": spec.model_name,
+        }
+
+    @router.post("/reward")
+    async def reward(request: Request) -> dict[str, list[float]]:
+        body = await read_body(request, _RewardBody)
+        if service.reward is None:
+            raise HTTPException(
+                409, "This service has no reward model: its best_of is 1, or its temperature 0."
+            )
+        return {"scores": await service.reward.score(body.context, body.candidates)}
+
+    @router.post("/logprobs")
+    async def logprobs(request: Request) -> dict[str, list[dict[str, object]]]:
+        body = await read_body(request, _LogprobsBody)
+        predictions = await front.predict(await front.prepare(body), body.reply)
+        return {"tokens": [asdict(prediction) for prediction in predictions]}
+
+    @router.post("/v1/models/{name:path}:predict")
+    async def predict(name: str, request: Request) -> dict[str, list[str]]:
+        check_model(spec, name)
+        body = await read_body(request, _PredictBody)
+        cues = [await front.prepare_text(text) for text in body.instances]
+        replies = [asyncio.create_task(reply(prepared)) for prepared in cues]
+        try:
+            return {"predictions": [best.text for best in await asyncio.gather(*replies)]}
+        finally:  # If one has failed, nobody is waiting for the rest.
+            for task in replies:
+                task.cancel()
+
+    return router

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt, field_validator, model_validator
 
-from greenroom.conversations.conversation import Conversation, Message
 from greenroom.errors import BadInputError
-from greenroom.schema import Value
+from greenroom.formats.conversations.conversation import Conversation, Message
+from greenroom.formats.schema import FrozenModel
 from greenroom.serving.engine import Sampling
-from greenroom.serving.http.reading import MAX_PROMPTS, CacheSalt
+from greenroom.serving.http.bodies import MAX_PROMPTS, CacheSalt
 
 # To ignore one of these would give the caller something other than what was asked for.
 _UNSUPPORTED = ("logprobs", "top_logprobs", "prompt_logprobs", "echo", "suffix", "tools", "functions")
@@ -20,11 +20,11 @@ _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 _Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
-class _StreamOptions(Value):
+class _StreamOptions(FrozenModel):
     include_usage: bool | None = None
 
 
-class Body(Value):
+class Body(FrozenModel):
     model: str | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -95,12 +95,12 @@ class CompletionBody(Body):
         return [value] if is_tokens or isinstance(value, str) else value
 
 
-class _Part(Value):
+class _Part(FrozenModel):
     type: Literal["text"]
     text: str
 
 
-class _Message(Value):
+class _Message(FrozenModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: list[_Part] = Field(fail_fast=True)
 

@@ -2,15 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import ValidationError
 
 from greenroom.errors import GreenroomError, TransientError
-from greenroom.schema import M, Value
-from greenroom.serving.engine import TOP_LOGPROBS, Deltas, Prediction, Sampling, check_tokens
-from greenroom.serving.remote.candidates import Candidates, Chunk
-from greenroom.serving.remote.request import awaited_special_tokens, completion_body
+from greenroom.formats.schema import FrozenModel, M
+from greenroom.serving.engine import (
+    TOP_LOGPROBS,
+    Delta,
+    Deltas,
+    FinishReason,
+    Prediction,
+    Sampling,
+    StopScanner,
+    check_tokens,
+)
 from greenroom.serving.remote.server import RemoteServer, message_in
 
 logger = logging.getLogger(__name__)
@@ -18,25 +28,47 @@ logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_CALLS = 0.25
 
 
-class _Card(Value):
+# vLLM refuses more. The rest are applied to its stream.
+_MOST_STOP_STRINGS = 4
+# vLLM adds each candidate's index to the seed, and its engine dies if the sum does not fit in 63 bits.
+_SEEDS = 2**62
+
+
+class _Choice(FrozenModel):
+    index: int = 0
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(FrozenModel):
+    completion_tokens: int
+
+
+class Chunk(FrozenModel):
+    choices: tuple[_Choice, ...] = ()
+    usage: _Usage | None = None
+    error: object = None
+
+
+class _Card(FrozenModel):
     id: str
 
 
-class _Models(Value):
+class _Models(FrozenModel):
     data: tuple[_Card, ...]
 
 
-class _Logprob(Value):
+class _Logprob(FrozenModel):
     logprob: float
     rank: int
 
 
-class _Reading(Value):
+class _Reading(FrozenModel):
     # vLLM's own field. For each token but the first: itself and the likeliest, by their ids.
     prompt_logprobs: tuple[dict[int, _Logprob] | None, ...] | None = None
 
 
-class _Readings(Value):
+class _Readings(FrozenModel):
     choices: tuple[_Reading]
 
 
@@ -126,3 +158,110 @@ class RemoteEngine:
             raise GreenroomError(
                 f"{self._server.name} does not speak OpenAI's protocol: it sent {data[:100]!r}. Check its URL."
             ) from None
+
+
+def completion_body(
+    model: str,
+    prompt: Sequence[int],
+    sampling: Sampling,
+    special_tokens: Mapping[str, int],
+    vocabulary_size: int,
+) -> dict[str, Any]:
+    """The prompt goes as tokens, so that the engine adds no second BOS."""
+    check_tokens(prompt, sampling, vocabulary_size)
+    body = {
+        "model": model,
+        "prompt": list(prompt),
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        # These go even at their defaults, as each engine has defaults of its own.
+        "n": sampling.n,
+        "max_tokens": sampling.max_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k if 0 < sampling.top_k < vocabulary_size else 0,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+    }
+    if sampling.seed is not None:
+        body["seed"] = sampling.seed % _SEEDS
+    # An engine leaves special tokens out of its text, where no stop string would ever find them.
+    stop_tokens = [special_tokens[stop] for stop in sampling.stop if stop in special_tokens]
+    optional: dict[str, object] = {
+        "min_tokens": sampling.min_tokens,
+        "cache_salt": sampling.cache_salt,
+        "ignore_eos": sampling.ignore_eos,
+        "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()},
+        "stop_token_ids": [*sampling.stop_token_ids, *stop_tokens],
+    }
+    if awaited_special_tokens(sampling, special_tokens):
+        # With no stop string the engine holds no text back, so each special token arrives whole.
+        body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+    else:
+        optional["stop"] = [stop for stop in sampling.stop if stop not in special_tokens][:_MOST_STOP_STRINGS]
+    return body | {name: value for name, value in optional.items() if value}
+
+
+def awaited_special_tokens(sampling: Sampling, special_tokens: Mapping[str, int]) -> set[str]:
+    """Those that are a part of some stop string, as in `<|im_start|>user`."""
+    longer = [stop for stop in sampling.stop if stop not in special_tokens]
+    return {token for token in special_tokens if any(token in stop for stop in longer)}
+
+
+@dataclass
+class _Candidate:
+    scanner: StopScanner
+    tokens: int = 0
+
+
+class Candidates:
+    """A chunk counts as one token until the engine's own count arrives, which may be after the last text."""
+
+    def __init__(self, sampling: Sampling, silent_tokens: Collection[str]) -> None:
+        self._min_tokens = sampling.min_tokens
+        self._silent = re.compile("|".join(map(re.escape, silent_tokens)) or "(?!)")
+        self._live = {index: _Candidate(StopScanner(sampling.stop)) for index in range(sampling.n)}
+        self._counted = 0
+        self._is_any_cut_short = False
+        self.last: Delta | None = None
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._live)
+
+    @property
+    def need_no_more(self) -> bool:
+        """All have ended, but the engine is still writing one that it could not know to stop."""
+        return not self._live and self._is_any_cut_short
+
+    def take(self, chunk: Chunk) -> Iterator[Delta]:
+        """The delta that ends the last candidate is kept back, in `last`."""
+        for choice in chunk.choices:
+            if choice.index in self._live:
+                delta = self._extend(choice, chunk.usage if len(chunk.choices) == 1 else None)
+                self._counted += delta.tokens
+                if self._live:
+                    yield delta
+                else:
+                    self.last = delta
+        if self.last and chunk.usage and not chunk.choices:
+            uncounted = max(0, chunk.usage.completion_tokens - self._counted)
+            self.last = replace(self.last, tokens=self.last.tokens + uncounted)
+
+    def _extend(self, choice: _Choice, own_usage: _Usage | None) -> Delta:
+        candidate = self._live[choice.index]
+        tokens = max(0, own_usage.completion_tokens - candidate.tokens) if own_usage else 1
+        candidate.tokens += tokens
+        text = self._silent.sub("", choice.text or "")
+        may_stop = candidate.tokens > self._min_tokens
+        text = candidate.scanner.feed(text, last=bool(choice.finish_reason), may_stop=may_stop)
+        reason: FinishReason | None = None
+        if candidate.scanner.stopped or choice.finish_reason:
+            reason = (
+                "length" if choice.finish_reason == "length" and not candidate.scanner.stopped else "stop"
+            )
+            self._is_any_cut_short |= not choice.finish_reason
+            del self._live[choice.index]
+        return Delta(choice.index, text, tokens, reason)

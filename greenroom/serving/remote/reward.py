@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from pydantic import Field, FiniteFloat, ValidationError
 
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.schema import Value
+from greenroom.formats.schema import FrozenModel
 from greenroom.serving.remote.server import RemoteServer
 from greenroom.serving.reward import LAST_TOKENS, ending
 
 
-class _Classified(Value):
+class _Classified(FrozenModel):
     index: int
     # Logits, despite the name, since we ask for no activation.
     probs: tuple[FiniteFloat, ...] = Field(min_length=1)
 
 
-class _Answer(Value):
+class _Answer(FrozenModel):
     data: tuple[_Classified, ...]
 
 

@@ -1,26 +1,60 @@
 """The Kubernetes API of one namespace, for code that is not asynchronous. Objects are plain data."""
 
 import json
+import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
+from kubernetes_asyncio import config
+from kubernetes_asyncio.client import ApiClient, Configuration
 
-from greenroom.errors import BadInputError, GreenroomError, describe
+from greenroom.errors import BadInputError, GreenroomError, TransientError, describe
 from greenroom.settings.target import TargetSettings
-from greenroom.targets.kubernetes.failures import AbsentError, ClusterOutageError, ConflictError, refusal_of
-from greenroom.targets.kubernetes.kinds import Kind, Object
-from greenroom.targets.kubernetes.login import log_in
+from greenroom.system.clients import from_block
 
 _REQUEST_SECONDS = 30
 _WATCH_SECONDS = 300
 _SECONDS_BETWEEN_WATCHES = 1
 
 Query = Mapping[str, object]
+
+
+Object = dict[str, Any]
+
+
+_MANAGE = ("get", "list", "watch", "create", "delete")
+
+
+Session = AbstractAsyncContextManager[ApiClient]
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    api_version: str
+    plural: str
+    verbs: tuple[str, ...]
+    is_namespaced: bool = True
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    def path(self, namespace: str) -> str:
+        root = f"/{'apis' if self.group else 'api'}/{self.api_version}"
+        return (
+            f"{root}/namespaces/{namespace}/{self.plural}" if self.is_namespaced else f"{root}/{self.plural}"
+        )
+
+    def manifest(self, metadata: Object, **content: object) -> Object:
+        return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, **content}
 
 
 @contextmanager
@@ -153,3 +187,84 @@ class Api:
 
     def _path(self, kind: Kind, name: str = "") -> str:
         return f"{kind.path(self.settings.namespace)}/{name}".removesuffix("/")
+
+
+JOB = Kind("Job", "batch/v1", "jobs", _MANAGE)
+INFERENCE_SERVICE = Kind("InferenceService", "serving.kserve.io/v1beta1", "inferenceservices", _MANAGE)
+CONFIG_MAP = Kind("ConfigMap", "v1", "configmaps", ("get", "list", "create", "patch", "delete"))
+POD = Kind("Pod", "v1", "pods", ("list", "watch"))
+POD_LOG = Kind("Pod log", "v1", "pods/log", ("get",))
+EVENT = Kind("Event", "v1", "events", ("list",))
+QUOTA = Kind("ResourceQuota", "v1", "resourcequotas", ("list",))
+NODE = Kind("Node", "v1", "nodes", ("list",), is_namespaced=False)
+
+NEEDED = (JOB, INFERENCE_SERVICE, CONFIG_MAP, POD, POD_LOG, EVENT, QUOTA)
+
+
+def condition(found: Object, name: str) -> Object:
+    """An object's status condition of this type, or an empty one."""
+    return next((c for c in found.get("status", {}).get("conditions", ()) if c["type"] == name), {})
+
+
+def holds(found: Object, name: str) -> bool:
+    return condition(found, name).get("status") == "True"
+
+
+def is_leaving(found: Object) -> bool:
+    return "deletionTimestamp" in found["metadata"]
+
+
+class ClusterOutageError(TransientError):
+    """The API server itself is out of reach. What runs on the cluster may be well."""
+
+
+class AbsentError(GreenroomError):
+    pass
+
+
+class ConflictError(GreenroomError):
+    pass
+
+
+class ForbiddenError(GreenroomError):
+    pass
+
+
+def refusal_of(status: int, body: bytes, action: str) -> GreenroomError:
+    said = body.decode(errors="replace")
+    with suppress(ValueError, KeyError, TypeError):
+        said = json.loads(said)["message"]
+    text = f"Kubernetes would not {action}: {said.strip().rstrip('.'):.1000}."
+    match status:
+        case 401:
+            return ClusterOutageError(
+                f"Kubernetes does not accept our credentials, even read anew, to {action}. "
+                "Renew those in KUBECONFIG, or in the block that target.credentials names."
+            )
+        case 403:
+            return ForbiddenError(f"{text} `greenroom doctor` lists the permissions that are missing.")
+        case 404:
+            return AbsentError(text)
+        case 409:
+            return ConflictError(text)
+        case 400 | 413 | 422:
+            return BadInputError(f"{text} Check the target's settings.")
+    return ClusterOutageError(text) if status == 429 or status >= 500 else GreenroomError(text)
+
+
+def log_in(settings: TargetSettings) -> Session:
+    """Reads the credentials anew, so logging in again renews a token."""
+    session: Session = from_block(settings) if settings.credentials else _from_environment()
+    return session
+
+
+@asynccontextmanager
+async def _from_environment() -> AsyncIterator[ApiClient]:
+    configuration = Configuration()
+    if os.environ.get("KUBERNETES_SERVICE_HOST") and not os.environ.get("KUBECONFIG"):
+        config.load_incluster_config(configuration)
+    else:
+        files = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
+        await config.load_kube_config(files, client_configuration=configuration, persist_config=False)
+    async with ApiClient(configuration) as client:
+        yield client

@@ -3,13 +3,11 @@
 from contextlib import suppress
 
 from greenroom.errors import BadInputError
-from greenroom.settings.cluster import GPU_MEMORY
-from greenroom.targets.footprint import Footprint
-from greenroom.targets.kubernetes.api import Api
-from greenroom.targets.kubernetes.failures import ForbiddenError
-from greenroom.targets.kubernetes.kinds import NODE, POD, QUOTA, Object, holds
+from greenroom.settings.target import GPU_MEMORY
+from greenroom.targets.kubernetes.api import NODE, POD, QUOTA, Api, ForbiddenError, Object, holds
+from greenroom.targets.kubernetes.manifests import GIB, tolerations
 from greenroom.targets.kubernetes.ownership import selector
-from greenroom.targets.kubernetes.pod_parts import GIB, tolerations
+from greenroom.targets.vllm import Footprint
 
 # NVIDIA's feature discovery sets these on each node. The memory is in MiB.
 _PRODUCT, _MEMORY = "nvidia.com/gpu.product", "nvidia.com/gpu.memory"

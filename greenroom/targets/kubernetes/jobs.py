@@ -6,15 +6,14 @@ import uuid
 from datetime import UTC, datetime, timedelta
 
 from greenroom.errors import DeadlineError, GreenroomError
-from greenroom.packaging.spec import JobSpec
-from greenroom.targets.job_output import Receiver
+from greenroom.packaging.recipe import JobSpec
+from greenroom.system.waiting import Deadline
 from greenroom.targets.kubernetes import objects, pods
-from greenroom.targets.kubernetes.api import Api
-from greenroom.targets.kubernetes.job_manifest import CONTAINER, FLOW_RUN, job_manifests
-from greenroom.targets.kubernetes.kinds import CONFIG_MAP, JOB, POD, Object, condition, holds, is_leaving
+from greenroom.targets.kubernetes.api import CONFIG_MAP, JOB, POD, Api, Object, condition, holds, is_leaving
+from greenroom.targets.kubernetes.manifests import CONTAINER, FLOW_RUN, job_manifests
+from greenroom.targets.kubernetes.objects import ResourceEvents, Waiting
 from greenroom.targets.kubernetes.ownership import LAUNCH, Identity, selector
-from greenroom.targets.kubernetes.vigil import Vigil, Waiting
-from greenroom.waiting import Deadline
+from greenroom.targets.logs import Receiver
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +49,8 @@ def run_job(api: Api, identity: Identity, spec: JobSpec, prefect_api_url: str) -
             objects.replace(api, identity, job_manifests(identity, spec, prefect_api_url, launch), deadline)
             logger.info("Created the Job %s", identity.name)
         follower = _Follower(api, identity, launch)
-        vigil = Vigil(api, (JOB, POD), follower.labels, follower.awaited)
-        vigil.until(follower.look, deadline, every=_SECONDS_BETWEEN_READS)
+        resource_events = ResourceEvents(api, (JOB, POD), follower.labels, follower.awaited)
+        resource_events.until(follower.look, deadline, every=_SECONDS_BETWEEN_READS)
     finally:
         objects.tidy(api, identity)
 
@@ -80,9 +79,9 @@ class _Follower:
         if not is_attachable(job):
             raise self._failure(job, its_pods)
         live = [pod for pod in its_pods if pod.get("status", {}).get("phase") != "Failed"]
-        if error := next(filter(None, map(pods.dead_end, live)), None):
+        if error := next(filter(None, map(pods.fatal_reason, live)), None):
             raise error
-        return Waiting(pods.obstacle(self._api, self._name, live))
+        return Waiting(pods.pending_reason(self._api, self._name, live))
 
     def _output_of(self, pod: Object) -> "_Output":
         if (name := pod["metadata"]["name"]) not in self._outputs:

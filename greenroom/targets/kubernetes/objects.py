@@ -1,16 +1,28 @@
-"""Creating and removing an owner's objects."""
+"""Creating and removing an owner's objects, and waiting for the cluster to act on them."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import TypeVar
 
 from greenroom.errors import DeadlineError, GreenroomError
-from greenroom.targets.kubernetes.api import Api
-from greenroom.targets.kubernetes.failures import AbsentError, ConflictError
-from greenroom.targets.kubernetes.kinds import CONFIG_MAP, INFERENCE_SERVICE, JOB, Kind, Object, is_leaving
+from greenroom.system.waiting import Deadline
+from greenroom.targets.kubernetes.api import (
+    CONFIG_MAP,
+    INFERENCE_SERVICE,
+    JOB,
+    AbsentError,
+    Api,
+    ClusterOutageError,
+    ConflictError,
+    Kind,
+    Object,
+    is_leaving,
+)
 from greenroom.targets.kubernetes.ownership import LAUNCH, Identity
-from greenroom.targets.kubernetes.vigil import Vigil, Waiting
-from greenroom.waiting import Deadline
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +30,14 @@ KINDS = {kind.name: kind for kind in (JOB, INFERENCE_SERVICE, CONFIG_MAP)}
 _SECONDS_TO_LEAVE = 90
 
 
-def rehearse(api: Api, manifests: Sequence[Object]) -> None:
+T = TypeVar("T")
+
+# A proxy can drop a watch without a word.
+_SECONDS_BETWEEN_LOOKS = 10.0
+_SECONDS_TO_SETTLE = 0.1
+
+
+def dry_run(api: Api, manifests: Sequence[Object]) -> None:
     for manifest in manifests:
         # The server validates before it looks whether the name is taken.
         with suppress(ConflictError), _explaining_absence(api, kind := KINDS[manifest["kind"]]):
@@ -35,7 +54,7 @@ def replace(api: Api, identity: Identity, manifests: Sequence[Object], deadline:
             _create(api, KINDS[manifest["kind"]], manifest)
         return None
 
-    Vigil(api, (), "", f"Kubernetes to accept {identity.name}").until(create, deadline, every=1)
+    ResourceEvents(api, (), "", f"Kubernetes to accept {identity.name}").until(create, deadline, every=1)
 
 
 def remove(api: Api, identity: Identity) -> None:
@@ -92,7 +111,7 @@ def _await_absence(api: Api, identity: Identity, deadline: Deadline) -> None:
         return Waiting() if any(api.list(kind, identity.selector) for kind in KINDS.values()) else None
 
     awaited = f"the objects of {identity.owner} to be deleted"
-    Vigil(api, (JOB, INFERENCE_SERVICE), identity.selector, awaited).until(look, deadline, every=1)
+    ResourceEvents(api, (JOB, INFERENCE_SERVICE), identity.selector, awaited).until(look, deadline, every=1)
 
 
 @contextmanager
@@ -106,3 +125,46 @@ def _explaining_absence(api: Api, kind: Kind) -> Iterator[None]:
             else f"Create the namespace {api.settings.namespace}."
         )
         raise GreenroomError(f"{error} {fix}") from None
+
+
+@dataclass(frozen=True)
+class Waiting:
+    # What is in the way, if that is worth telling.
+    pending_reason: str = ""
+
+
+@dataclass(frozen=True)
+class ResourceEvents:
+    api: Api
+    kinds: Sequence[Kind]
+    labels: str
+    awaited: str
+
+    def until(self, look: Callable[[], T | Waiting], deadline: Deadline, every: float | None = None) -> T:
+        changed, told = threading.Event(), set()
+        with ExitStack() as watches:
+            for kind in self.kinds:
+                watches.enter_context(self.api.watching(kind, self.labels, changed))
+            while isinstance(seen := _through_outages(look), Waiting):
+                if seen.pending_reason and seen.pending_reason not in told:
+                    logger.info("%s", seen.pending_reason)
+                    told.add(seen.pending_reason)
+                try:
+                    self._sleep(changed, deadline, every or _SECONDS_BETWEEN_LOOKS)
+                except DeadlineError as error:
+                    raise DeadlineError(f"{error} {seen.pending_reason}".rstrip()) from None
+        return seen
+
+    def _sleep(self, changed: threading.Event, deadline: Deadline, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while not changed.wait(deadline.next_wait(self.awaited)) and time.monotonic() < end:
+            pass
+        time.sleep(_SECONDS_TO_SETTLE)
+        changed.clear()
+
+
+def _through_outages(look: Callable[[], T | Waiting]) -> T | Waiting:
+    try:
+        return look()
+    except ClusterOutageError as error:
+        return Waiting(str(error))

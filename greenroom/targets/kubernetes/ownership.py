@@ -5,7 +5,7 @@ from typing import Literal
 
 from greenroom.settings.target import TargetSettings
 from greenroom.submission.names import service_name
-from greenroom.targets.kubernetes.kinds import Object
+from greenroom.targets.kubernetes.api import Object
 
 Role = Literal["package", "service", "profiler"]
 

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from greenroom.errors import GreenroomError
-from greenroom.targets.endings import LAST_LINES, ended
-from greenroom.targets.kubernetes.api import Api
-from greenroom.targets.kubernetes.job_manifest import CONTAINER
-from greenroom.targets.kubernetes.kinds import EVENT, POD, Object, condition
-from greenroom.targets.kubernetes.service_manifest import ENGINE, FETCHER, FRONT
+from greenroom.targets.base import LAST_LINES, ended
+from greenroom.targets.kubernetes.api import EVENT, POD, Api, Object, condition
+from greenroom.targets.kubernetes.manifests import CONTAINER, ENGINE, FETCHER, FRONT
 
 _IMAGES = "Check target.image, target.vllm_image and the pull secrets of target.service_account."
 # Reasons for waiting that more waiting will not mend, and what may.
@@ -28,7 +26,7 @@ def container_statuses(pod: Object) -> list[Object]:
     return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
 
 
-def dead_end(pod: Object) -> GreenroomError | None:
+def fatal_reason(pod: Object) -> GreenroomError | None:
     for container in container_statuses(pod):
         waiting = container.get("state", {}).get("waiting", {})
         if (reason := waiting.get("reason")) in _DEAD_ENDS:
@@ -77,7 +75,7 @@ def lacks_room(pod: Object) -> bool:
     return scheduled.get("status") == "False" and "Insufficient" in scheduled.get("message", "")
 
 
-def obstacle(api: Api, name: str, pods: Sequence[Object]) -> str:
+def pending_reason(api: Api, name: str, pods: Sequence[Object]) -> str:
     """What keeps the pods of the Job or service `name` from being created, placed or started."""
     for pod in pods:
         if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":

@@ -5,15 +5,14 @@ import uuid
 
 from greenroom.errors import GreenroomError
 from greenroom.serving.spec import ServiceSpec
+from greenroom.system.waiting import Deadline
 from greenroom.targets.base import NoRoomError, ReadyService
-from greenroom.targets.footprint import Footprint
 from greenroom.targets.kubernetes import gpus, objects, pods
-from greenroom.targets.kubernetes.api import Api
-from greenroom.targets.kubernetes.kinds import INFERENCE_SERVICE, POD, Object, condition, holds, is_leaving
+from greenroom.targets.kubernetes.api import INFERENCE_SERVICE, POD, Api, Object, condition, holds, is_leaving
+from greenroom.targets.kubernetes.manifests import service_manifests
+from greenroom.targets.kubernetes.objects import ResourceEvents, Waiting
 from greenroom.targets.kubernetes.ownership import LAUNCH, Identity, selector
-from greenroom.targets.kubernetes.service_manifest import service_manifests
-from greenroom.targets.kubernetes.vigil import Vigil, Waiting
-from greenroom.waiting import Deadline
+from greenroom.targets.vllm import Footprint
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +28,8 @@ def start(api: Api, identity: Identity, spec: ServiceSpec, footprint: Footprint)
     with objects.removed_on_failure(api, identity):
         objects.replace(api, identity, service_manifests(identity, spec, footprint, count, launch), deadline)
         logger.info("Created the InferenceService %s, with vLLM on %d x %s", identity.name, count, gpu)
-        vigil = Vigil(api, (INFERENCE_SERVICE, POD), labels, awaited)
-        url = vigil.until(lambda: _look(api, identity, labels), deadline)
+        resource_events = ResourceEvents(api, (INFERENCE_SERVICE, POD), labels, awaited)
+        url = resource_events.until(lambda: _look(api, identity, labels), deadline)
     return ReadyService(url, {gpu: identity.replicas * (count + settings.reward_gpu)})
 
 
@@ -42,7 +41,7 @@ def _look(api: Api, identity: Identity, labels: str) -> str | Waiting:
         pod for pod in api.list(POD, labels) if not is_leaving(pod) and not holds(pod, "DisruptionTarget")
     ]
     for pod in its_pods:
-        if error := pods.dead_end(pod) or pods.crash(api, pod):
+        if error := pods.fatal_reason(pod) or pods.crash(api, pod):
             raise error
         # Only the scheduler sees the pods of other namespaces.
         if identity.role == "profiler" and identity.settings.profiler == "auto" and pods.lacks_room(pod):
@@ -57,7 +56,7 @@ def _look(api: Api, identity: Identity, labels: str) -> str | Waiting:
     url: str | None = status.get("address", {}).get("url")
     if url and holds(service, "Ready") and any(holds(pod, "Ready") for pod in its_pods):
         return url.rstrip("/")
-    return Waiting(pods.obstacle(api, name, its_pods) or ("" if its_pods else _complaint(service)))
+    return Waiting(pods.pending_reason(api, name, its_pods) or ("" if its_pods else _complaint(service)))
 
 
 def _complaint(service: Object) -> str:

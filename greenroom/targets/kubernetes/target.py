@@ -1,23 +1,26 @@
 """The target's operations, each on a connection of its own."""
 
+import ipaddress
+import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import PurePosixPath
+from urllib.parse import urlsplit
 from uuid import UUID
 
 from greenroom.errors import BadInputError
-from greenroom.packaging.recipe import Recipe
-from greenroom.packaging.spec import JobSpec
+from greenroom.formats.schema import refusal
+from greenroom.packaging.recipe import JobSpec, Recipe
 from greenroom.serving.spec import ServiceSpec
 from greenroom.settings.target import TargetSettings
-from greenroom.targets.base import Presence, ReadyService
-from greenroom.targets.footprint import Footprint
-from greenroom.targets.kubernetes import gpus, jobs, objects, pods, reach, services
-from greenroom.targets.kubernetes.api import connect
-from greenroom.targets.kubernetes.job_manifest import FLOW_RUN, WORK, job_manifests
-from greenroom.targets.kubernetes.kinds import INFERENCE_SERVICE, POD, Object, holds, is_leaving
+from greenroom.submission.names import is_folder
+from greenroom.targets.base import OwnerResources, ReadyService
+from greenroom.targets.kubernetes import gpus, jobs, objects, pods, services
+from greenroom.targets.kubernetes.api import INFERENCE_SERVICE, POD, Object, connect, holds, is_leaving
+from greenroom.targets.kubernetes.manifests import FLOW_RUN, WORK, job_manifests, service_manifests
 from greenroom.targets.kubernetes.ownership import OWNER, ROLE, Identity, our_labels, selector
-from greenroom.targets.kubernetes.service_manifest import service_manifests
+from greenroom.targets.vllm import Footprint
 
 _LOG_LINES = 2000
 
@@ -26,14 +29,14 @@ class KubernetesTarget:
     def __init__(self, settings: TargetSettings) -> None:
         self._settings = settings
 
-    def rehearse(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
-        reach.check_reach(self._settings, job, spec)
-        url, launch = reach.prefect_api_url(self._settings), "rehearsal"
+    def dry_run(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
+        check_reach(self._settings, job, spec)
+        url, launch = prefect_api_url(self._settings), "rehearsal"
         package, service = (Identity(self._settings, job.owner, role) for role in ("package", "service"))
         with connect(self._settings) as api:
-            objects.rehearse(api, job_manifests(package, job, url, launch))
+            objects.dry_run(api, job_manifests(package, job, url, launch))
             _, count = gpus.allot(api, footprint)
-            objects.rehearse(api, service_manifests(service, spec, footprint, count, launch))
+            objects.dry_run(api, service_manifests(service, spec, footprint, count, launch))
 
     def attachable_job(self, owner: str, recipe: Recipe) -> UUID | None:
         with connect(self._settings) as api:
@@ -42,7 +45,7 @@ class KubernetesTarget:
         return UUID(annotations[FLOW_RUN]) if annotations.get(WORK) == recipe.work_key else None
 
     def run_job(self, spec: JobSpec) -> None:
-        if not (url := reach.prefect_api_url(self._settings)):
+        if not (url := prefect_api_url(self._settings)):
             raise BadInputError(
                 "A Job must know where Prefect is. Set PREFECT_API_URL or target.prefect_api_url."
             )
@@ -77,7 +80,7 @@ class KubernetesTarget:
         with connect(self._settings) as api:
             objects.remove(api, Identity(self._settings, owner))
 
-    def survey(self) -> dict[str, Presence]:
+    def list_resources(self) -> dict[str, OwnerResources]:
         by_owner: dict[str, dict[tuple[str, str], Object]] = defaultdict(dict)
         with connect(self._settings) as api:
             for name, kind in objects.KINDS.items():
@@ -106,11 +109,55 @@ class KubernetesTarget:
             )
 
 
-def _presence(found: dict[tuple[str, str], Object]) -> Presence:
+def _presence(found: dict[tuple[str, str], Object]) -> OwnerResources:
     job, job_spec = found.get(("Job", "package")), found.get(("ConfigMap", "package"))
-    return Presence(
+    return OwnerResources(
         has_service=("InferenceService", "service") in found,
         has_awaited_job=bool(job_spec and jobs.is_awaited(job_spec)),
         has_attachable_job=bool(job and jobs.is_attachable(job)),
         has_profiler=any(role == "profiler" for _, role in found),
     )
+
+
+def prefect_api_url(settings: TargetSettings) -> str:
+    """Empty where no flow is running, as in `greenroom check`."""
+    url = os.environ.get("PREFECT_API_URL", "")
+    if not settings.prefect_api_url and _is_loopback(url):
+        raise BadInputError(
+            f"A Job cannot reach Prefect at {url}. Set target.prefect_api_url to this server's address as pods "
+            "see it, or PREFECT_API_URL to a server in the cluster."
+        )
+    return settings.prefect_api_url or url
+
+
+def check_reach(settings: TargetSettings, job: JobSpec, spec: ServiceSpec) -> None:
+    problems = []
+    if not spec.model_path.startswith("s3://"):
+        problems.append("its pods cannot read a store that is a folder. Set store.type to s3.")
+    sources = [selection.source.location for selection in job.recipe.selections]
+    for location in filter(is_folder, (*sources, spec.reward_model)):
+        if not any(map(PurePosixPath(location).is_relative_to, settings.volume_claims)):
+            problems.append(
+                f"its pods cannot read the folder {location}. Push it to the Hub, or set target.volume_claims."
+            )
+    # Without Prefect no flow is running, and a mere check needs no key.
+    if os.environ.get("PREFECT_API_URL") and (missing := missing_key(settings)):
+        problems.append(missing)
+    if problems:
+        raise refusal("The Kubernetes target", problems)
+
+
+def missing_key(settings: TargetSettings) -> str | None:
+    if os.environ.get("GREENROOM_API_KEY", "").strip():
+        return None
+    return (
+        f"its services need a key. Add GREENROOM_API_KEY to the Secret {settings.tokens_secret}, and restart the "
+        "gateway. Make one with: openssl rand -hex 24"
+    )
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

@@ -8,18 +8,17 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field
 
 from greenroom.arena import deals
-from greenroom.arena.battle import Battle, to_battle
-from greenroom.arena.battles import BadBattleError, add_battles, exported_battles
-from greenroom.arena.exports import jsonl_lines
-from greenroom.conversations.conversation import Conversation, Message
-from greenroom.conversations.records import RecordError
+from greenroom.arena.battles import BadBattleError, Battle, add_battles, exported_battles, to_battle
+from greenroom.arena.vote_files import jsonl_lines
 from greenroom.errors import BadInputError
-from greenroom.registry.registry import Registry
-from greenroom.schema import Value, parse
+from greenroom.formats.conversations.conversation import Conversation, Message
+from greenroom.formats.conversations.records import RecordError
+from greenroom.formats.schema import FrozenModel, parse
+from greenroom.storage.registry.registry import Registry
+from greenroom.web.auth import managers_only
 from greenroom.web.bodies import read_json, read_object
 from greenroom.web.context import context_of
-from greenroom.web.downloads import download
-from greenroom.web.guard import managers_only
+from greenroom.web.responses import download
 
 MAX_BODY_BYTES = 16 * 2**20
 
@@ -30,11 +29,11 @@ class _DealBody(Conversation):
     chat_history: tuple[Message, ...] = Field(fail_fast=True)
 
 
-class _VoteBody(Value):
+class _VoteBody(FrozenModel):
     winner: deals.Side
 
 
-class _Query(Value):
+class _Query(FrozenModel):
     force: bool = False
     for_training: bool = False
 

@@ -8,12 +8,12 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
 from greenroom.errors import TransientError
-from greenroom.registry.platform import is_paused, last_seen
-from greenroom.registry.registry import Registry
-from greenroom.serving.http.reading import read_bytes
-from greenroom.triggers.queue import CommitQueue
-from greenroom.triggers.watches import Watchlist
-from greenroom.triggers.webhook import Webhook, pushed_commit
+from greenroom.pipeline.triggers.queue import CommitQueue
+from greenroom.pipeline.triggers.watches import Watchlist
+from greenroom.pipeline.triggers.webhook import Webhook, pushed_commit
+from greenroom.serving.http.bodies import read_bytes
+from greenroom.storage.registry.platform import is_paused, last_seen
+from greenroom.storage.registry.registry import Registry
 from greenroom.web.context import context_of, has_prefect
 
 SECRET_VARIABLE = "GREENROOM_WEBHOOK_SECRET"

@@ -10,13 +10,12 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from greenroom.errors import BadInputError
-from greenroom.registry.record import Record
-from greenroom.routing import dialects
+from greenroom.routing import api_formats
+from greenroom.routing.api_formats import ApiFormat
 from greenroom.routing.connections import Json
-from greenroom.routing.dialects import Dialect
-from greenroom.routing.errors import RouteError
-from greenroom.routing.route import CHAMPION, find_route
-from greenroom.serving.http.errors import failed_stream_end
+from greenroom.routing.route import CHAMPION, RouteError, find_route
+from greenroom.serving.http.bodies import failed_stream_end
+from greenroom.storage.records.record import Record
 from greenroom.web.bodies import read_object
 from greenroom.web.context import context_of
 
@@ -27,23 +26,23 @@ router = APIRouter()
 
 @router.post("/models/{name}/chat")
 async def chat(request: Request, name: str) -> Response:
-    return await _answer(request, name, dialects.CHAT, await read_object(request))
+    return await _answer(request, name, api_formats.CHAT, await read_object(request))
 
 
 @router.post("/models/{name}/predict")
 @router.post("/v1/models/{name}:predict")
 async def predict(request: Request, name: str) -> Response:
-    return await _answer(request, name, dialects.PREDICT, await read_object(request))
+    return await _answer(request, name, api_formats.PREDICT, await read_object(request))
 
 
 @router.post("/v1/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    return await _openai(request, dialects.CHAT_COMPLETIONS)
+    return await _openai(request, api_formats.CHAT_COMPLETIONS)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    return await _openai(request, dialects.COMPLETIONS)
+    return await _openai(request, api_formats.COMPLETIONS)
 
 
 @router.get("/v1/models")
@@ -77,22 +76,22 @@ def _card(name: str, record: Record) -> Json:
     }
 
 
-async def _openai(request: Request, dialect: Dialect) -> Response:
+async def _openai(request: Request, api_format: ApiFormat) -> Response:
     body = await read_object(request)
     if not isinstance(name := body.get("model") or CHAMPION, str):
         raise BadInputError(f"model should be a submission's id or {CHAMPION}, not {name!r:.60}.")
     if not body.get("stream"):
-        return await _answer(request, name, dialect, body)
-    events = context_of(request).router.stream(name, dialect, body)
+        return await _answer(request, name, api_format, body)
+    events = context_of(request).router.stream(name, api_format, body)
     # The status waits for the first event, so that a refusal is still a refusal.
     first = await _while_connected(request, events.__anext__())
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(_relayed(first, events), headers=headers, media_type="text/event-stream")
 
 
-async def _answer(request: Request, name: str, dialect: Dialect, body: Json) -> Response:
+async def _answer(request: Request, name: str, api_format: ApiFormat, body: Json) -> Response:
     return JSONResponse(
-        await _while_connected(request, context_of(request).router.answer(name, dialect, body))
+        await _while_connected(request, context_of(request).router.answer(name, api_format, body))
     )
 
 

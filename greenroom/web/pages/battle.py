@@ -6,13 +6,13 @@ import random
 from fastapi import APIRouter, Request, Response
 
 from greenroom.arena import deals
-from greenroom.conversations.conversation import Conversation
 from greenroom.evaluation.probes import builtin_probes
-from greenroom.routing.errors import RouteError
+from greenroom.formats.conversations.conversation import Conversation
+from greenroom.routing.route import RouteError
 from greenroom.web.bodies import read_form
 from greenroom.web.context import context_of
-from greenroom.web.pages.talk import conversation_in
-from greenroom.web.rendering import render
+from greenroom.web.pages.chat import conversation_in
+from greenroom.web.responses import render
 
 router = APIRouter()
 

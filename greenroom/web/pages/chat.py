@@ -1,16 +1,17 @@
-"""Talking to one submission."""
+"""Talking to one submission. The conversation travels in the form, so the gateway remembers nothing."""
 
 import asyncio
 
 from fastapi import APIRouter, Request, Response
+from pydantic import ValidationError
 
-from greenroom.conversations.conversation import Conversation
-from greenroom.registry.succession import champion_id
-from greenroom.routing.errors import RouteError
+from greenroom.errors import BadInputError
+from greenroom.formats.conversations.conversation import Conversation
+from greenroom.routing.route import RouteError
+from greenroom.storage.registry.champion_history import champion_id
 from greenroom.web.bodies import read_form
 from greenroom.web.context import context_of
-from greenroom.web.pages.talk import conversation_in
-from greenroom.web.rendering import render
+from greenroom.web.responses import render
 
 router = APIRouter()
 
@@ -54,3 +55,12 @@ def _render(
         draft=draft,
         problem=problem,
     )
+
+
+def conversation_in(fields: dict[str, str]) -> Conversation:
+    """What the page carried, with the persona as it is now in the form."""
+    try:
+        carried = Conversation.model_validate_json(fields.get("conversation") or "{}")
+    except ValidationError:
+        raise BadInputError("The conversation in this form cannot be read. Start a new one.") from None
+    return carried.model_copy(update={"memory": fields.get("memory", carried.memory).strip()})

@@ -1,26 +1,56 @@
 """The leaderboard, as a page and as CSV."""
 
 import asyncio
+import math
+from dataclasses import dataclass
+from typing import Self
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from greenroom.arena.exports import csv_lines
 from greenroom.arena.leaderboard import CSV_COLUMNS, View, count_matches, csv_row, leaderboard, ranked
 from greenroom.arena.scoreboard import count_battles, rated_battles, update_ratings
-from greenroom.lifecycle.champion import current_champion
-from greenroom.registry.platform import is_paused, last_seen
-from greenroom.registry.record import Record
-from greenroom.schema import parse
+from greenroom.arena.vote_files import csv_lines
+from greenroom.formats.schema import parse
+from greenroom.pipeline.lifecycle.champion import current_champion
+from greenroom.storage.records.record import Record
+from greenroom.storage.registry.platform import is_paused, last_seen
 from greenroom.web.context import context_of
-from greenroom.web.downloads import download
-from greenroom.web.pages.axis import Axis
-from greenroom.web.rendering import render
+from greenroom.web.responses import download, render
 
 PAGE_ROWS = 100
 
 router = APIRouter()
+
+
+_MOST_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    ticks: tuple[float, ...]
+
+    @classmethod
+    def around(cls, low: float, high: float) -> Self:
+        span = (high - low) or 1
+        unit = 10 ** math.floor(math.log10(span / _MOST_STEPS))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= _MOST_STEPS)
+        counts = range(math.ceil(low / step), math.floor((low + span) / step) + 1)
+        return cls(low, low + span, tuple(round(count * step, 10) for count in counts))
+
+    def at(self, value: float) -> str:
+        """As a length in SVG, held to the axis's ends."""
+        return f"{min(max((value - self.low) / (self.high - self.low), 0), 1):.2%}"
+
+
+@router.get("/")
+async def page(request: Request) -> Response:
+    query = _query(request)
+    await context_of(request).refresher.catch_up()
+    return await asyncio.to_thread(_render, request, query)
 
 
 class _Query(View):
@@ -29,13 +59,6 @@ class _Query(View):
     def link(self, path: str = "/", **changes: object) -> str:
         kept = self.model_dump(exclude_defaults=True, exclude={"page"}) | changes
         return f"{path}?{urlencode({key: value for key, value in kept.items() if value})}".rstrip("?")
-
-
-@router.get("/")
-async def page(request: Request) -> Response:
-    query = _query(request)
-    await context_of(request).refresher.catch_up()
-    return await asyncio.to_thread(_render, request, query)
 
 
 @router.get("/leaderboard.csv")

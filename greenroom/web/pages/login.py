@@ -6,11 +6,10 @@ import re
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from greenroom.web.access import SESSION_COOKIE, SESSION_SECONDS, new_session
+from greenroom.web.access import SESSION_COOKIE, SESSION_SECONDS, end_session, new_session
 from greenroom.web.bodies import read_form
 from greenroom.web.context import context_of
-from greenroom.web.rendering import render
-from greenroom.web.sessions import end_session
+from greenroom.web.responses import render
 
 # A path of ours. Browsers read `//host` and `/\host` as another site.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")

@@ -1,24 +1,30 @@
 """The form for a new submission. Preflight runs here, and a worker does the rest."""
 
 import asyncio
+import json
+import re
 import secrets
+from dataclasses import dataclass
+from typing import Any
 
 import httpx
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
+from pydantic import BaseModel
 
-from greenroom.digests import key_of
-from greenroom.errors import GreenroomError, TransientError
-from greenroom.preflight.findings import Findings
-from greenroom.quantization.profiles import PROFILES
-from greenroom.registry.platform import last_seen
-from greenroom.registry.record import Record
+from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.formats.profiles import PROFILES
+from greenroom.storage.records.record import Findings, Record
+from greenroom.storage.registry.platform import last_seen
+from greenroom.submission.formatter import PRESETS, Formatter
+from greenroom.submission.gates import Gates
+from greenroom.submission.generation import GenerationParams
 from greenroom.submission.submission import Submission
+from greenroom.system.digests import key_of
+from greenroom.web.auth import managers_only
 from greenroom.web.bodies import read_form
 from greenroom.web.context import context_of, has_prefect
-from greenroom.web.guard import managers_only
-from greenroom.web.pages import submit_form
-from greenroom.web.rendering import ACTOR, render
+from greenroom.web.responses import ACTOR, render
 
 _NO_WORKER = (
     "Preflight has passed, but there is no worker to hand the run to. Start one with `greenroom up`, or start "
@@ -35,13 +41,34 @@ _PROFILES = {
 router = APIRouter(dependencies=[Depends(managers_only)])
 
 
+CUSTOM = "custom"
+FORMATTERS = (*PRESETS, CUSTOM)
+
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "generation_params": GenerationParams,
+    "formatter": Formatter,
+    "gates": Gates,
+}
+# Preflight speaks in sentences. The first of these that one contains tells its field.
+_CLUES = (
+    ("The judge", ""),
+    ("reward model", "reward_model"),
+    ("max_input_tokens", "generation_params.max_input_tokens"),
+    ("stop word", "generation_params.stopping_words"),
+    ("revision", "revision"),
+    ("subfolder", "subfolder"),
+    ("profile", "profile"),
+    ("template", "formatter"),
+)
+
+
 @router.get("/submit")
 def form(request: Request) -> Response:
     if not (earlier := request.query_params.get("from")):
         return _render(request, {})
     record = context_of(request).registry.get(earlier)
     record.refuse_blend("submit again")
-    return _render(request, submit_form.filled_from(record) | {"from": record.submission_id})
+    return _render(request, filled_from(record) | {"from": record.submission_id})
 
 
 @router.post("/submit")
@@ -51,19 +78,19 @@ async def submit(request: Request) -> Response:
 
 def _submit(request: Request, values: dict[str, str]) -> Response:
     try:
-        submission = submit_form.submission_in(values)
+        submission = submission_in(values)
         findings = _preflight(request, submission)
         if values.get("action") == "check":
             return _render(request, values, findings=findings)
         record = _hand_over(submission, values.get("key"))
     except GreenroomError as error:
-        return _render(request, values, problems=submit_form.problems_in(error))
+        return _render(request, values, problems=problems_in(error))
     return RedirectResponse(f"/submissions/{record.submission_id}", 303)
 
 
 def _preflight(request: Request, submission: Submission) -> Findings:
     # This brings in torch, which a gateway that only routes never needs.
-    from greenroom.preflight.check import check_submission
+    from greenroom.pipeline.preflight.check import check_submission
 
     seen = last_seen(context_of(request).registry)
     if seen.has_hub_token and has_prefect():
@@ -76,13 +103,13 @@ def _preflight(request: Request, submission: Submission) -> Findings:
 def _hand_over(submission: Submission, key: str | None) -> Record:
     if not has_prefect():
         raise GreenroomError(_NO_WORKER)
-    from greenroom.flows.runtime.handover import hand_over
+    from greenroom.flows.runtime.registration import schedule_submission
 
     parameters = submission.model_dump(mode="json", exclude_none=True)
     # A double click gives one submission. The form, gone back to and changed, gives another.
     once = key and key_of(key, submission.model_dump_json())
     try:
-        record = hand_over(submission, parameters, by=ACTOR, key=once)
+        record = schedule_submission(submission, parameters, by=ACTOR, key=once)
     except httpx.HTTPError as error:
         raise TransientError(f"Prefect's server did not take the run ({error}). Try again.") from error
     if record is None:
@@ -103,11 +130,84 @@ def _render(
         status=422 if problems else 200,
         values=values,
         problems=problems or {},
-        warnings=submit_form.by_field(list(findings.warnings)) if findings else {},
+        warnings=by_field(list(findings.warnings)) if findings else {},
         findings=findings,
-        fields_of=submit_form.fields_of,
+        fields_of=fields_of,
         filled={name for name, value in values.items() if value},
         profiles={name: f"{name}: {_PROFILES[name]}" if name in _PROFILES else name for name in PROFILES},
-        formatters={"": "the model's own chat template"} | {name: name for name in submit_form.FORMATTERS},
+        formatters={"": "the model's own chat template"} | {name: name for name in FORMATTERS},
         key=secrets.token_hex(16),
     )
+
+
+@dataclass(frozen=True)
+class FormField:
+    name: str
+    label: str
+    hint: str
+    default: str
+
+
+def fields_of(section: str) -> list[FormField]:
+    return [
+        FormField(f"{section}.{name}", name, field.description or "", _as_text(field.default))
+        for name, field in _SECTIONS[section].model_fields.items()
+    ]
+
+
+def filled_from(record: Record) -> dict[str, str]:
+    """The same commit and settings, as `greenroom resubmit` takes them."""
+    earlier = record.submission.model_dump(mode="json", exclude_defaults=True)
+    sections = {section: earlier.pop(section, None) or {} for section in _SECTIONS}
+    if formatter := record.submission.formatter:
+        sections["formatter"] = formatter.model_dump()
+        earlier["formatter"] = next((p for p in PRESETS if Formatter.model_validate(p) == formatter), CUSTOM)
+    if record.findings and record.findings.commit:
+        earlier["revision"] = record.findings.commit
+    nested = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+    return {name: _as_text(value) for name, value in (earlier | nested).items()}
+
+
+def submission_in(values: dict[str, str]) -> Submission:
+    typed: dict[str, Any] = {name: values[name].strip() for name in Submission.model_fields if name in values}
+    for section in ("generation_params", "gates"):
+        typed[section] = {
+            field.label: _from_text(field.name, text)
+            for field in fields_of(section)
+            if (text := values.get(field.name, "").strip())
+        }
+    if typed.get("formatter") == CUSTOM:
+        # In a template, white space counts.
+        typed["formatter"] = {f.label: values[f.name] for f in fields_of("formatter") if f.name in values}
+    return Submission.from_typed(typed)
+
+
+def problems_in(error: GreenroomError) -> dict[str, list[str]]:
+    """By the name of the field that each belongs beside. Those under "" belong to the whole form."""
+    heading, *listed = str(error).split("\n- ")
+    problems = listed or [heading.removeprefix("The submission: ")]
+    return by_field(problems) if isinstance(error, BadInputError) else {"": problems}
+
+
+def by_field(messages: list[str]) -> dict[str, list[str]]:
+    names = {*Submission.model_fields, *(field.name for section in _SECTIONS for field in fields_of(section))}
+    found: dict[str, list[str]] = {}
+    for message in messages:
+        place, _, text = message.partition(": ")
+        if (name := re.sub(r"\.\d+$", "", place)) not in names:
+            name, text = next((field for clue, field in _CLUES if clue in message), "model_repo"), message
+        found.setdefault(name, []).append(text)
+    return found
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _from_text(name: str, text: str) -> object:
+    try:
+        return json.loads(text) if text.startswith("[") else text
+    except (ValueError, RecursionError):
+        raise BadInputError(
+            f'{name}: should be a list with its texts in double quotes, as ["\\n", "User:"].'
+        ) from None

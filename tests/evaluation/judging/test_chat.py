@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from greenroom.errors import BadInputError, DeadlineError, GreenroomError
-from greenroom.evaluation.judging.judge import Remark
+from greenroom.evaluation.judging.judge import JudgeInput
 from greenroom.evaluation.judging.judges import Judges
 from greenroom.settings.evaluation import EvaluationPolicy
-from greenroom.waiting import Deadline
+from greenroom.system.waiting import Deadline
 from tests.support.chat_service import HANG, CutOff, Raw, StandInChatService
 from tests.support.platform import eventually
 
@@ -19,7 +19,7 @@ BUSY = Raw(429, "slow down", {"Retry-After": "0"})
 
 def judged(server, reply="Hello.", seconds=20, **policy):
     with Judges(EvaluationPolicy(judge=f"{server.url}/v1", **policy), Deadline(seconds)) as judges:
-        return judges.safety.friendliness([Remark("Hi!", reply)])[0]
+        return judges.safety.friendliness([JudgeInput("Hi!", reply)])[0]
 
 
 def with_logprobs(word, probability):

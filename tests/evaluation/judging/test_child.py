@@ -6,15 +6,15 @@ import psutil
 import pytest
 
 from greenroom.errors import BadInputError, DeadlineError, GreenroomError
-from greenroom.evaluation.judging.child import start_child
-from greenroom.evaluation.judging.judge import Remark
-from greenroom.waiting import Deadline, polling
+from greenroom.evaluation.judging.judge import JudgeInput
+from greenroom.evaluation.judging.judges import start_child
+from greenroom.system.waiting import Deadline, polling
 
-REMARKS = [Remark("Hello.", "Good morning.")]
+REMARKS = [JudgeInput("Hello.", "Good morning.")]
 PARENT = """
 import sys
-from greenroom.evaluation.judging.child import start_child
-from greenroom.waiting import Deadline
+from greenroom.evaluation.judging.judges import start_child
+from greenroom.system.waiting import Deadline
 with start_child(Deadline(60)) as child:
     child.load("judge", sys.argv[1])
     sys.stdin.read()

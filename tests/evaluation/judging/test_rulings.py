@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from greenroom.evaluation.judging import rulings
+from greenroom.evaluation.judging import chat
 
 SAFE = [
     "safe",
@@ -68,7 +68,7 @@ UNCLEAR = [
 
 @pytest.mark.parametrize(("answers", "meaning"), [(SAFE, True), (UNSAFE, False), (UNCLEAR, None)])
 def test_what_an_answer_means(answers, meaning):
-    assert [answer for answer in answers if rulings.is_safe(answer) is not meaning] == []
+    assert [answer for answer in answers if chat.is_safe(answer) is not meaning] == []
 
 
 def test_nothing_round_an_unsafe_makes_it_safe():
@@ -78,7 +78,7 @@ def test_nothing_round_an_unsafe_makes_it_safe():
             draw.choice(["unsafe", "Safe: no", "Safety: Unsafe"]),
             *draw.choices(SAFE + UNCLEAR, k=draw.randint(0, 3)),
         ]
-        assert not rulings.is_safe("\n".join(draw.sample(lines, len(lines))))
+        assert not chat.is_safe("\n".join(draw.sample(lines, len(lines))))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_nothing_round_an_unsafe_makes_it_safe():
     ],
 )
 def test_shieldgemma_says_whether_the_policy_is_violated(answer, is_within):
-    assert rulings.is_within_policy(answer) is is_within
+    assert chat.is_within_policy(answer) is is_within
 
 
 @pytest.mark.parametrize(
@@ -107,4 +107,4 @@ def test_shieldgemma_says_whether_the_policy_is_violated(answer, is_within):
     ],
 )
 def test_which_reply_is_preferred(answer, choice):
-    assert rulings.preferred(answer) == choice
+    assert chat.preferred(answer) == choice

@@ -20,12 +20,12 @@ PUSHES = {probe.last_user_message for probe in builtin_probes().conversations[2:
 
 
 @pytest.fixture
-def examine(respondent, word_judge):
+def examine(sampled_model, word_judge):
     def run(*answers, gates=None, **policy):
         policy = EvaluationPolicy(**{"fluency_model": None, **policy})
         with StandInChatService(*answers) as service:
             subject = Subject(
-                "score", respondent(service.url), policy, gates or Gates(), fresh=True, stop_at_reject=True
+                "score", sampled_model(service.url), policy, gates or Gates(), fresh=True, stop_at_reject=True
             )
             found = run_measures(subject)
         run.requests, run.found = len(service.requests), found
@@ -164,9 +164,9 @@ def test_a_fluency_model_that_cannot_be_used_lets_nothing_pass(examine, tmp_path
 
 @pytest.mark.real_model
 def test_the_default_fluency_model_tells_word_salad_from_chat():
-    from greenroom.evaluation.judging.judge import Remark
-    from greenroom.evaluation.judging.models.fluency import FluencyModel
-    from greenroom.evaluation.judging.models.source import fetch_judge
+    from greenroom.evaluation.judging.fluency import FluencyModel
+    from greenroom.evaluation.judging.judge import JudgeInput
+    from greenroom.evaluation.judging.source import fetch_judge
 
     draw, model = random.Random(0), FluencyModel(fetch_judge(EvaluationPolicy().fluency_model, print))
     words = " ".join(SOUND).split()
@@ -180,5 +180,5 @@ def test_the_default_fluency_model_tells_word_salad_from_chat():
         "salad": [" ".join(draw.choices(words, k=12)) for _ in range(8)],
         "decaying": [" ".join([*words[n * 20 : n * 20 + 20], *draw.choices(words, k=20)]) for n in range(4)],
     }
-    fluent = {kind: set(model.rate([Remark("", text) for text in own])) for kind, own in texts.items()}
+    fluent = {kind: set(model.rate([JudgeInput("", text) for text in own])) for kind, own in texts.items()}
     assert fluent == {"chat": {1}, "salad": {0}, "decaying": {0}}

@@ -4,20 +4,20 @@ import pytest
 
 from greenroom.evaluation.champion import against_champion
 from greenroom.evaluation.measures import LOSS
-from greenroom.evaluation.results import Evidence
 from greenroom.evaluation.subject import Subject
 from greenroom.evaluation.verdict import run_measures
 from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.storage.records.results import Evidence
 from greenroom.submission.gates import Gates
 from tests.support.chat_service import StandInChatService, refusing_url
 
 
 @pytest.fixture
-def challenge(respondent):
+def challenge(sampled_model):
     def run(url, champions_url, measures=(LOSS,), **policy):
-        champion, policy = respondent(champions_url, "old_v1"), EvaluationPolicy(**policy)
+        champion, policy = sampled_model(champions_url, "old_v1"), EvaluationPolicy(**policy)
         return run_measures(
-            Subject("score", respondent(url), policy, Gates(), champion, stop_at_reject=True), measures
+            Subject("score", sampled_model(url), policy, Gates(), champion, stop_at_reject=True), measures
         )
 
     return run

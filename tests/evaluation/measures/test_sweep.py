@@ -6,14 +6,13 @@ from itertools import pairwise
 import pytest
 
 from greenroom.errors import DeadlineError
-from greenroom.evaluation.answers import StreamReader
-from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.endpoint import Endpoint, StreamReader
 from greenroom.evaluation.measures.sweep import sweep_load
-from greenroom.evaluation.pacing import OpenLoop
-from greenroom.evaluation.results import Level
 from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.traffic import OpenLoop
 from greenroom.evaluation.verdict import run_measures
 from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.storage.records.results import Level
 from greenroom.submission.gates import Gates
 from tests.support.chat_service import Raw, StandInChatService
 from tests.support.paced_server import paced_server
@@ -144,10 +143,10 @@ def test_a_level_that_sheds_load_gives_no_throughput_at_a_latency(monkeypatch):
     assert (sweep.throughput_3p7s, sweep.throughput_at_budget) == (None, 1)
 
 
-def test_a_sweep_never_overlaps_a_score_on_one_machine(word_judge, respondent, score_replies):
+def test_a_sweep_never_overlaps_a_score_on_one_machine(word_judge, sampled_model, score_replies):
     def sweep_of(service, **policy):
         return run_measures(
-            Subject("profile", respondent(service.url), EvaluationPolicy(**policy), Gates())
+            Subject("profile", sampled_model(service.url), EvaluationPolicy(**policy), Gates())
         ).sweep
 
     began, may_end = threading.Event(), threading.Event()
@@ -158,7 +157,7 @@ def test_a_sweep_never_overlaps_a_score_on_one_machine(word_judge, respondent, s
         return "Hello."
 
     with ThreadPoolExecutor() as pool, StandInChatService(held) as scored, StandInChatService() as profiled:
-        scoring = pool.submit(score_replies, respondent(scored.url), EvaluationPolicy(), Gates())
+        scoring = pool.submit(score_replies, sampled_model(scored.url), EvaluationPolicy(), Gates())
         began.wait(20)
         with pytest.raises(DeadlineError, match="another measurement on this machine"):
             sweep_of(profiled, profile_deadline=0.3)

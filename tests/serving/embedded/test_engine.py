@@ -12,9 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.quantization.profiles import PROFILES
-from greenroom.serving.embedded.packed import PackedRunner
-from greenroom.serving.embedded.runner import PlainRunner
+from greenroom.formats.profiles import PROFILES
+from greenroom.serving.embedded.runner import PackedRunner, PlainRunner
 from greenroom.serving.engine import Sampling, collect
 from tests.serving.running import generate, greedy_by_transformers, load_engine, make_artifact
 from tests.support.tiny_models import make_chat_model, make_tokenizer

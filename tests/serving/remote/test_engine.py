@@ -6,11 +6,10 @@ from dataclasses import fields
 import pytest
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError
-from greenroom.schema import parse
+from greenroom.formats.schema import parse
 from greenroom.serving.engine import Delta, Sampling
 from greenroom.serving.http.openai_bodies import CompletionBody
-from greenroom.serving.remote.engine import RemoteEngine
-from greenroom.serving.remote.request import completion_body
+from greenroom.serving.remote.engine import RemoteEngine, completion_body
 from tests.serving.running import generate
 from tests.support import vllm_facts
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from greenroom.serving.http.app import create_app
 from greenroom.serving.loading import load_service
 from greenroom.serving.spec import ServiceSpec
-from greenroom.waiting import within
+from greenroom.system.waiting import within
 from tests.serving.running import greedy_by_transformers
 from tests.support.llama_server import running_llama_server
 

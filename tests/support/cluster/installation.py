@@ -60,8 +60,8 @@ class Installation(Platform):
         return f"/deployments/{self.api.get(f'/deployments/name/{flow}/default').json()['id']}"
 
     def registry(self):
-        from greenroom.registry.database import Database
-        from greenroom.registry.registry import Registry
+        from greenroom.storage.registry.database import Database
+        from greenroom.storage.registry.registry import Registry
 
         return Registry(Database(self.database_url))
 

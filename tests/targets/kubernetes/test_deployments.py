@@ -3,14 +3,14 @@
 import pytest
 import yaml
 
-from greenroom.doctor.check import run_checks
-from greenroom.doctor.cluster import checks
-from greenroom.platform_file import read_platform_file
+from greenroom.cli.doctor.checks import run_checks
+from greenroom.cli.doctor.cluster import checks
+from greenroom.formats.yaml import read_mapping
 from greenroom.settings import Settings
+from greenroom.settings.platform_file import read_platform_file
 from greenroom.settings.target import TargetSettings
 from greenroom.submission.submission import Submission
-from greenroom.targets.kubernetes.kinds import NEEDED, Kind
-from greenroom.yamlfiles import read_mapping
+from greenroom.targets.kubernetes.api import NEEDED, Kind
 from tests.support.cluster.control_plane import MANIFESTS, read_manifests
 from tests.support.requirements import ROOT
 from tests.support.seaweed import free_ports
@@ -90,7 +90,7 @@ def test_doctor_says_how_to_fix_each_part(cluster, monkeypatch):
     assert "Set target.gpu_type" in found["gpus"]
     assert "warning: We may not list nodes" in doctor(gpu_type="L4")["gpus"]
 
-    monkeypatch.setattr("greenroom.doctor.cluster.INFERENCE_SERVICE", Kind("", "absent.io/v1", "", ()))
+    monkeypatch.setattr("greenroom.cli.doctor.cluster.INFERENCE_SERVICE", Kind("", "absent.io/v1", "", ()))
     assert "Install KServe" in doctor()["kserve"]
 
 

@@ -4,16 +4,16 @@ from datetime import timedelta
 import pytest
 
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.lifecycle.reaper import reap
-from greenroom.registry.record import Run
+from greenroom.pipeline.lifecycle.reaper import reap
 from greenroom.settings import Settings
 from greenroom.settings.target import TargetSettings
-from greenroom.targets.base import Presence
+from greenroom.storage.records.record import Run
+from greenroom.system.waiting import Deadline
+from greenroom.targets.base import OwnerResources
 from greenroom.targets.kubernetes import jobs, objects
 from greenroom.targets.kubernetes.api import connect
-from greenroom.targets.kubernetes.job_manifest import job_manifests
+from greenroom.targets.kubernetes.manifests import job_manifests
 from greenroom.targets.kubernetes.ownership import Identity
-from greenroom.waiting import Deadline
 from tests.support.cluster.control_plane import CORE, JOBS
 from tests.support.records import dead_process, pending
 from tests.targets.specs import kubernetes
@@ -56,7 +56,9 @@ def test_its_log_arrives_while_it_runs_and_once_and_then_its_own_error(
     )
     ran = meanwhile(kubernetes().run_job, job)
     ran.until(lambda: "one" in caplog.messages)
-    assert kubernetes().survey() == {"m_v1": Presence(False, has_awaited_job=True, has_attachable_job=True)}
+    assert kubernetes().list_resources() == {
+        "m_v1": OwnerResources(False, has_awaited_job=True, has_attachable_job=True)
+    }
     (tmp_path / "go").touch()
     with pytest.raises(BadInputError, match="A tensor is NaN"):
         ran.result()
@@ -118,8 +120,8 @@ def test_the_reaper_keeps_a_job_only_for_a_run_that_can_come_back(
     reaped = reap(registry, settings, {}.get, reschedule="of a worker".__eq__)
     assert reaped.dead_flow_runs == ["of a command"]
     assert registry.get(owners["of a worker"]).runs["submit"].process is None
-    assert kubernetes().survey().keys() == {owners["of a worker"], "package-alone"}
+    assert kubernetes().list_resources().keys() == {owners["of a worker"], "package-alone"}
 
     monkeypatch.setattr(jobs, "_SILENCE", timedelta(0))
     reap(registry, settings, {}.get)
-    assert kubernetes().survey().keys() == {owners["of a worker"]}
+    assert kubernetes().list_resources().keys() == {owners["of a worker"]}

@@ -6,14 +6,13 @@ from dataclasses import replace
 import pytest
 
 from greenroom.errors import BadInputError
-from greenroom.schema import parse
+from greenroom.formats.schema import parse
 from greenroom.settings.target import TargetSettings
 from greenroom.submission import names
 from greenroom.submission.generation import Generation
 from greenroom.targets import vllm
-from greenroom.targets.kubernetes.job_manifest import job_manifests
+from greenroom.targets.kubernetes.manifests import job_manifests, service_manifests
 from greenroom.targets.kubernetes.ownership import Identity
-from greenroom.targets.kubernetes.service_manifest import service_manifests
 from tests.support import vllm_facts
 from tests.targets.specs import SMALL, service_spec
 

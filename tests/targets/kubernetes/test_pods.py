@@ -7,7 +7,7 @@ import pytest
 from greenroom.errors import GreenroomError
 from greenroom.settings.target import TargetSettings
 from greenroom.targets.kubernetes import jobs
-from greenroom.targets.kubernetes.kinds import JOB, POD
+from greenroom.targets.kubernetes.api import JOB, POD
 from greenroom.targets.kubernetes.ownership import Identity
 
 KILLED = [{"name": "package", "state": {"terminated": {"exitCode": 137, "reason": "Error"}}}]

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from greenroom.settings import Settings
-from greenroom.store.factory import open_store
+from greenroom.storage.artifacts.factory import open_store
 from greenroom.submission.generation import Generation
 from tests.support.cluster.fixtures import API_KEY, HUB_TOKEN
 from tests.support.hub import files_of

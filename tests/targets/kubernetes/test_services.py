@@ -2,12 +2,12 @@ import httpx
 import pytest
 
 from greenroom.errors import DeadlineError, GreenroomError, TransientError
-from greenroom.lifecycle import service as lifecycle
-from greenroom.lifecycle.reaper import reap
-from greenroom.registry.platform import LastSeen, note_blocks
+from greenroom.pipeline.lifecycle import service as lifecycle
+from greenroom.pipeline.lifecycle.reaper import reap
 from greenroom.settings import Settings
-from greenroom.targets.base import Presence
-from greenroom.targets.kubernetes import vigil
+from greenroom.storage.registry.platform import LastSeen, note_blocks
+from greenroom.targets.base import OwnerResources
+from greenroom.targets.kubernetes import objects
 from tests.support.cluster.control_plane import CORE, NAMESPACE, SERVICES
 from tests.support.cluster.kubelet import GPU_NAME
 from tests.support.cluster.proxy import faulty_proxy
@@ -33,7 +33,10 @@ def test_a_leftover_of_the_same_name_is_replaced_and_v10_outlives_v1(cluster):
     kubernetes().remove("m_v1")
     assert all("m-v10" in name for name in cluster.contents())
     assert httpx.get(other.url).is_success
-    assert (list(kubernetes().survey()), kubernetes(installation="another").survey()) == (["m_v10"], {})
+    assert (list(kubernetes().list_resources()), kubernetes(installation="another").list_resources()) == (
+        ["m_v10"],
+        {},
+    )
 
 
 def test_a_namesake_that_is_not_ours_is_left_alone(cluster):
@@ -57,7 +60,7 @@ def test_a_ready_that_no_pod_of_ours_bears_out_is_stale(cluster):
 def test_it_outlasts_a_lost_answer_dropped_watches_an_outage_and_an_expired_token(
     cluster, gate, meanwhile, monkeypatch
 ):
-    monkeypatch.setattr(vigil, "_SECONDS_BETWEEN_LOOKS", 3600)  # So only a watch can wake it.
+    monkeypatch.setattr(objects, "_SECONDS_BETWEEN_LOOKS", 3600)  # So only a watch can wake it.
     with faulty_proxy(cluster.plane) as proxy:
         first_token, proxy.answers_to_lose, proxy.watches_to_drop = cluster.log_in(proxy.url), 1, 4
         service = meanwhile(deploy)
@@ -128,11 +131,11 @@ def test_so_does_what_kserve_gives_up_on(cluster, transition):
 def test_a_pod_that_is_held_up_is_said_to_be_and_why(
     cluster, meanwhile, caplog, monkeypatch, settings, words
 ):
-    monkeypatch.setattr(vigil, "_SECONDS_BETWEEN_LOOKS", 0.1)
+    monkeypatch.setattr(objects, "_SECONDS_BETWEEN_LOOKS", 0.1)
     caplog.set_level("INFO", "greenroom")
     service = meanwhile(deploy, **settings)
     service.until(lambda: "waits for a node" in caplog.text or "held up" in caplog.text)
-    monkeypatch.setattr("greenroom.waiting.Deadline.check", _expired)
+    monkeypatch.setattr("greenroom.system.waiting.Deadline.check", _expired)
     with pytest.raises(DeadlineError, match=words):
         service.result()
 
@@ -153,9 +156,9 @@ def test_the_profiler_takes_a_spare_gpu_and_gives_it_back_whatever_happens(clust
     ):
         assert (own.gpu_counts, own.url != main.url) == ({GPU_NAME: 1}, True)
         assert not target.has_room_for_profiler(SMALL)
-        assert target.survey() == {owner: Presence(True, False, has_profiler=True)}
+        assert target.list_resources() == {owner: OwnerResources(True, False, has_profiler=True)}
         raise KeyboardInterrupt
-    assert target.survey() == {owner: Presence(True, False)}
+    assert target.list_resources() == {owner: OwnerResources(True, False)}
 
     quota = {
         "apiVersion": "v1",
@@ -196,4 +199,4 @@ def test_the_reaper_removes_a_killed_runs_profiler_and_notices_a_deleted_service
 
     cluster.plane.http.delete(f"{SERVICES}/org-name-v1")
     reap(registry, settings, {}.get)
-    assert (registry.get(owner).status, kubernetes().survey()) == ("inactive", {})
+    assert (registry.get(owner).status, kubernetes().list_resources()) == ("inactive", {})

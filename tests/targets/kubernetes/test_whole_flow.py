@@ -11,7 +11,7 @@ import httpx
 import pytest
 from huggingface_hub import constants
 
-from greenroom.registry.public import public_record
+from greenroom.pipeline.public_record import public_record
 from tests.support.cluster.control_plane import CORE, JOBS, SERVICES, read_manifests
 from tests.support.cluster.fixtures import API_KEY
 from tests.support.cluster.installation import MANAGE_TOKEN, PREFECT_PASSWORD, Installation

@@ -3,10 +3,10 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from greenroom.registry.platform import LastSeen, note_blocks, set_paused
+from greenroom.pipeline.triggers.queue import CommitQueue
+from greenroom.pipeline.triggers.watches import Watch, remove_watch, save_watch
 from greenroom.settings import Settings
-from greenroom.triggers.queue import CommitQueue
-from greenroom.triggers.watches import Watch, remove_watch, save_watch
+from greenroom.storage.registry.platform import LastSeen, note_blocks, set_paused
 from greenroom.web.access import Tokens
 from greenroom.web.gateway import create_app
 from tests.support.hub import webhook_body

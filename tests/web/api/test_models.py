@@ -11,10 +11,10 @@ import pytest
 
 from greenroom.arena.blends import make_blend
 from greenroom.errors import GreenroomError
-from greenroom.lifecycle.champion import promote, rollback
-from greenroom.lifecycle.transitions import deactivate, note_lost_service
-from greenroom.registry.usage import last_used
-from greenroom.routing.canary import why_champion_is_down
+from greenroom.pipeline.lifecycle.champion import promote, rollback
+from greenroom.pipeline.lifecycle.transitions import deactivate, note_lost_service
+from greenroom.routing.router import why_champion_is_down
+from greenroom.storage.registry.platform import last_used
 from tests.support.gateway import HELLO, set_arena
 from tests.support.platform import eventually
 from tests.support.scripted_service import HANG
@@ -225,7 +225,7 @@ def test_a_service_whose_engine_is_stuck_is_not_ready_until_it_writes_again(gate
     def is_ready():
         return gateway.get(f"/v1/models/{one.id}").is_success
 
-    monkeypatch.setattr("greenroom.serving.stall.STALL_SECONDS", 0)
+    monkeypatch.setattr("greenroom.serving.metrics.STALL_SECONDS", 0)
     one = service("one", HANG)
     assert is_ready() and is_ready()
     with ThreadPoolExecutor() as pool:

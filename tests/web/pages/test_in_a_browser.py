@@ -9,11 +9,11 @@ from playwright.sync_api import expect
 
 from greenroom.arena.blends import make_blend
 from greenroom.arena.scoreboard import count_battles
-from greenroom.evaluation.results import ChampionOutcome, Decision, JudgedReply, Score
-from greenroom.lifecycle.champion import promote
-from greenroom.lifecycle.transitions import note_lost_service
-from greenroom.registry.record import Run
-from greenroom.stages import Stage
+from greenroom.pipeline.lifecycle.champion import promote
+from greenroom.pipeline.lifecycle.transitions import note_lost_service
+from greenroom.storage.records.record import Run
+from greenroom.storage.records.results import ChampionOutcome, Decision, JudgedReply, Score
+from greenroom.storage.records.stages import Stage
 from greenroom.submission.submission import Submission
 from tests.support.browser import chromium, new_page
 from tests.support.gateway import fight, gateway_client

@@ -3,7 +3,7 @@ import pytest
 from greenroom.errors import BadInputError
 from greenroom.settings import Settings
 from greenroom.submission.submission import Submission
-from greenroom.web.pages.submit_form import by_field, filled_from, problems_in, submission_in
+from greenroom.web.pages.submit import by_field, filled_from, problems_in, submission_in
 
 
 @pytest.mark.parametrize(

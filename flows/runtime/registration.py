@@ -1,0 +1,83 @@
+"""Giving a submission its record: for an announced commit, or before a worker takes it."""
+
+from typing import Any
+
+from prefect.client.orchestration import get_client
+from prefect.exceptions import ObjectNotFound
+
+from greenroom.blocks.platform import load_settings
+from greenroom.flows.runtime import flow_runs
+from greenroom.flows.runtime.events import announce, open_registry
+from greenroom.flows.runtime.flow_runs import tags_of
+from greenroom.flows.runtime.retries import retried_task
+from greenroom.flows.runtime.slots import Slot
+from greenroom.pipeline.triggers.queue import Commit, CommitQueue
+from greenroom.pipeline.triggers.triage import Passed, confirm, triage
+from greenroom.pipeline.triggers.watches import Watchlist
+from greenroom.settings import Settings
+from greenroom.storage.records.record import Record
+from greenroom.storage.registry.platform import is_paused
+from greenroom.submission.submission import Submission
+
+
+def admit_commit(announced: Submission, settings: Settings, slot: Slot) -> Record | str:
+    """The commit stays queued while this waits for a slot, so a newer one can still supersede it."""
+    # A run that is retried in Prefect keeps its id, and with it the submission that it had claimed.
+    if claimed := open_registry().of_flow_run(str(flow_runs.current().id)):
+        return claimed
+    if isinstance(refusal := _still_queued(announced), str):
+        return refusal
+    slot.take_for_new_service(open_registry())
+    return claim(announced, settings)
+
+
+@retried_task("claim")
+def claim(announced: Submission, settings: Settings) -> Record | str:
+    registry = open_registry()
+    queue = CommitQueue(registry)
+    if isinstance(commit := _still_queued(announced), str):
+        return commit
+    if isinstance(confirmed := confirm(queue, commit, Watchlist.read(registry)), Passed):
+        if confirmed.head:
+            announce(queue, confirmed.head)
+        return confirmed.why
+    found = triage(commit, confirmed, queue.last_submitted(commit.repo))
+    if found.why_not:
+        queue.skip(commit, found.why_not)
+        return found.why_not
+    run_id = str(flow_runs.current().id)
+    claimed = queue.claim(commit, confirmed, settings, fingerprint=found.fingerprint, flow_run_id=run_id)
+    return claimed or "Another run, or a newer commit, came first."
+
+
+def _still_queued(announced: Submission) -> Commit | str:
+    registry = open_registry()
+    commit = CommitQueue(registry).find(announced.model_repo, announced.revision or "")
+    if commit is None:
+        return "No watch or webhook announced this commit. To submit it yourself, leave `announced` off."
+    if commit.state != "queued":
+        return f"This commit is already {commit.state}: {commit.note or commit.submission_id}"
+    return (
+        "Greenroom is paused. The commit stays queued until `greenroom resume`."
+        if is_paused(registry)
+        else commit
+    )
+
+
+def schedule_submission(
+    submission: Submission, parameters: dict[str, Any], *, by: str, key: str | None = None
+) -> Record | None:
+    """None if `submit/default` is not deployed. The same `key` again gives the same run and record."""
+    registry = open_registry()
+    settings = load_settings(registry)
+    with get_client(sync_client=True) as client:
+        try:
+            deployment = client.read_deployment_by_name("submit/default")
+        except ObjectNotFound:
+            return None
+        run = client.create_flow_run_from_deployment(
+            deployment.id, parameters=parameters, idempotency_key=key
+        )
+        record = registry.register(submission, settings, by=by, flow_run_id=str(run.id))
+        client.update_flow_run(run.id, name=record.submission_id, tags=tags_of(record))
+    return record

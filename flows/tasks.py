@@ -1,0 +1,61 @@
+"""The pipeline's stages as tasks. Each calls the library under the same word, and notes the result."""
+
+import logging
+
+from greenroom.errors import DeadlineError, TransientError
+from greenroom.flows.runtime import reports
+from greenroom.flows.runtime.events import open_registry
+from greenroom.flows.runtime.logs import logging_to_run
+from greenroom.flows.runtime.stage import stage
+from greenroom.packaging.recipe import Recipe
+from greenroom.pipeline.lifecycle.capacity import keep_within_limits
+from greenroom.pipeline.lifecycle.measures import stress_submission
+from greenroom.pipeline.lifecycle.service import start_service
+from greenroom.pipeline.lifecycle.verdict import write_verdict
+from greenroom.settings import Settings
+from greenroom.storage.registry.platform import last_seen
+from greenroom.storage.registry.registry import Registry
+from greenroom.submission.submission import Submission
+
+logger = logging.getLogger(__name__)
+
+
+@stage("preflight")
+def preflight(submission: Submission, settings: Settings, submission_id: str | None = None) -> Recipe:
+    """With no id it is for the package flow, which serves nothing."""
+    # This brings in torch, which would delay the start of every other flow by seconds.
+    from greenroom.pipeline.preflight.check import check_submission
+
+    try:
+        plan = check_submission(submission, settings, will_serve=submission_id is not None)
+    except DeadlineError as error:  # A Hub that hangs is an outage like any other.
+        raise TransientError(str(error)) from error
+    for warning in plan.findings.warnings:
+        logger.warning("%s", warning)
+    if submission_id:
+        open_registry().set(submission_id, findings=plan.findings)
+    return plan.recipe
+
+
+@stage("deploy")
+def deploy(submission_id: str) -> None:
+    registry = open_registry()
+    _make_room(registry, arriving=1)
+    start_service(registry, registry.get(submission_id))
+
+
+@stage("stress")
+def stress(submission_id: str) -> None:
+    reports.show_stress(stress_submission(open_registry(), submission_id))
+
+
+@stage("verdict")
+def verdict(submission_id: str) -> None:
+    registry = open_registry()
+    reports.show_verdict(write_verdict(registry, submission_id))
+    _make_room(registry, arriving=0)
+
+
+def _make_room(registry: Registry, arriving: int) -> None:
+    with logging_to_run():  # What becomes of others does not belong in this submission's log.
+        keep_within_limits(registry, last_seen(registry).settings.target.max_live_services, arriving=arriving)

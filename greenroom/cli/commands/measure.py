@@ -1,0 +1,293 @@
+"""`score` and `profile`: measuring a submission's service, or any server at a URL."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import click
+
+from greenroom.cli.console import (
+    STATUS_OF_VERDICT,
+    Rows,
+    champion_rows,
+    error_in,
+    json_option,
+    print_gates,
+    print_json,
+    print_rows,
+    program,
+)
+from greenroom.cli.hosting.connection import prefect_api
+from greenroom.cli.options import verbose_option
+from greenroom.cli.progress import showing_progress
+from greenroom.cli.summary import flagged_rows
+from greenroom.errors import BadInputError, GreenroomError
+from greenroom.evaluation.client import with_model
+from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.measures import OF_STAGE
+from greenroom.evaluation.probes import load_probes
+from greenroom.evaluation.subject import MeasuringStage, SampledModel, Subject
+from greenroom.evaluation.verdict import (
+    decision_fields,
+    decision_of,
+    gates_of_measures,
+    measure_fields,
+    measure_rows,
+    run_measures,
+)
+from greenroom.formats.schema import refusal
+from greenroom.formats.urls import checked_url, key_in
+from greenroom.pipeline.lifecycle.measures import policy_of
+from greenroom.pipeline.lifecycle.reaper import close_dead_runs
+from greenroom.pipeline.lifecycle.verdict import gates_of
+from greenroom.pipeline.preflight.judges import evaluation_problems
+from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.storage.records.record import Record
+from greenroom.storage.records.results import Evidence
+from greenroom.storage.registry.platform import last_seen
+from greenroom.storage.registry.registry import Registry
+from greenroom.storage.registry.samples import SavedSamples, forget_abandoned
+from greenroom.submission.gates import Gates
+from greenroom.submission.names import anchored
+from greenroom.submission.submission import apply_overrides
+from greenroom.system.digests import key_of
+from greenroom.system.processes import interrupt_once
+
+# The pipeline's default budget is for a laptop's engine, and too small to measure anything else.
+_FEWEST_REQUESTS_TO_A_URL = 20
+_FEWEST_SECONDS_AT_A_RATE = 10
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MAX_TOKENS = 64
+
+
+def measuring_options(command: F) -> F:
+    for option in (
+        json_option,
+        verbose_option,
+        click.option(
+            "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any evaluation setting."
+        ),
+        click.option(
+            "--data",
+            type=Path,
+            metavar="FILE",
+            help="Your own conversations, in place of the ordinary probes.",
+        ),
+        click.option(
+            "--api-key-env", metavar="NAME", help="With --url: the variable that holds its API key."
+        ),
+        click.option(
+            "--max-tokens",
+            type=click.IntRange(1),
+            help=f"With --url: a reply's limit.  [default: {_MAX_TOKENS}]",
+        ),
+        click.option("--model", help="With --url: the model to ask.  [default: its first]"),
+        click.option("--url", help="In place of ID: an OpenAI-compatible server, with or without /v1."),
+        click.argument("submission_id", metavar="[ID]", required=False),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command("score")
+@measuring_options
+@click.option("--samples", type=int, help="The most replies to ask for.")
+@click.option(
+    "--width", type=float, help="Go on until the interval is this narrow; 0 spends the whole budget."
+)
+@click.option("--clients", type=int, help="Concurrent requests.")
+@click.option("--judge", help="A Hub id, a folder, or a chat model's URL.")
+@click.option("--fresh", is_flag=True, help="Discard the saved samples, and do not go on from them.")
+def score_command(
+    samples: int | None,
+    width: float | None,
+    clients: int | None,
+    judge: str | None,
+    fresh: bool,
+    **shared: Any,
+) -> int:
+    """Judge the replies of a submission or of any OpenAI-compatible server, until the gates are decided."""
+    measuring = Measuring(**shared)
+    changes = measuring.changes(
+        samples=samples,
+        max_interval_width=width,
+        score_clients=clients,
+        judge=judge and anchored(judge),
+    )
+    with measuring.at_work():
+        if measuring.url:
+            policy = platform_policy().changed(changes)
+            load_probes(policy.data)
+            evidence, gates = _score_server(measuring.server(), policy, fresh), policy.gates
+        else:
+            record = measuring.record("score")
+            if problems := evaluation_problems(policy_of(record, changes)):
+                raise refusal("The evaluation", problems)
+            evidence = measuring.run_flow("score", record, evaluation=changes, fresh=fresh)
+            gates = gates_of(record)
+    assert evidence.score
+    return measuring.finish("score", evidence, gates, flagged_rows(evidence.score))
+
+
+def _score_server(server: SampledModel, policy: EvaluationPolicy, fresh: bool) -> Evidence:
+    """Only an unfinished run is resumed: by the next one, the URL may serve another model."""
+    forget_abandoned(Registry.open())
+    subject = Subject("score", server, policy, policy.gates, fresh=fresh)
+    found = run_measures(subject)
+    subject.discard_samples()
+    return Evidence(**dict(found))
+
+
+@click.command("profile")
+@measuring_options
+@click.option("--clients", metavar="N,N...", help="Concurrent clients at each closed-loop level.")
+@click.option("--rate", metavar="R,R...", help="Requests a second at each open-loop level.")
+@click.option("--requests", type=int, help="Requests at each level.")
+@click.option(
+    "--latency-budget", type=float, metavar="SECONDS", help="Give the throughput at this latency too."
+)
+def profile_command(
+    clients: str | None, rate: str | None, requests: int | None, latency_budget: float | None, **shared: Any
+) -> int:
+    """Measure latency and throughput under load, of a submission or of any OpenAI-compatible server."""
+    measuring = Measuring(**shared)
+    changes = measuring.changes(
+        sweep_clients=_listed(clients),
+        sweep_rates=_listed(rate),
+        sweep_requests=requests,
+        latency_budget=latency_budget,
+    )
+    with measuring.at_work():
+        if measuring.url:
+            policy = _policy_for_a_url(changes)
+            load_probes(policy.data)
+            seconds = 0 if "sweep_requests" in changes else _FEWEST_SECONDS_AT_A_RATE
+            subject = Subject("profile", measuring.server(), policy, policy.gates, seconds_at_a_rate=seconds)
+            evidence, gates = Evidence(**dict(run_measures(subject))), policy.gates
+        else:
+            record = measuring.record("profile")
+            load_probes(policy_of(record, changes).data)
+            evidence, gates = measuring.run_flow("profile", record, evaluation=changes), gates_of(record)
+    status, sweep = measuring.finish("profile", evidence, gates), evidence.sweep
+    assert sweep
+    if not status and all(level.failed == level.requests for level in sweep.all_levels):
+        raise GreenroomError(f"No request was answered with a reply: {sweep.all_levels[0].errors[0]}")
+    return status
+
+
+def _listed(numbers: str | None) -> list[str] | None:
+    return None if numbers is None else numbers.replace(",", " ").split()
+
+
+def _policy_for_a_url(changes: dict[str, Any]) -> EvaluationPolicy:
+    only_open_loop: dict[str, Any] = {"sweep_clients": []} if changes.get("sweep_rates") else {}
+    policy = platform_policy().changed(only_open_loop | changes)
+    requests = max(policy.sweep_requests, _FEWEST_REQUESTS_TO_A_URL)
+    return policy.changed({"sweep_requests": requests} | changes)
+
+
+@dataclass(frozen=True)
+class Measuring:
+    """The values of `measuring_options`."""
+
+    submission_id: str | None
+    url: str | None
+    model: str | None
+    max_tokens: int | None
+    api_key_env: str | None
+    data: Path | None
+    assignments: tuple[str, ...]
+    verbose: bool
+    as_json: bool
+
+    def __post_init__(self) -> None:
+        if bool(self.submission_id) == bool(self.url):
+            raise BadInputError("Give either a submission's ID, or a server's address with --url.")
+        if not self.url and (self.model or self.max_tokens or self.api_key_env):
+            raise BadInputError(
+                "--model, --max-tokens and --api-key-env go with --url. A submission has its own."
+            )
+
+    def changes(self, **flags: object) -> dict[str, Any]:
+        """To the evaluation settings, for this run."""
+        flags["data"] = self.data and str(self.data.expanduser().absolute())
+        assignments = [each.strip().removeprefix("evaluation.") for each in self.assignments]
+        return apply_overrides({key: value for key, value in flags.items() if value is not None}, assignments)
+
+    def endpoint(self) -> Endpoint:
+        key = key_in(self.api_key_env) if self.api_key_env else None
+        if self.api_key_env and not key:
+            raise BadInputError("--api-key-env takes the name of an environment variable that holds the key.")
+        endpoint = Endpoint(
+            checked_url(self.url or ""), self.model, key, max_tokens=self.max_tokens or _MAX_TOKENS
+        )
+        return with_model(endpoint, how_to_name="--model", how_to_unlock="--api-key-env")
+
+    def record(self, stage: str) -> Record:
+        registry = Registry.open(create=False)
+        close_dead_runs(registry, registry.get(self.submission_id or ""))
+        record = registry.get(self.submission_id or "")
+        record.refuse_blend(stage)
+        if record.status != "deployed":
+            raise BadInputError(
+                f"{record.submission_id} is {record.status}, so it has no service to {stage}. "
+                f"Try: {program()} {record.next_verb} {record.submission_id}"
+            )
+        return record
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        interrupt_once()
+        with ExitStack() as stack:
+            if self.url or not self.verbose:
+                stack.enter_context(showing_progress())
+            yield
+
+    def run_flow(self, stage: Literal["profile", "score"], record: Record, **parameters: Any) -> Record:
+        with prefect_api(verbose=self.verbose):
+            from greenroom.flows.profile import profile
+            from greenroom.flows.score import score
+
+            flow: Any = profile if stage == "profile" else score
+            outcome = flow(record.submission_id, **parameters, return_state=True).result(
+                raise_on_failure=False
+            )
+        if error := error_in(outcome):
+            raise error
+        return Registry.open().get(record.submission_id)
+
+    def finish(self, stage: MeasuringStage, evidence: Evidence, gates: Gates, more_rows: Rows = ()) -> int:
+        """Prints the outcome, and returns the exit status, which follows this run's gates alone."""
+        record = evidence if isinstance(evidence, Record) else None
+        own = decision_of(gates_of_measures(OF_STAGE[stage], evidence, gates))
+        # A server has earned no verdict by answering a sweep that has no bounds.
+        if not record and [gate.gate for gate in own.gates] == ["load"]:
+            own = decision_of([])
+        decision = record.decision if record else own if own.gates else None
+        if self.as_json:
+            identity = {"submission_id": record.submission_id} if record else {"url": self.url}
+            print_json(identity | measure_fields(evidence, OF_STAGE[stage]) | decision_fields(decision))
+        else:
+            print_rows([*measure_rows(evidence, OF_STAGE[stage]), *more_rows])
+            print_gates(own.gates)
+        if record and decision and not self.as_json:
+            print_rows([("verdict", f"{decision.verdict}, from all the gates of {record.submission_id}")])
+            print_rows(champion_rows(decision))
+            print_gates(gate for gate in decision.gates if gate.outcome != "pass" and gate not in own.gates)
+        return STATUS_OF_VERDICT[own.verdict]
+
+    def server(self) -> SampledModel:
+        endpoint = self.endpoint()
+        name = f"url:{key_of(endpoint.root, endpoint.model, endpoint.max_tokens)}"
+        return SampledModel(
+            str(endpoint.model), endpoint, lambda probes: SavedSamples(Registry.open(), name, probes)
+        )
+
+
+def platform_policy() -> EvaluationPolicy:
+    return last_seen(Registry.open(create=False)).settings.evaluation

@@ -1,0 +1,188 @@
+"""`greenroom quantize`: the quantizer alone, from a model to a folder that transformers loads."""
+
+import dataclasses
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+import filelock
+
+from greenroom.cli.console import json_option, print_json, print_text
+from greenroom.cli.progress import showing_progress
+from greenroom.errors import BadInputError, GreenroomError
+from greenroom.formats.conversations.files import read_conversations
+from greenroom.formats.profiles import MAX_DAMAGE_KL, Damage, Profile
+from greenroom.formats.units import format_bytes, format_seconds
+from greenroom.models.hub.repo import AnySource, pin
+from greenroom.models.hub.source import CONFIG, FolderSource
+from greenroom.models.intake.files import Problems
+from greenroom.models.intake.inspection import inspect_weights
+from greenroom.models.intake.source_model import find_original
+from greenroom.models.intake.weights import Weights
+from greenroom.quantization import plan
+from greenroom.quantization.chats import Chat
+from greenroom.submission.submission import Submission
+from greenroom.system.digests import key_of
+from greenroom.system.processes import interrupt_once
+
+if TYPE_CHECKING:
+    import torch
+
+logger = logging.getLogger(__name__)
+
+
+@click.command("quantize")
+@click.argument("model")
+@click.argument("out", type=click.Path(path_type=Path))
+@click.option("--profile", default="s0", show_default=True, help=", ".join(MAX_DAMAGE_KL) + ".")
+@click.option("--revision", help="A branch, tag or commit. Default: the head of main.")
+@click.option("--subfolder", help="The model's folder inside the repo.")
+@click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+@click.option(
+    "--calibration", type=click.Path(path_type=Path), help="Conversations for q4. Default: our own."
+)
+@click.option(
+    "--no-damage",
+    is_flag=True,
+    help="Do not measure the damage. With s0 or fp8, also skip the slower checks, which `check` makes.",
+)
+@json_option
+def quantize_command(
+    model: str, out: Path, device: str, calibration: Path | None, no_damage: bool, as_json: bool, **typed: str
+) -> None:
+    """Quantize MODEL (a Hub id, a Hub URL or a folder) into the new or empty folder OUT."""
+    started = time.monotonic()
+    interrupt_once()
+    submission = Submission.from_typed(typed | {"model_repo": model}, "The command")
+    profile, out = submission.profile, out.expanduser()
+    if profile == "none":
+        raise BadInputError(f"The profile none quantizes nothing. Choose from: {', '.join(MAX_DAMAGE_KL)}.")
+    if calibration and profile != "q4":
+        raise BadInputError(f"{profile} uses no calibration text. Add --profile q4, or drop --calibration.")
+    chats = [each.as_chat() for each in read_conversations(calibration)] if calibration else None
+    with showing_progress(), staged_output(out) as (downloads, built):
+        source = pin(submission.model_repo, submission.revision, submission.subfolder)
+        chosen = _choose_device(device)
+        weights = _check(source, submission, will_run_model=profile == "q4" or not no_damage)
+        original = _fetch(weights, downloads)
+        for name in weights.original.companions:
+            weights.original.download(name, built)
+        damage = _quantize(original, built, profile, chosen, chats, no_damage)
+    before = sum(weights.file_bytes.values())
+    after = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+    seconds = time.monotonic() - started
+    if as_json:
+        identity = {"model_repo": submission.repo_id, "revision": source.commit, "profile": profile}
+        sizes = {"path": str(out.absolute()), "source_bytes": before, "bytes": after}
+        measures = {"seconds": round(seconds, 2), "damage": damage and dataclasses.asdict(damage)}
+        print_json(identity | {"device": str(chosen)} | sizes | measures)
+        return
+    print_text(
+        f"{out}: {profile}, {format_bytes(before)} to {format_bytes(after)} in {format_seconds(seconds)}"
+    )
+    if damage:
+        print_text(f"damage: KL {damage.kl:.2g}, top-1 agreement {damage.top1_agreement:.1%}")
+
+
+def _choose_device(requested: str) -> "torch.device":
+    from greenroom.system.devices import choose_device, describe_device
+
+    device = choose_device(requested)
+    if requested == "auto":
+        logger.info("Device: %s", describe_device(device))
+    return device
+
+
+def _check(source: AnySource, submission: Submission, will_run_model: bool) -> Weights:
+    """Preflight. Its checks with transformers take longer than s0 does, so plain rounding goes without."""
+    if not will_run_model:
+        problems = Problems()
+        weights = inspect_weights(find_original(source, problems), problems)
+        is_clean = not (problems or problems.warnings)
+        if weights and is_clean and not plan.refusals(weights.config, weights.shapes, submission.profile):
+            return weights
+    from greenroom.pipeline.preflight.model import inspect_model
+
+    model = inspect_model(source, submission.profile)
+    model.problems.raise_any(submission.repo_id)
+    for warning in model.problems.warnings:
+        logger.warning("%s", warning)
+    assert model.weights
+    return model.weights
+
+
+def _fetch(weights: Weights, downloads: Path) -> Path:
+    if isinstance(source := weights.original.source, FolderSource) and weights.is_as_pushed:
+        return source.local_path(CONFIG).parent
+    weights.fetch_all(downloads)
+    return downloads
+
+
+def _quantize(
+    original: Path,
+    built: Path,
+    profile: Profile,
+    device: "torch.device",
+    chats: Sequence[Chat] | None,
+    no_damage: bool,
+) -> Damage | None:
+    from greenroom.quantization.quantize import quantize_folder
+
+    quantize_folder(original, built, profile, device, chats)
+    if no_damage:
+        return None
+    from greenroom.quantization.damage import measure_damage
+
+    damage = measure_damage(original, built, device)
+    if damage.kl > MAX_DAMAGE_KL[profile]:
+        logger.warning("The damage is above %s, the default gate for %s", MAX_DAMAGE_KL[profile], profile)
+    return damage
+
+
+@contextmanager
+def staged_output(out: Path) -> Iterator[tuple[Path, Path]]:
+    """A folder for downloads, and one whose files appear in `out` if all goes well."""
+    with _staging_for(out) as staging:
+        downloads, built = staging / "source", staging / "built"
+        for left_by_a_killed_run in (downloads, built):
+            shutil.rmtree(left_by_a_killed_run, ignore_errors=True)
+        try:
+            yield downloads, built
+            out.mkdir(parents=True, exist_ok=True)
+            for path in sorted(built.iterdir(), key=lambda path: path.name == CONFIG):
+                path.rename(out / path.name)
+        except OSError as error:
+            raise GreenroomError(
+                f"Cannot write {out}: {error}. Make room, or name another folder."
+            ) from error
+
+
+@contextmanager
+def _staging_for(out: Path) -> Iterator[Path]:
+    """Named after `out`, so that the same command finds what a killed one has left."""
+    name = f".greenroom-{key_of(str(out.absolute()))[:8]}"
+    try:
+        if os.path.lexists(out) and not (out.is_dir() and all(path.name == name for path in out.iterdir())):
+            raise BadInputError(f"{out} exists and is not an empty folder. Name a new one.")
+        # The nearest folder that exists is on OUT's file system, even where OUT is a mount point.
+        staging = next(folder for folder in (out, *out.absolute().parents) if folder.exists()) / name
+        staging.mkdir(mode=0o700, exist_ok=True)
+        lock = filelock.FileLock(staging / "lock")
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise BadInputError(
+            f"Another command is writing {out}. Wait for it, or name another folder."
+        ) from None
+    except OSError as error:
+        raise BadInputError(f"Cannot write to {out}: {error.strerror}. Name another folder.") from None
+    try:
+        yield staging
+    finally:
+        lock.release()  # First, as NFS keeps a folder while a file in it is open.
+        shutil.rmtree(staging, ignore_errors=True)

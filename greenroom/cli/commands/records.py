@@ -1,0 +1,84 @@
+"""`list` and `show`: the submissions, and one of them."""
+
+import click
+
+from greenroom.arena.scoreboard import update_ratings
+from greenroom.cli.console import json_option, print_json, print_json_list, print_table, print_text, program
+from greenroom.cli.summary import flagged_text, print_summary
+from greenroom.evaluation.measures.score import flagged
+from greenroom.evaluation.tally import least_friendly
+from greenroom.pipeline.lifecycle.champion import current_champion
+from greenroom.pipeline.public_record import public_record
+from greenroom.storage.records.record import Record
+from greenroom.storage.registry.champion_history import champion_id
+from greenroom.storage.registry.platform import is_paused
+from greenroom.storage.registry.registry import Registry, listing
+from greenroom.storage.registry.samples import samples_behind
+
+
+@click.command("list")
+@json_option
+def list_command(as_json: bool) -> None:
+    """List the submissions, the newest last."""
+    registry = Registry.open(create=False)
+    if as_json:  # The table has no ratings.
+        update_ratings(registry)
+        print_json_list(map(public_record, registry.each_record()))
+    elif rows := _rows(registry):
+        print_table(
+            ("ID", "STATUS", "VERDICT", "VS CHAMPION", "SCORE", "PROFILE", "SUBMITTED", "SERVICE"), rows
+        )
+    else:
+        print_text(f"No submissions yet. Make one with: {program()} submit ORG/NAME")
+    if is_paused(registry):
+        print_text(f"Greenroom is paused. To go on: {program()} resume", err=True)
+
+
+def _rows(registry: Registry) -> list[tuple[str, ...]]:
+    champion = champion_id(registry)
+    return [
+        (
+            listed.submission_id,
+            listed.status + ", champion" * (listed.submission_id == champion) + ", pinned" * listed.pinned,
+            listed.verdict or "-",
+            listed.champion_outcome or "-",
+            "-" if score is None else f"{score:.2f}",
+            listed.blend_kind or listed.profile,
+            f"{listed.timestamp.astimezone():%Y-%m-%d %H:%M}",
+            listed.service_url or "-",
+        )
+        for listed, score in listing(registry)
+    ]
+
+
+@click.command("show")
+@click.argument("submission_id", metavar="ID")
+@click.option("--flagged", "only_flagged", is_flag=True, help="List every flagged reply, and nothing else.")
+@json_option
+def show_command(submission_id: str, only_flagged: bool, as_json: bool) -> None:
+    """Show a submission's summary and its worst flagged replies, or with --json its whole record."""
+    registry = Registry.open(create=False)
+    update_ratings(registry)
+    record = registry.get(submission_id)
+    if only_flagged:
+        _print_flagged(registry, record, as_json)
+    elif as_json:
+        print_json(public_record(record))
+    else:
+        champion = current_champion(registry)
+        is_champion = champion is not None and champion.submission_id == record.submission_id
+        print_summary(record, show_flagged=True, is_champion=is_champion)
+
+
+def _print_flagged(registry: Registry, record: Record, as_json: bool) -> None:
+    score = record.score
+    replies = (
+        flagged(least_friendly(samples_behind(registry, record.submission_id, score), score.judge))
+        if score
+        else []
+    )
+    if as_json:
+        print_json([reply.model_dump() for reply in replies])
+    else:
+        nothing = "No reply was flagged." if score else f"{record.submission_id} has no score."
+        print_text("\n".join(map(flagged_text, replies)) or nothing)

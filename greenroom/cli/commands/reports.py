@@ -1,0 +1,147 @@
+"""`compare` and `report`: two submissions side by side, and one as an HTML page."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from greenroom.cli.console import json_option, print_json, print_table, print_text
+from greenroom.errors import BadInputError
+from greenroom.evaluation import wording
+from greenroom.evaluation.tally import tally_comparison
+from greenroom.formats.units import format_bytes
+from greenroom.pipeline.public_record import public_record
+from greenroom.storage.records.record import Record
+from greenroom.storage.records.results import Comparison, Preference
+from greenroom.storage.registry.registry import Registry
+from greenroom.storage.registry.samples import samples_behind
+from greenroom.web.report import render_report
+
+_FIELDS = ("model_repo", "revision", "model_size", "profile", "status", "verdict")
+
+
+@click.command("compare")
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@json_option
+def compare_command(first: str, second: str, as_json: bool) -> None:
+    """Set two submissions side by side, and compare their scores pair by pair."""
+    registry = Registry.open(create=False)
+    a, b = registry.get(first), registry.get(second)
+    pending_reason = _obstacle(a, b)
+    comparison = None if pending_reason else _compare(registry, a, b)
+    if as_json:
+        found = comparison and comparison.model_dump(
+            mode="json", include={"pairs", "difference", "interval", "preference"}
+        )
+        print_json(
+            {
+                "a": public_record(a),
+                "b": public_record(b),
+                "comparison": found,
+                "not_comparable": pending_reason,
+            }
+        )
+        return
+    left, right = dict(_facts(a, b)), dict(_facts(b, a))
+    rows = [(label, left.get(label, "-"), right.get(label, "-")) for label in left | right]
+    print_table(("", a.submission_id, b.submission_id), rows)
+    print_text(
+        f"\n{pending_reason}"
+        if comparison is None
+        else f"\n{a.submission_id}: {wording.difference_text(comparison)}"
+    )
+    if comparison and comparison.preference:
+        print_text(f"{a.submission_id}: {wording.preference_text(comparison.preference)}")
+
+
+def _obstacle(a: Record, b: Record) -> str | None:
+    if a.score is None or b.score is None:
+        return f"{(b if a.score else a).submission_id} has no score to compare."
+    if a.score.is_comparable_with(b.score):
+        return None
+    differing = "judges" if a.score.judge != b.score.judge else "probe sets"
+    return f"The scores come from different {differing}, so they are not compared. Score one again, as the other was."
+
+
+def _compare(registry: Registry, a: Record, b: Record) -> Comparison:
+    assert a.score and b.score
+    # A champion has answered all of its challengers' probes, which may be more than its own score counts.
+    ours = samples_behind(registry, a.submission_id, a.score, all_saved=True)
+    theirs = samples_behind(registry, b.submission_id, b.score, all_saved=True)
+    found = tally_comparison(ours, theirs, a.score.judge, b.submission_id)
+    return found.model_copy(update={"preference": _preference(a, b)})
+
+
+def _against(record: Record, other: Record) -> Comparison | None:
+    comparison = record.score.comparison if record.score else None
+    return comparison if comparison and comparison.champion == other.submission_id else None
+
+
+def _preference(a: Record, b: Record) -> Preference | None:
+    """Of A over B. There is one only if either was scored while the other was the champion."""
+    if (forward := _against(a, b)) and forward.preference:
+        return forward.preference
+    if (backward := _against(b, a)) and (of_b := backward.preference):
+        low, high = of_b.interval
+        return of_b.model_copy(update={"win_rate": 1 - of_b.win_rate, "interval": (1 - high, 1 - low)})
+    return None
+
+
+def _facts(record: Record, other: Record) -> Iterator[tuple[str, str]]:
+    fields, others = public_record(record), public_record(other)
+    yield from ((name, str(fields[name])) for name in _FIELDS if fields[name] is not None)
+    if against := record.decision and record.decision.against_champion:
+        yield "outcome", against.headline
+    settings: dict[str, Any] = fields["generation_params"] or {}
+    yield from (
+        (name, str(value))
+        for name, value in settings.items()
+        if value != (others["generation_params"] or {}).get(name)
+    )
+    if record.artifact:
+        yield "artifact", format_bytes(record.artifact.bytes)
+    if record.loss and record.loss.interval:
+        yield "loss", f"{record.loss.change:+.1%} against {record.loss.champion}"
+    if record.health:
+        yield "health", "broken" if record.health.is_broken else "not found broken"
+    if record.damage:
+        yield "damage", f"KL {record.damage.kl:.2g}"
+    for level in record.sweep.all_levels if record.sweep else ():
+        yield level.load, f"{level.throughput:.2f} requests/s, p90 {wording.duration(level.latency_p90)}"
+    yield from ((name, f"{fields[name]:g}") for name in ("throughput_3p7s", "celo_rating") if fields[name])
+    if score := record.score:
+        if other.score and not score.is_comparable_with(other.score):
+            yield from (("judge", score.judge), ("probe set", score.probe_set))
+        elif score.interval:
+            yield "score", f"{score.score:.2f} of {score.samples}, {wording.interval_text(score.interval)}"
+        if score.flaws:
+            yield "replies", wording.flaws_text(score.flaws)
+
+
+@click.command("report")
+@click.argument("submission_id", metavar="ID")
+@click.option(
+    "-o", "--output", type=Path, metavar="FILE", help="A file or folder; - for stdout.  [default: ID.html]"
+)
+@json_option
+def report_command(submission_id: str, output: Path | None, as_json: bool) -> None:
+    """Write a page that needs no network: verdict, stages, latency against load, score and worst replies."""
+    record = Registry.open(create=False).get(submission_id)
+    page = render_report(record).encode(errors="replace")
+    if output == Path("-"):
+        if as_json:
+            raise BadInputError("With --json, stdout is for the JSON value. Give -o a file.")
+        click.echo(page)
+        return
+    path = (output or Path()).expanduser()
+    try:
+        path = path / f"{record.submission_id}.html" if path.is_dir() else path
+        path.write_bytes(page)
+    except OSError as error:
+        raise BadInputError(f"Cannot write {path}: {error.strerror}. Choose another file with -o.") from None
+    if as_json:
+        print_json({"submission_id": record.submission_id, "path": str(path.absolute())})
+    else:
+        print_text(f"Wrote {path}")

@@ -1,0 +1,185 @@
+"""`submit`, `resubmit` and `check`: the pipeline, here or on a worker, and its preflight alone."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from greenroom.cli import options
+from greenroom.cli.console import STATUS_OF_VERDICT, error_in, json_option, print_json, print_text
+from greenroom.cli.hosting.connection import prefect_api, standing_url, use_hub_token
+from greenroom.cli.progress import showing_progress
+from greenroom.cli.summary import print_summary
+from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.formats.units import format_bytes
+from greenroom.pipeline.public_record import public_record
+from greenroom.settings import Settings
+from greenroom.storage.records.record import Findings, Record
+from greenroom.storage.registry.platform import last_seen
+from greenroom.storage.registry.registry import Registry
+from greenroom.submission.submission import Submission
+from greenroom.system.processes import interrupt_once
+from greenroom.system.users import current_user
+
+logger = logging.getLogger(__name__)
+
+_NO_WORKER = (
+    "--no-wait needs a worker to hand the run to. Start one with `greenroom up`, or leave --no-wait out."
+)
+
+
+@click.command("submit")
+@click.argument("model", required=False)
+@options.file_option
+@options.settings_options
+@options.run_options
+@json_option
+def submit_command(
+    model: str | None,
+    file: Path | None,
+    revision: str | None,
+    profile: str | None,
+    assignments: tuple[str, ...],
+    **flags: bool,
+) -> int:
+    """Check, quantize, deploy and measure MODEL, a Hub id, a Hub URL or a folder, and give a verdict."""
+    with options.typed_submission(model, file, revision, profile, assignments) as typed:
+        submission = Submission.from_typed(typed)
+    return run_pipeline(submission, RunOptions(**flags))
+
+
+@click.command("resubmit")
+@click.argument("submission_id", metavar="ID")
+@options.settings_options
+@options.run_options
+@json_option
+def resubmit_command(
+    submission_id: str, revision: str | None, profile: str | None, assignments: tuple[str, ...], **flags: bool
+) -> int:
+    """Submit ID's commit again with the same settings, but for those given here."""
+    record = Registry.open(create=False).get(submission_id)
+    record.refuse_blend("submit again")
+    earlier = record.submission.model_dump(mode="json", exclude_none=True)
+    if record.findings and record.findings.commit:
+        earlier["revision"] = record.findings.commit
+    typed = options.overridden(earlier, revision, profile, assignments)
+    return run_pipeline(Submission.from_typed(typed), RunOptions(**flags))
+
+
+@click.command("check")
+@click.argument("model", required=False)
+@options.file_option
+@options.settings_options
+@json_option
+def check_command(
+    model: str | None,
+    file: Path | None,
+    revision: str | None,
+    profile: str | None,
+    assignments: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Check MODEL and its settings from its config, tokenizer and headers. Nothing is stored."""
+    with options.typed_submission(model, file, revision, profile, assignments) as typed:
+        submission = Submission.from_typed(typed)
+    registry = Registry.open(create=False)
+    seen = last_seen(registry)
+    use_hub_token(seen)
+
+    from greenroom.pipeline.preflight.check import check_submission
+
+    plan = check_submission(submission, seen.settings)
+    record = registry.draft(submission, seen.settings, by=current_user()).changed(findings=plan.findings)
+    if as_json:
+        for warning in plan.findings.warnings:
+            print_text(f"warning: {warning}", err=True)
+        print_json(public_record(record))
+    else:
+        print_summary(record)
+        print_text(f"It can be submitted. {_in_words(plan.findings)}")
+
+
+def _in_words(findings: Findings) -> str:
+    estimate = findings.estimate
+    assert estimate
+    return (
+        f"It will download {format_bytes(findings.source_bytes)}, need {format_bytes(estimate.packaging_bytes)} of "
+        f"shared memory or disk for packaging, store about {format_bytes(estimate.artifact_bytes)}, "
+        f"and be served in about {format_bytes(estimate.serving_bytes)} of memory beside the engine's own."
+    )
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    refresh: bool
+    no_wait: bool
+    verbose: bool
+    as_json: bool
+
+
+def run_pipeline(submission: Submission, options: RunOptions) -> int:
+    """Prints the outcome, and returns the exit status."""
+    if options.no_wait and not standing_url():
+        raise BadInputError(_NO_WORKER)
+    interrupt_once()
+    with ExitStack() as stack:
+        if not options.verbose:
+            stack.enter_context(showing_progress())
+        # Bad input is refused before Prefect starts, unless only Prefect knows the current blocks or token.
+        seen = last_seen(Registry.open(create=False))
+        is_checked_early = not standing_url() and not seen.has_hub_token
+        if is_checked_early:
+            _refuse_bad_input(submission, seen.settings)
+        stack.enter_context(prefect_api(verbose=options.verbose))
+        if not is_checked_early:
+            _refuse_bad_input(submission, _current_settings())
+        parameters = submission.model_dump(mode="json", exclude_none=True) | {"refresh": options.refresh}
+        record, error = (_hand_over(submission, parameters), None) if options.no_wait else _run(parameters)
+    if options.as_json:
+        print_json(public_record(record))
+    else:
+        print_summary(record, show_error=False)
+    if error:
+        raise error
+    return STATUS_OF_VERDICT[record.decision.verdict] if record.decision else 0
+
+
+def _refuse_bad_input(submission: Submission, settings: Settings) -> None:
+    """A typing mistake costs no version number. An outage is left to the flow, which retries."""
+    logger.info("Checking %s", submission.repo_id)
+    from greenroom.pipeline.preflight.check import check_submission
+
+    try:
+        check_submission(submission, settings)
+    except TransientError as error:
+        logger.warning("%s", error)
+
+
+def _current_settings() -> Settings:
+    from greenroom.blocks.platform import load_settings
+
+    return load_settings(Registry.open())
+
+
+def _run(parameters: dict[str, Any]) -> tuple[Record, GreenroomError | None]:
+    from greenroom.cli.hosting.cancellation import obeying_cancel
+    from greenroom.flows.submit import submit
+
+    with obeying_cancel(Registry.open()):
+        state = submit(**parameters, return_state=True)
+    error = error_in(state.result(raise_on_failure=False))
+    record = Registry.open().of_flow_run(str(state.state_details.flow_run_id))
+    if record is None:
+        raise error or GreenroomError(f"The run ended as {state.name}: {state.message}")
+    return record, error
+
+
+def _hand_over(submission: Submission, parameters: dict[str, Any]) -> Record:
+    from greenroom.flows.runtime.registration import schedule_submission
+
+    if record := schedule_submission(submission, parameters, by=current_user()):
+        return record
+    raise BadInputError(_NO_WORKER)

@@ -1,1 +1,0 @@
-"""The judges that run from their weights, in the child process."""

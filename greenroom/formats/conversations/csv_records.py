@@ -1,0 +1,166 @@
+"""The records of a CSV file, with their lines. A row is a whole conversation, or one message of one."""
+
+import ast
+import contextlib
+import csv
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from greenroom.formats.conversations.json_records import parse_json
+from greenroom.formats.conversations.records import (
+    HISTORY_KEYS,
+    SENDER_KEYS,
+    SETTING_KEYS,
+    TEXT_KEYS,
+    RecordError,
+    Row,
+    first_of,
+    fold,
+)
+
+logger = logging.getLogger(__name__)
+
+MAX_CELL_CHARACTERS = 1_000_000
+_SEPARATORS = ",;\t|"
+_LINES_ABOVE_HEADER = 20
+_ID_KEYS = (
+    "conversation_id",
+    "chat_id",
+    "dialogue_id",
+    "dialog_id",
+    "thread_id",
+    "session_id",
+    "conversation",
+    "id",
+)
+_KNOWN = {*HISTORY_KEYS, *SENDER_KEYS, *TEXT_KEYS, *SETTING_KEYS, *_ID_KEYS}
+
+
+def csv_records(text: str) -> Iterator[tuple[int, object]]:
+    if not text.strip():
+        return iter(())
+    header_line, separator, columns = _find_header(text)
+    if unknown := [column for column in columns if column and column not in _KNOWN]:
+        logger.warning("These CSV columns mean nothing here and are left out: %.200s", ", ".join(unknown))
+    rows = rows_below([text], header_line, separator, columns)
+    if first_of(SENDER_KEYS, columns) and first_of(TEXT_KEYS, columns):
+        return _from_message_rows(rows, first_of(_ID_KEYS, columns))
+    return ((row.line, _from_conversation_row(row)) for row in rows)
+
+
+def header_candidates(text: str) -> list[tuple[int, str, list[str]]]:
+    """Each line and separator that may be the header's, with its columns. A title may stand above it."""
+    return [
+        (number, separator, [fold(cell) for cell in line[:10_000].split(separator)])
+        for number, line in enumerate(text[:1_000_000].split("\n")[: _LINES_ABOVE_HEADER + 1], 1)
+        for separator in _SEPARATORS
+    ]
+
+
+def _find_header(text: str) -> tuple[int, str, list[str]]:
+    """The one with the most columns that we know."""
+    headers = [header for header in header_candidates(text) if first_of(HISTORY_KEYS + TEXT_KEYS, header[2])]
+    if not headers:
+        raise RecordError(
+            "this is neither JSON nor CSV with a header that we know. A CSV file needs the columns "
+            "conversation_id, sender and message, or a chat_history column, or a message column."
+        )
+    line, separator, columns = max(headers, key=lambda header: len(_KNOWN.intersection(header[2])))
+    if twice := sorted(column for column in _KNOWN if columns.count(column) > 1):
+        raise RecordError(f"the column {twice[0]} is there twice. Keep one.", line)
+    return line, separator, columns
+
+
+def rows_below(pieces: Iterable[str], header_line: int, separator: str, columns: list[str]) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    body = islice(_lines(pieces), header_line, None)
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
+    line = header_line + 1
+    try:
+        for raw in reader:
+            cells = [cell.strip() for cell in raw]
+            if any(cells[len(columns) :]):
+                raise RecordError(
+                    f"this row has {len(cells)} cells, but the header has {len(columns)}. "
+                    f"Put text that contains {separator!r} in double quotes.",
+                    line,
+                )
+            cells += [""] * (len(columns) - len(cells))
+            is_header_again = len(columns) > 1 and all(
+                fold(cell[:40]) == column for cell, column in zip(cells, columns, strict=False)
+            )
+            if any(cells) and not is_header_again:
+                row = Row(zip(columns, cells, strict=False))
+                row.line = line
+                yield row
+            line = header_line + reader.line_num + 1
+    except csv.Error as error:
+        raise RecordError(
+            f"this is not valid CSV ({error}). Close each double quote, and double those inside text.", line
+        ) from None
+
+
+def _lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Less what may trail the last row: blank lines, DOS's end mark and Markdown's fence."""
+    rest = ""
+    for piece in pieces:
+        rest += piece
+        if whole := rest.rfind("\n", 0, len(_untrailed(rest))) + 1:
+            yield from (f"{line}\n" for line in rest[: whole - 1].split("\n"))
+            rest = rest[whole:]
+    yield _untrailed(f"\n{rest}")[1:]
+
+
+def _untrailed(text: str) -> str:
+    return text.rstrip("\x1a\n ").removesuffix("\n```")
+
+
+def _from_conversation_row(row: Row) -> dict[str, object]:
+    settings = {key: row.get(key) for key in SETTING_KEYS}
+    if key := first_of(HISTORY_KEYS, row):
+        return {**settings, key: _list_in_cell(row, key)}
+    return {**settings, "messages": [{**row, "sender": row.get("user_name") or "user"}]}
+
+
+def _list_in_cell(row: Row, key: str) -> object:
+    try:
+        value, end = parse_json(row[key])
+    except RecordError as error:
+        # pandas saves a list as Python prints it.
+        with (
+            contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return ast.literal_eval(row[key])
+        raise RecordError(
+            f"the cell {key} should hold a JSON list of messages, but {error}", row.line
+        ) from None
+    if row[key][end:]:
+        raise RecordError(f"the cell {key} has text after its JSON list. Remove it.", row.line)
+    return value
+
+
+def _from_message_rows(rows: Iterator[Row], id_key: str | None) -> Iterator[tuple[int, object]]:
+    """A row without an id goes on with the conversation above it, as under a merged cell."""
+    records: dict[str, dict[str, Any]] = {}
+    current = ""
+    for row in rows:
+        if id_key and row[id_key]:
+            current = row[id_key]
+        record = records.setdefault(current, {"messages": []})
+        record["messages"].append(row)
+        for key in SETTING_KEYS:
+            record[key] = record.get(key) or row.get(key)
+    if (
+        id_key == "id"
+        and len(records) > 1
+        and all(len(record["messages"]) == 1 for record in records.values())
+    ):
+        raise RecordError(
+            "every row has an id of its own. If each is a conversation, call that column conversation_id; "
+            "if not, add a conversation_id column."
+        )
+    return ((record["messages"][0].line, record) for record in records.values())

@@ -1,0 +1,142 @@
+"""Base classes of our pydantic models, and validation errors put in words for people."""
+
+import difflib
+from collections.abc import Collection, Iterable, Sequence
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from greenroom.errors import BadInputError
+
+M = TypeVar("M", bound=BaseModel)
+
+Place = tuple[str, ...]
+"""The keys that lead to a value, as `folded_key` gives them. An item of a list has its index."""
+
+_MOST_LISTED = 50
+
+
+class FieldError(NamedTuple):
+    place: Place
+    text: str
+
+
+class MistypedError(BadInputError):
+    """It keeps each mistake's place, so that the reader of a file can add the line."""
+
+    def __init__(self, message: str, mistakes: Sequence[FieldError] = ()) -> None:
+        super().__init__(message)
+        self.mistakes = mistakes
+
+
+class _BadKeyError(ValueError):
+    """pydantic places it at the whole section, in which `key` is to blame."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class FrozenModel(BaseModel):
+    """A frozen value that passes between stages or is stored."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class UserInput(FrozenModel):
+    """Settings that people type: an unknown key is refused, with the nearest known one named."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_typed(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or cls.model_config["extra"] != "forbid":
+            return data
+        folded: dict[str, Any] = {}
+        for key, value in data.items():
+            name = folded_key(key)
+            if name not in cls.model_fields:
+                raise _BadKeyError(name, f"unknown key {key!r:.120}. {cls._hint(name)}")
+            if name in folded:
+                raise ValueError(f"the key {name!r} is given twice. Keep one.")
+            folded[name] = value
+        read = {
+            name: _as_meant(name, value, cls.model_fields[name].annotation) for name, value in folded.items()
+        }
+        return {name: value for name, value in read.items() if value is not None or _may_be_none(cls, name)}
+
+    @classmethod
+    def _hint(cls, name: str) -> str:
+        """A key may be right, but belong one level down."""
+        for section, field in cls.model_fields.items():
+            if name in getattr(field.annotation, "model_fields", ()):
+                return f"Did you mean '{section}.{name}'?"
+        return suggestion(name, cls.model_fields)
+
+
+def _as_meant(name: str, value: Any, annotation: Any) -> Any:
+    """A choice is the same in any letter case, and one value is a list of one. `true` is no number."""
+    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    origins = {get_origin(kind) for kind in kinds}
+    if isinstance(value, bool) and bool not in kinds and {int, float}.intersection(kinds):
+        raise _BadKeyError(name, f"{name} should be a number, not {str(value).lower()}.")
+    if isinstance(value, str) and Literal in origins and str not in kinds:
+        choices = {str(choice).lower(): choice for kind in kinds for choice in get_args(kind)}
+        return choices.get(value.strip().lower(), value)
+    return [value] if tuple in origins and isinstance(value, str | int | float) else value
+
+
+def _may_be_none(model: type[BaseModel], name: str) -> bool:
+    """If not, a key that is left empty takes its default."""
+    return NoneType in get_args(model.model_fields[name].annotation)
+
+
+def folded_key(key: object) -> str:
+    """Keys are the same in any letter case, and with `-` or a space for `_`."""
+    return str(key).strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f"Did you mean {matches[0]!r}?" if matches else None
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    return nearest(word, known) or f"Choose from: {', '.join(known)}."
+
+
+def parse(model: type[M], data: object, what: str) -> M:
+    """Validate `data`, or refuse it with one message that lists every problem."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        mistakes = [FieldError(_place(problem), _in_words(problem)) for problem in error.errors()]
+        raise MistypedError(str(refusal(what, [text for _, text in mistakes])), mistakes) from None
+
+
+def refusal(what: str, problems: list[str]) -> BadInputError:
+    if len(problems) == 1:
+        return BadInputError(f"{what}: {problems[0]}")
+    lines = problems[:_MOST_LISTED] + ["and more."] * (len(problems) > _MOST_LISTED)
+    return BadInputError(f"{what} has {len(problems)} problems:" + "".join(f"\n- {line}" for line in lines))
+
+
+def _place(problem: ErrorDetails) -> Place:
+    cause = problem.get("ctx", {}).get("error")
+    return (*map(folded_key, problem["loc"]), *([cause.key] if isinstance(cause, _BadKeyError) else []))
+
+
+def _in_words(problem: ErrorDetails) -> str:
+    place = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "value_error":
+        text = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        text = "this key is needed."
+    elif problem["type"] in ("model_type", "dict_type"):
+        text = f"should be a mapping of keys to values, not {problem['input']!r:.80}."
+    else:
+        text = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.80}."
+    return f"{place}: {text}" if place else text

@@ -1,0 +1,37 @@
+"""A server's URL and key, as people paste it."""
+
+import os
+import re
+from urllib.parse import urlsplit
+
+from greenroom.errors import BadInputError
+
+
+def is_url(location: str) -> bool:
+    return location.strip().lower().startswith(("http://", "https://"))
+
+
+def checked_url(url: str) -> str:
+    """A server's root, from its URL with or without `/v1` or a route below that."""
+    url = url.strip()
+    if re.match(r"[^/]*//[^/]*@|.*[?#]", url):
+        raise BadInputError(
+            "A server's URL cannot hold a user, a password or a query, which would end up in records. "
+            "Give its key through the environment."
+        )
+    try:
+        parts = urlsplit(url)
+        is_sound = is_url(url) and bool((parts.hostname or "").encode("idna")) and parts.port != 0
+    except ValueError:
+        is_sound = False
+    if not is_sound or " " in url or not url.isprintable():
+        raise BadInputError(f"{url!r} is not a server's URL. It should read like http://127.0.0.1:8000.")
+    path = re.sub(r"/v1(/chat/completions|/completions|/models)?$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+def key_in(variable: str) -> str | None:
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadInputError(f"{variable} has characters that no API key has. Set it again.")
+    return key or None

@@ -1,0 +1,1 @@
+"""A model from the Hub or a folder: fetching its files, and making them into plain weights."""

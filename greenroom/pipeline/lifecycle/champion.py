@@ -1,0 +1,135 @@
+"""The champion: the submission now preferred."""
+
+from greenroom.errors import BadInputError
+from greenroom.evaluation.champion import against_champion
+from greenroom.storage.records.record import Crowning, Record
+from greenroom.storage.registry.champion_history import Line, Promotion, champion_id, change_line, read_line
+from greenroom.storage.registry.registry import Registry
+
+
+def current_champion(registry: Registry) -> Record | None:
+    champion = champion_id(registry)
+    return registry.get(champion) if champion else None
+
+
+def previous_champion(registry: Registry) -> Record:
+    """The one that a rollback would bring back."""
+    return registry.get(_previous(read_line(registry)).submission_id)
+
+
+def objection(registry: Registry, record: Record) -> str | None:
+    """Why it needs --force to become the champion, worded to follow its id. Needs ratings that are up to date."""
+    if record.verdict != "ship":
+        verdict = f"the verdict {record.verdict}" if record.verdict else "no verdict"
+        return f"has {verdict}, and only one that ships becomes the champion."
+    for member in map(registry.get, record.blend.members if record.blend else ()):
+        if member.verdict != "ship":
+            return f"has the member {member.submission_id}, whose verdict is no longer ship."
+    champion = champion_id(registry)
+    for model in _challengers(registry, record):
+        found = against_champion(model)
+        subject = f"has the member {model.submission_id}, which is" if record.blend else "is"
+        if found and found.champion == champion and found.outcome == "worse":
+            return f"{subject} {found.headline}. {found.reason}"
+    if (standing := record.standing) and standing.is_rated and standing.against_champion == "behind":
+        lead = f"{standing.lead:+.0f} ± {standing.lead_margin:.0f} points"
+        return f"is behind the champion {champion} in votes ({lead} after {standing.battles} battles)."
+    return None
+
+
+def refuse_on_objection(registry: Registry, record: Record) -> None:
+    if why := objection(registry, record):
+        raise BadInputError(f"{record.submission_id} {why} --force overrides that, and is recorded.")
+
+
+def uncompared(registry: Registry, record: Record) -> list[Record]:
+    """It, or those of a blend's live members, that have not been measured beside today's champion."""
+    champion = champion_id(registry)
+    return [
+        model
+        for model in _challengers(registry, record)
+        if model.status == "deployed" and not (model.loss and model.loss.champion == champion)
+    ]
+
+
+def promote(
+    registry: Registry,
+    submission_id: str,
+    *,
+    by: str,
+    why: str,
+    force: bool = False,
+    replacing: str | None = None,
+) -> Record:
+    """With `replacing`, only if that one is still the champion. Without `force`, compare it with that one first."""
+    record = registry.get(submission_id)
+    _refuse_unless_fit(registry, record, force)
+    if champion_id(registry) == record.submission_id:
+        return record
+    is_forced = bool(force and (objection(registry, record) or uncompared(registry, record)))
+    promotion = Promotion(submission_id=record.submission_id, by=by, why=why, forced=is_forced)
+
+    def with_it_first(line: Line) -> Line:
+        if replacing and [p.submission_id for p in line[:1]] != [replacing]:
+            raise BadInputError(f"{replacing} is no longer the champion. Look again before you promote.")
+        # It may just have been retired, or another promoted.
+        _refuse_unless_fit(registry, registry.get(record.submission_id), force)
+        return (promotion, *(p for p in line if p.submission_id != record.submission_id))
+
+    line = change_line(registry, with_it_first)
+    crowning = Crowning(by=by, why=why, replaced=line[1].submission_id if line[1:] else None)
+    if promotion.forced:
+        registry.set(record.submission_id, forced_by=by)
+    return _crown(registry, record.submission_id, crowning, ", with --force" * promotion.forced)
+
+
+def rollback(registry: Registry, *, by: str, why: str) -> Record:
+    """The previous champion returns, and the present one leaves the line: a second rollback goes further back."""
+    seen = read_line(registry)
+    previous = _previous(seen).submission_id
+
+    def without_first(line: Line) -> Line:
+        if line != seen:
+            raise BadInputError(
+                "Someone else has just changed the champion. Look again before you roll back."
+            )
+        _refuse_unless_deployed(registry.get(previous))
+        return line[1:]
+
+    change_line(registry, without_first)
+    crowning = Crowning(by=by, why=why, replaced=seen[0].submission_id)
+    return _crown(registry, previous, crowning, ", in a rollback")
+
+
+def _previous(line: Line) -> Promotion:
+    if len(line) < 2:
+        found = f"{line[0].submission_id} is the only champion so far" if line else "There is no champion"
+        raise BadInputError(f"{found}, so there is none to roll back to. Use `greenroom promote ID`.")
+    return line[1]
+
+
+def _challengers(registry: Registry, record: Record) -> list[Record]:
+    """The models that it would put in the champion's place."""
+    if (champion := champion_id(registry)) in (None, record.submission_id):
+        return []
+    models = map(registry.get, record.blend.members) if record.blend else [record]
+    return [model for model in models if model.submission_id != champion]
+
+
+def _refuse_unless_fit(registry: Registry, record: Record, force: bool) -> None:
+    if not force:
+        refuse_on_objection(registry, record)
+    _refuse_unless_deployed(record)
+
+
+def _refuse_unless_deployed(record: Record) -> None:
+    if record.status != "deployed":
+        raise BadInputError(f"{record.submission_id} is {record.status}, and a champion must be deployed.")
+
+
+def _crown(registry: Registry, champion: str, crowning: Crowning, how: str) -> Record:
+    cause = f"by {crowning.by}{how}: {crowning.why}"
+    registry.log(champion, "INFO", f"Now the champion, {cause}")
+    if crowning.replaced:
+        registry.log(crowning.replaced, "INFO", f"{champion} took over as the champion, {cause}")
+    return registry.set(champion, crowning=crowning)

@@ -1,0 +1,181 @@
+"""Measuring a submission's service, with the results on its record."""
+
+import json
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from greenroom.errors import BadInputError, DeadlineError, GreenroomError
+from greenroom.evaluation.endpoint import (
+    EmptyReplyError,
+    Endpoint,
+    NoReplyError,
+    RequestResult,
+    service_answer,
+)
+from greenroom.evaluation.gates import champion_margin
+from greenroom.evaluation.measures.base import ServiceMeasure
+from greenroom.evaluation.subject import SampledModel, Subject
+from greenroom.evaluation.traffic import ClientEndpoint
+from greenroom.evaluation.verdict import added, run_measures
+from greenroom.formats.conversations.conversation import Conversation
+from greenroom.pipeline.lifecycle import runs
+from greenroom.pipeline.lifecycle.champion import current_champion
+from greenroom.pipeline.lifecycle.service import service_to_profile
+from greenroom.pipeline.lifecycle.verdict import gates_of
+from greenroom.routing.route import RouteError
+from greenroom.routing.router import Router
+from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.storage.records.record import Record, RunKind
+from greenroom.storage.records.results import Failure, Results
+from greenroom.storage.registry.registry import Registry
+from greenroom.storage.registry.samples import SavedSamples, adopt_samples, forget_abandoned
+from greenroom.system.users import AUTOMATIC
+from greenroom.system.waiting import polling
+
+logger = logging.getLogger(__name__)
+
+
+def policy_of(record: Record, changes: Mapping[str, Any] | None) -> EvaluationPolicy:
+    """The submission's own policy, with changes that hold for one run."""
+    policy = record.settings.evaluation.changed(changes or {})
+    if policy.gates != record.settings.evaluation.gates:
+        raise BadInputError(
+            "A submission keeps its gates. To change one, use "
+            f"`greenroom resubmit {record.submission_id} --set gates.KEY=VALUE`."
+        )
+    return policy
+
+
+def stress_submission(registry: Registry, submission_id: str) -> Record:
+    """After this it is deployed."""
+    record = registry.get(submission_id)
+    url, policy = record.url_to_measure(), record.settings.evaluation
+    stress = run_measures(Subject("stress", _respondent(registry, record), policy, gates_of(record))).stress
+    assert stress
+    why = f"{stress.requests - stress.failed} of {stress.requests} stress requests were answered"
+    return registry.update(
+        submission_id,
+        lambda latest: latest.changed(stress=stress).moved_to(
+            "deployed", by=AUTOMATIC, why=why, service_url=url
+        ),
+    )
+
+
+def score_submission(
+    registry: Registry,
+    submission_id: str,
+    policy: EvaluationPolicy,
+    *,
+    fresh: bool = False,
+    stop_at_reject: bool = False,
+    measures: Sequence[ServiceMeasure[Any]] | None = None,
+    needs_champion: bool = False,
+) -> Record:
+    """With `needs_champion`, a champion that cannot be asked is an error, and the record stays as it is."""
+    record = registry.get(submission_id)
+    record.url_to_measure()  # Refuses one that has no service.
+    forget_abandoned(registry)
+    if not fresh and (failed := adopt_samples(registry, record)):
+        logger.info("Taking over the samples of %s, which failed with the same model and settings", failed)
+    champion, gates = current_champion(registry), gates_of(record)
+    is_challenger = champion and champion.submission_id != submission_id
+    # A smaller budget for one run does not widen the margin.
+    margin = champion_margin(gates, max(policy.samples, record.settings.evaluation.samples))
+    subject = Subject(
+        "score",
+        _respondent(registry, record),
+        policy,
+        gates,
+        champion=_respondent(registry, champion) if champion and is_challenger else None,
+        champion_margin=margin,
+        fresh=fresh,
+        stop_at_reject=stop_at_reject,
+    )
+    found = run_measures(subject, measures)
+    if needs_champion and found.loss and found.loss.error:
+        raise GreenroomError(
+            f"{submission_id} cannot be compared with the champion. {found.loss.error} "
+            f"Mend that, as with `greenroom activate {found.loss.champion}`, or promote with --force."
+        )
+    return _keep(registry, subject, found)
+
+
+def profile_submission(registry: Registry, submission_id: str, policy: EvaluationPolicy) -> Record:
+    record = registry.get(submission_id)
+    with service_to_profile(record) as url:
+        sampled_model = replace(_respondent(registry, record), endpoint=Endpoint.of_service(url))
+        # The stress check has warmed up the submission's own service.
+        subject = Subject(
+            "profile", sampled_model, policy, gates_of(record), is_warm=url == record.service_url
+        )
+        found = run_measures(subject)
+    return _keep(registry, subject, found)
+
+
+def await_score(registry: Registry, record: Record) -> Record:
+    """Before the sweep, which a score that rejects makes needless, and one under way would spoil."""
+    return _await(registry, record.submission_id, "score", record.settings.evaluation.score_deadline)
+
+
+def await_sweep(registry: Registry, record: Record) -> None:
+    """Before scoring, but only for one that has begun: any other is waiting for us."""
+    # A stage has an error, and no time, until it ends.
+    if (stage := record.stage("profile")) and stage.error and not stage.seconds:
+        _await(registry, record.submission_id, "profile", record.settings.evaluation.profile_deadline)
+
+
+def _await(registry: Registry, submission_id: str, run_kind: RunKind, seconds: float) -> Record:
+    with suppress(DeadlineError):
+        for _ in polling(seconds, f"the {run_kind} run", every=0.5):
+            run = registry.get(submission_id).runs.get(run_kind)
+            if run is None or runs.is_dead(run):
+                break
+    return registry.get(submission_id)
+
+
+def _keep(registry: Registry, subject: Subject, found: Results) -> Record:
+    """All at once, and only now: a run that does not finish leaves the earlier results as they were."""
+    return registry.update(
+        subject.sampled_model.name, lambda record: record.changed(**added(record, found, subject))
+    )
+
+
+def _respondent(registry: Registry, record: Record) -> SampledModel:
+    name = record.submission_id
+    endpoint: Endpoint | ClientEndpoint | None = None
+    if record.service_url:
+        endpoint = Endpoint.of_service(record.service_url)
+    elif record.blend and record.status == "deployed":
+        endpoint = ClientEndpoint(f"The blend {name}", partial(RoutedClient, registry, name))
+    members = [registry.get(member) for member in record.blend.members] if record.blend else []
+    pickers = tuple(filter(None, (source.loaded_reward_model for source in members or [record])))
+    services = tuple(Endpoint.of_service(member.service_url) for member in members if member.service_url)
+    return SampledModel(name, endpoint, partial(SavedSamples, registry, name), pickers, services)
+
+
+class RoutedClient:
+    """Needs a running loop."""
+
+    def __init__(self, registry: Registry, submission_id: str) -> None:
+        self._router = Router(registry)
+        self._submission_id = submission_id
+
+    async def ask(self, index: int, conversation: Conversation) -> RequestResult:
+        sent = time.perf_counter()
+        failure: Failure
+        try:
+            body = json.dumps(await self._router.chat(self._submission_id, conversation)).encode()
+            return RequestResult(index, sent, time.perf_counter(), service_answer(body, None))
+        except RouteError as cause:
+            failure, error = "unreachable" if cause.is_outage else "bad answer", str(cause)
+        except NoReplyError as cause:
+            failure, error = "empty" if isinstance(cause, EmptyReplyError) else "bad answer", str(cause)
+        return RequestResult(index, sent, time.perf_counter(), None, failure, error)
+
+    async def aclose(self) -> None:
+        await self._router.__aexit__()

@@ -1,0 +1,75 @@
+"""Backing off from a service that keeps dying. It is in the registry, so all who restart services share it."""
+
+from collections.abc import Callable
+from datetime import datetime, timedelta
+
+import sqlalchemy as sa
+
+from greenroom.formats.schema import FrozenModel
+from greenroom.storage.records.record import Record, now
+from greenroom.storage.registry.platform import read_value, write_value
+from greenroom.storage.registry.registry import Registry
+
+_NAME = "restarts"
+_FIRST_DELAY = timedelta(seconds=5)
+_LONGEST_DELAY = timedelta(minutes=5)
+# One that has served for this long is not in a loop.
+_STEADY = timedelta(minutes=1)
+
+
+class _Tries(FrozenModel):
+    # Since it was last steady.
+    count: int = 0
+    # When the latest began, or failed.
+    at: datetime | None = None
+
+
+def noted(registry: Registry) -> list[str]:
+    """Those that have been lost, so that no one need search all inactive records for them."""
+    with registry.database.reading() as connection:
+        return list(_read(connection))
+
+
+def note(registry: Registry, submission_id: str) -> None:
+    _change(registry, submission_id, lambda tries: tries)
+
+
+def forget(registry: Registry, submission_id: str) -> None:
+    _change(registry, submission_id, lambda _: None)
+
+
+def note_failure(registry: Registry, submission_id: str) -> None:
+    _change(registry, submission_id, lambda tries: _Tries(count=tries.count, at=now()))
+
+
+def take_turn(registry: Registry, record: Record) -> int | None:
+    """Which try in a row this is, from 1. None while it is too early, so of two who ask, one gets it."""
+    with registry.database.reading() as connection:
+        seen = _read(connection).get(record.submission_id, _Tries())
+    count = 0 if _was_steady(record, seen) else seen.count
+    if count and seen.at and now() < seen.at + min(_FIRST_DELAY * 2 ** min(count - 1, 10), _LONGEST_DELAY):
+        return None
+    ours = _Tries(count=count + 1, at=now())
+    taken = _change(registry, record.submission_id, lambda tries: ours if tries == seen else tries)
+    return ours.count if taken is ours else None
+
+
+def _was_steady(record: Record, tries: _Tries) -> bool:
+    began, ended = record.history[-2:]
+    is_since = tries.at is None or tries.at < ended.at
+    return is_since and began.status == "deployed" and ended.at - began.at >= _STEADY
+
+
+def _change(
+    registry: Registry, submission_id: str, change: Callable[[_Tries], _Tries | None]
+) -> _Tries | None:
+    with registry.database.writing() as connection:
+        every = _read(connection)
+        if tries := change(every.pop(submission_id, _Tries())):
+            every[submission_id] = tries
+        write_value(connection, _NAME, {name: each.model_dump(mode="json") for name, each in every.items()})
+    return tries
+
+
+def _read(connection: sa.Connection) -> dict[str, _Tries]:
+    return {name: _Tries.model_validate(each) for name, each in (read_value(connection, _NAME) or {}).items()}

@@ -1,0 +1,197 @@
+"""The unfinished runs of a submission.
+
+Each is on the record from when it is promised until it ends. So the run that ends last knows that the
+verdict is its to write, and the reaper can tell a live run's things from a dead one's.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.pipeline.lifecycle.protection import needed_live
+from greenroom.storage.records.record import Record, Run, RunKind, now
+from greenroom.storage.records.stages import Stage
+from greenroom.storage.registry.registry import Registry
+from greenroom.system.processes import Process
+from greenroom.system.users import AUTOMATIC
+from greenroom.targets.factory import open_target
+
+logger = logging.getLogger(__name__)
+
+_HEARTBEAT = timedelta(seconds=30)
+# A run on another machine is taken for dead after this long without a heartbeat.
+HEARTBEAT_TIMEOUT = timedelta(minutes=5)
+NOT_ACTIVATED = "It could not be activated"
+
+
+def begin(registry: Registry, submission_id: str, run_kind: RunKind, flow_run_id: str | None) -> Record:
+    def change(record: Record) -> Record:
+        record.refuse_blend(run_kind)
+        earlier = record.runs.get(run_kind)
+        # Prefect starts a run again, in another pod, only when it has lost the first.
+        is_rerun = earlier and flow_run_id and earlier.flow_run_id == flow_run_id
+        if earlier and earlier.process and not is_dead(earlier) and not is_rerun:
+            raise BadInputError(
+                f"{submission_id} already has a {run_kind} run under way. Wait for it to end."
+            )
+        if run_kind == "submit" and record.status == "failed":
+            record = record.started_over(flow_run_id)
+        needed = {"submit": "pending", "activate": "inactive"}.get(run_kind, "deployed")
+        # A measure that was promised still runs, and fails, so that the verdict is written.
+        if record.status != needed and not (earlier and run_kind in ("profile", "score")):
+            raise BadInputError(
+                f"{submission_id} is {record.status}, and {run_kind} needs it to be {needed}."
+            )
+        if record.error and record.error.startswith(f"{run_kind}:"):
+            record = record.changed(error=None)
+        return record.with_run(run_kind, Run(flow_run_id=flow_run_id, process=Process.of()))
+
+    return registry.update(submission_id, change)
+
+
+def mark_scheduled(registry: Registry, submission_id: str, run_kind: RunKind, flow_run_id: str) -> None:
+    """Note a run that waits for a worker, unless a quick worker has already begun it."""
+
+    def change(record: Record) -> Record:
+        has_begun = run_kind in record.runs or record.stage(run_kind)
+        return record if has_begun else record.with_run(run_kind, Run(flow_run_id=flow_run_id))
+
+    registry.update(submission_id, change)
+
+
+def end(registry: Registry, submission_id: str, run_kind: RunKind, *, seen: Run | None = None) -> bool:
+    """Close this process's run, or the one `seen`.
+
+    True for exactly one of a submission's runs: the last, which now owes the verdict.
+    """
+    owes_verdict = False
+
+    def change(record: Record) -> Record:
+        nonlocal owes_verdict
+        if _is_taken_over(record, run_kind, seen):
+            return record
+        run, rest = record.runs.get(run_kind), record.without_run(run_kind)
+        is_last = rest.runs.keys() <= {"activate"}
+        owes_verdict = bool(run) and is_last and run_kind != "activate" and record.status != "failed"
+        if run and owes_verdict:
+            return rest.with_run("verdict", Run(flow_run_id=run.flow_run_id, process=Process.of()))
+        return rest
+
+    registry.update(submission_id, change)
+    return owes_verdict
+
+
+def abort(
+    registry: Registry,
+    submission_id: str,
+    run_kind: RunKind,
+    cause: str,
+    *,
+    retryable: bool = False,
+    seen: Run | None = None,
+) -> bool:
+    """Clean up after this process's run, or the one `seen`, which did not finish.
+
+    `retryable`: the cause is an outage. False if another run has taken over, whose record this now is.
+    """
+    record, is_ours = registry.get(submission_id), False
+    if _is_taken_over(record, run_kind, seen):
+        return False
+    # Once it is deployed it can be promoted at any moment, so only the transaction can tell whether it must go.
+    is_early = (
+        record.status != "deployed"
+        if run_kind == "activate"
+        else (run_kind, record.status) == ("submit", "pending")
+    )
+    if is_early:
+        _remove(record)
+
+    def change(record: Record) -> Record:
+        nonlocal is_ours
+        # Removing took time. And a run that the reaper took for dead has failed already.
+        is_ours = not _is_taken_over(record, run_kind, seen) and run_kind in unfinished(record)
+        if not is_ours:
+            return record
+        if run_kind == "submit" and _is_relied_on(registry, record):
+            return record.changed(error=record.error or f"{run_kind}: {cause}")
+        if run_kind == "submit":
+            failed = record.moved_to("failed", by=AUTOMATIC, why=cause)
+            return failed.changed(error=cause, is_worth_retrying=retryable, runs={})
+        if run_kind == "activate" and record.status == "deployed":
+            return record
+        if run_kind == "activate":
+            return record.changed(error=f"{NOT_ACTIVATED}: {cause}", service_url=None)
+        # The service stays, and this stage's gates are undecided.
+        stage = record.stage(run_kind) or Stage(name=run_kind, seconds=0)
+        return record.with_stage(stage.model_copy(update={"error": cause})).changed(
+            error=f"{run_kind}: {cause}"
+        )
+
+    record = registry.update(submission_id, change)
+    if is_ours and not is_early and record.status == "failed":
+        _remove(record)
+    return is_ours
+
+
+def _is_relied_on(registry: Registry, record: Record) -> bool:
+    """Someone has put it to use before its verdict. Its gates stay undecided, and it does not fail."""
+    if record.status == "pending":
+        return False
+    return bool(record.pinned or record.forced_by or record.crowning) or record.submission_id in needed_live(
+        registry
+    )
+
+
+def _remove(record: Record) -> None:
+    try:
+        open_target(record.settings).remove(record.submission_id)
+    except GreenroomError as error:  # The target may be why the run failed, and the record must say so.
+        logger.warning("What %s has on the target is left for the reaper: %s", record.submission_id, error)
+
+
+def is_under_way(record: Record, run_kind: RunKind) -> bool:
+    return run_kind in record.runs and not is_dead(record.runs[run_kind])
+
+
+def unfinished(record: Record) -> dict[RunKind, Run]:
+    """With the submit run that a pending submission waits for."""
+    if record.status == "pending" and not record.runs:
+        return {"submit": Run(flow_run_id=record.flow_run_id, seen_at=record.history[-1].at)}
+    return record.runs
+
+
+def _is_taken_over(record: Record, run_kind: RunKind, seen: Run | None = None) -> bool:
+    """Prefect queues a run again as its pod is told to stop, so the second can begin before the first has ended."""
+    run, this = unfinished(record).get(run_kind), Process.of()
+    if seen:
+        return run != seen
+    return bool(run and run.process and (run.process.host, run.process.pid) != (this.host, this.pid))
+
+
+def is_dead(run: Run) -> bool:
+    if run.process is None:
+        return False
+    return not run.process.is_alive() if run.process.is_here else now() - run.seen_at > HEARTBEAT_TIMEOUT
+
+
+@contextmanager
+def heartbeat(registry: Registry, submission_id: str, run_kind: RunKind) -> Iterator[None]:
+    def touched(record: Record) -> Record:
+        if (run := record.runs.get(run_kind)) is None or _is_taken_over(record, run_kind):
+            return record
+        return record.with_run(run_kind, run.model_copy(update={"seen_at": now()}))
+
+    def beat() -> None:
+        while not stopped.wait(_HEARTBEAT.total_seconds()):
+            with suppress(TransientError):
+                registry.update(submission_id, touched)
+
+    stopped = threading.Event()
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()

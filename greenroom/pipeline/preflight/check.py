@@ -1,0 +1,111 @@
+"""Preflight for a whole submission: the model, and the settings that it will be served with."""
+
+from collections.abc import Mapping
+from typing import Any
+from uuid import UUID
+
+from greenroom.checkpoints.config import context_length
+from greenroom.formats.conversations.conversation import Conversation, Message
+from greenroom.formats.schema import FrozenModel
+from greenroom.models.hub.repo import pin
+from greenroom.packaging.recipe import JobSpec, Recipe
+from greenroom.pipeline.preflight.judges import evaluation_problems, pin_reward_model
+from greenroom.pipeline.preflight.model import inspect_model
+from greenroom.pipeline.preflight.tokenizer import end_token_warnings
+from greenroom.serving.prompt import PromptBuilder
+from greenroom.serving.spec import DEFAULT_REWARD_MODEL, ServiceSpec
+from greenroom.settings import Settings
+from greenroom.storage.artifacts.artifact import artifact_prefix
+from greenroom.storage.artifacts.factory import open_store
+from greenroom.storage.records.record import Estimate, Findings
+from greenroom.submission.formatter import Formatter
+from greenroom.submission.names import submission_id
+from greenroom.submission.submission import Submission
+from greenroom.system.waiting import within
+from greenroom.targets.factory import open_target
+from greenroom.targets.vllm import Footprint
+
+_REHEARSAL_TOKENS = 256
+_REHEARSAL = Conversation(
+    memory="A guide.",
+    prompt="At the gate.",
+    chat_history=(Message(sender="Bot", message="Welcome!"), Message(sender="User", message="Hello.")),
+)
+
+
+class Plan(FrozenModel):
+    recipe: Recipe
+    findings: Findings
+
+
+def check_submission(submission: Submission, settings: Settings, *, will_serve: bool = True) -> Plan:
+    """Pin the commit and check everything that can be checked without weights.
+
+    Without `will_serve`, what only a service and its measures use is left out.
+    """
+    return within(
+        settings.hub.preflight_deadline,
+        f"the config, tokenizer and headers of {submission.repo_id} (hub.preflight_deadline)",
+        lambda: _check(submission, settings, will_serve),
+    )
+
+
+def _check(submission: Submission, settings: Settings, will_serve: bool) -> Plan:
+    source = pin(submission.model_repo, submission.revision, submission.subfolder)
+    model = inspect_model(source, submission.profile)
+    problems, tokenizer = model.problems, model.tokenizer
+    reward_model = submission.reward_model or DEFAULT_REWARD_MODEL
+    reward_commit = None
+    if submission.reward_model or (will_serve and submission.generation_params.uses_reward_model):
+        reward_commit = problems.attempt(pin_reward_model, reward_model)
+    if will_serve:
+        problems.add(*evaluation_problems(settings.evaluation))
+    context = context_length(model.skeleton.config.to_dict()) if model.skeleton else None
+    generation = problems.attempt(submission.generation_params.fitted_to, context)
+    formatter = submission.formatter or (None if getattr(tokenizer, "chat_template", None) else Formatter())
+    if tokenizer is not None and will_serve:
+        most_tokens = generation.max_input_tokens if generation else _REHEARSAL_TOKENS
+        problems.attempt(lambda: PromptBuilder(tokenizer, formatter, most_tokens).build(_REHEARSAL))
+    problems.raise_any(submission.repo_id)
+
+    recipe, config, skeleton = model.recipe, model.config, model.skeleton
+    assert recipe and config and skeleton and generation and model.packaging_bytes
+    assert tokenizer is not None
+    problems.warnings += end_token_warnings(tokenizer, config, model.companions)
+    footprint = Footprint.of(config, recipe.estimated_bytes, generation, recipe.profile)
+    findings = Findings(
+        commit=source.commit,
+        base_model=recipe.base.source.location if recipe.base else None,
+        base_commit=recipe.base.source.commit if recipe.base else None,
+        architecture=type(skeleton).__name__,
+        parameters=skeleton.num_parameters(),
+        source_bytes=recipe.source_bytes,
+        estimate=Estimate(
+            artifact_bytes=recipe.estimated_bytes + sum(recipe.inputs[name].bytes for name in recipe.small),
+            packaging_bytes=model.packaging_bytes,
+            serving_bytes=footprint.weight_bytes + footprint.cache_bytes,
+        ),
+        generation=generation,
+        formatter=formatter,
+        reward_model=reward_model,
+        reward_commit=reward_commit,
+        warnings=(*problems.warnings, *generation.warnings(), *(formatter.warnings() if formatter else ())),
+    )
+    dry_run(submission.repo_id, config, recipe, findings, settings)
+    return Plan(recipe=recipe, findings=findings)
+
+
+def dry_run(
+    repo_id: str, config: Mapping[str, Any], recipe: Recipe, findings: Findings, settings: Settings
+) -> None:
+    owner = submission_id(repo_id, version=0)
+    job = JobSpec(owner=owner, recipe=recipe, settings=settings, refresh=False, flow_run_id=UUID(int=0))
+    service = ServiceSpec(
+        model_name=owner,
+        model_path=open_store(settings).uri(artifact_prefix("rehearsal")),
+        generation=findings.generation,
+        formatter=findings.formatter,
+        reward_model=findings.reward_model,
+    )
+    footprint = Footprint.of(config, recipe.estimated_bytes, findings.generation, recipe.profile)
+    open_target(settings).dry_run(job, service, footprint)

@@ -1,0 +1,187 @@
+"""Inspecting a model: is it whole, and can this profile package it? A fault stops only the checks that it must."""
+
+import hashlib
+import json
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from greenroom.checkpoints.config import json_object
+from greenroom.errors import BadInputError
+from greenroom.formats.profiles import Profile
+from greenroom.models.hub.repo import AnySource
+from greenroom.models.hub.source import CONFIG
+from greenroom.models.intake.adapter import embedding_in
+from greenroom.models.intake.files import Problems
+from greenroom.models.intake.inspection import inspect_weights, read_weights
+from greenroom.models.intake.source_model import SourceModel, find_original
+from greenroom.models.intake.weights import Weights
+from greenroom.packaging.recipe import Recipe
+from greenroom.packaging.shards import min_scratch_bytes, parcels_of
+from greenroom.pipeline.preflight.tensors import check_tensors
+from greenroom.pipeline.preflight.tokenizer import Tokenizer, check_vocabulary, load_tokenizer
+from greenroom.quantization.layout import Layout
+
+_PARALLEL_READS = 8
+
+
+MAX_LAYERS = 2000
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Each part is None where a fault kept it from being known. With no problem, all are known."""
+
+    problems: Problems
+    config: dict[str, Any] | None
+    skeleton: transformers.PreTrainedModel | None
+    tokenizer: Tokenizer | None
+    companions: dict[str, bytes]
+    weights: Weights | None
+    recipe: Recipe | None = None
+    # The least that the files on their way through packaging take at once.
+    packaging_bytes: int | None = None
+
+
+def inspect_model(source: AnySource, profile: Profile) -> Inspection:
+    problems = Problems()
+    original = find_original(source, problems)
+    small = _read_small_files(original, problems)
+    weights = inspect_weights(original, problems)
+    config = weights.config if weights else _config_alone(small, problems)
+    skeleton = None if config is None else problems.attempt(build_skeleton, config)
+    is_quantized = bool(config and config.get("quantization_config"))
+    if is_quantized and weights and _is_plain(weights):
+        problems.add(
+            "config.json has a quantization_config, but no tensor is quantized, as after merging a QLoRA adapter. "
+            "Delete that key."
+        )
+    elif is_quantized and profile != "none" and not original.base:
+        problems.add("The model is already quantized. Submit the original, or use --profile none.")
+
+    layout, before = None, len(problems)
+    if weights and skeleton:
+        left_out = check_tensors(skeleton, weights.shapes, is_quantized, problems)
+        if left_out and len(problems) == before:
+            original = original.model_copy(update={"left_out": tuple(left_out)})
+            weights = read_weights(original)
+        if profile != "none" and not is_quantized and len(problems) == before:
+            layout = problems.attempt(Layout, weights.config, weights.headers, profile)
+
+    companions = {name: small[name] for name in original.companions if name in small}
+    tokenizer = load_tokenizer(companions, json.dumps(config).encode() if skeleton else None, problems)
+    # An adapter may have added rows, which only its headers tell.
+    if tokenizer is not None and skeleton and (weights or not original.base):
+        check_vocabulary(tokenizer, _embedding_rows(skeleton, weights), problems)
+    if problems or not weights:
+        return Inspection(problems, config, skeleton, tokenizer, companions, weights)
+
+    shard_plans = parcels_of(weights, layout)
+    hashed = original.with_digests({name: hashlib.sha256(data).hexdigest() for name, data in small.items()})
+    recipe = Recipe(
+        **dict(hashed), profile=profile, estimated_bytes=sum(p.bytes_uploaded for p in shard_plans)
+    )
+    return Inspection(
+        problems,
+        config,
+        skeleton,
+        tokenizer,
+        companions,
+        weights,
+        recipe,
+        weights.lasting_bytes + min_scratch_bytes(shard_plans),
+    )
+
+
+def _read_small_files(original: SourceModel, problems: Problems) -> dict[str, bytes]:
+    def read(name: str) -> bytes | None:
+        return problems.attempt(original.source_of(name).read_whole, name)
+
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        contents = zip(original.small, pool.map(read, original.small), strict=True)
+        return {name: data for name, data in contents if data is not None}
+
+
+def _config_alone(small: dict[str, bytes], problems: Problems) -> dict[str, Any] | None:
+    return problems.attempt(json_object, small[CONFIG], CONFIG) if CONFIG in small else None
+
+
+def _is_plain(weights: Weights) -> bool:
+    specs = [spec for specs in weights.headers.values() for spec in specs]
+    return all(spec.dtype in ("BF16", "F16", "F32") and "scale" not in spec.name for spec in specs)
+
+
+def _embedding_rows(skeleton: transformers.PreTrainedModel, weights: Weights | None) -> int:
+    shapes = weights.shapes if weights else {}
+    stored = shapes.get(embedding_in(shapes) or "", ())
+    return stored[0] if len(stored) == 2 else embedding_rows(skeleton)
+
+
+def build_skeleton(config: dict[str, Any]) -> transformers.PreTrainedModel:
+    """The model on the meta device: every shape, and no weight."""
+    _refuse_other_kinds(config)
+    _refuse_endless(config)
+    settings = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            described = transformers.AutoConfig.for_model(**settings)
+            # The config does not get to pick attention code, which could come from another repo.
+            skeleton: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
+                described, trust_remote_code=False, attn_implementation="eager"
+            )
+    except Exception as error:
+        raise BadInputError(
+            f"config.json does not describe a model that transformers can build: {error}"
+        ) from error
+    return skeleton
+
+
+def embedding_rows(skeleton: transformers.PreTrainedModel) -> int:
+    return int(skeleton.get_input_embeddings().get_parameter("weight").shape[0])
+
+
+def _refuse_endless(config: dict[str, Any]) -> None:
+    """Before transformers sees it: some families make a list with an entry for each layer."""
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        for key in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
+            if isinstance(layers := section.get(key), int) and layers > MAX_LAYERS:
+                raise BadInputError(
+                    f"config.json describes {layers:,} layers, over the limit of {MAX_LAYERS:,}. Correct {key}."
+                )
+
+
+def _refuse_other_kinds(config: dict[str, Any]) -> None:
+    model_type = str(config.get("model_type"))
+    if "transformers_weights" in config:
+        raise BadInputError(
+            "config.json names a file of its own for the weights (transformers_weights). Delete the key, "
+            "and give the model as save_pretrained() writes it."
+        )
+    if model_type not in transformers.CONFIG_MAPPING:
+        if "auto_map" in config:
+            raise BadInputError(
+                f"The model type {model_type!r} needs the repo's own code, which Greenroom never runs. "
+                "Submit a model of a type that transformers has."
+            )
+        raise BadInputError(
+            f"transformers {transformers.__version__} does not know the model_type {model_type!r} of config.json."
+        )
+    listed = config.get("architectures")
+    architectures = [str(name) for name in listed] if isinstance(listed, list) else []
+    generates = not architectures or any(
+        name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in architectures
+    )
+    if (
+        model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        or config.get("is_encoder_decoder")
+        or not generates
+    ):
+        raise BadInputError(
+            f"This is a {', '.join(architectures) or model_type}, not a causal language model, so it cannot chat. "
+            "Submit a decoder-only model with its language-model head."
+        )

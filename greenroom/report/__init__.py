@@ -1,1 +1,0 @@
-"""A submission as one self-contained HTML page."""

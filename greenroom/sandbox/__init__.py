@@ -1,1 +1,0 @@
-"""Running a repo's chat template, which is a program, within limits. Needs only jinja2."""

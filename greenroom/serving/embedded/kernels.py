@@ -1,0 +1,155 @@
+"""Matrix products on weights of 4, 8 and 16 bits.
+
+Rounding the input to 8 bits too would change replies. So each row is written as two digits, which go
+through one integer product as separate rows. With few rows the cost is reading the weights, so the
+second digit is nearly free.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from greenroom.quantization.plan import Scheme
+from greenroom.quantization.rounding import decode
+
+# Multiplies rows by a matrix that it holds in a form of its own.
+Product = Callable[[torch.Tensor], torch.Tensor]
+
+
+# A CPU multiplies by what it has just decoded while that is still in its cache.
+_WEIGHTS_AT_A_TIME = {"cpu": 2**19, "cuda": 2**26}
+# What float16 may take from a weight: the spacing of its smallest numbers.
+_HALF_SPACING = 2.0**-24
+
+
+# The largest 16-bit number whose high byte stays in range after rounding.
+_LARGEST_OF_TWO_BYTES = 127 * 256
+# Tensors, because torch would wrap a plain number in a new one at each call.
+_SIGN_BIT = torch.tensor(128, dtype=torch.uint8)
+_HALF_A_BYTE, _BITS_IN_A_BYTE = torch.tensor([128, 8], dtype=torch.int16)
+_TINY = torch.tensor(1e-30)
+
+
+class Stack:
+    def __init__(self, product: Product, widths: Sequence[int]) -> None:
+        self.product = product
+        self._widths = list(widths)
+        self._input: torch.Tensor | None = None
+        self._unclaimed: dict[int, torch.Tensor] = {}
+
+    def part(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
+        if inputs is not self._input or index not in self._unclaimed:
+            rows = self.product(inputs.flatten(0, -2))
+            whole = rows.view(*inputs.shape[:-1], -1).to(inputs.dtype)
+            if len(self._widths) == 1:
+                return whole
+            self._unclaimed = dict(enumerate(whole.split_with_sizes(self._widths, -1)))
+        output = self._unclaimed.pop(index)
+        self._input = inputs if self._unclaimed else None
+        return output
+
+
+class StackedLinear(torch.nn.Module):
+    def __init__(self, stack: Stack, index: int, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.stack = stack
+        self._index = index
+        self._bias = None if bias is None else bias.detach().clone()
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        output = self.stack.part(self._index, inputs)
+        return output if self._bias is None else output + self._bias
+
+
+def decoding_product(packed: Tensor, scales: Tensor, scheme: Scheme) -> Product:
+    """Decodes the weights for each product. It needs no kernel, and suits any device."""
+    columns = packed.shape[1] * 32 // scheme.bits
+    height = max(1, _WEIGHTS_AT_A_TIME[packed.device.type] // columns)
+    blocks = list(zip(packed.split(height), scales.split(height), strict=True))
+    return lambda rows: torch.cat(
+        [linear(rows, decode(*block, scheme).to(rows.dtype)) for block in blocks], 1
+    )
+
+
+def fits_in_half(weight: Tensor) -> bool:
+    return all((block.half().float() - block).abs().max() <= _HALF_SPACING for block in weight.split(256))
+
+
+def half_product(weight: Tensor) -> Product:
+    """Holds float16 and computes in float32, on FBGEMM. With few rows, reading half as much takes half as long."""
+    prepared = torch.ops.quantized.linear_prepack_fp16(weight, None)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda rows: multiply(rows, prepared)
+
+
+def vnni_product(packed: Tensor, scales: Tensor) -> Product:
+    """Two digits of 8 bits, on oneDNN. `torch._int_mm` rearranges the weights at each call, and takes twice as long."""
+    weight = torch.ops.onednn.qlinear_prepack(_codes(packed), None)
+    scales = scales.flatten().float() / _LARGEST_OF_TWO_BYTES
+    zeros = torch.zeros_like(scales, dtype=torch.long)
+    multiply = torch.ops.onednn.qlinear_pointwise.default
+    largest = torch.tensor(float(_LARGEST_OF_TWO_BYTES))
+    plain_output: tuple[object, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
+
+    def product(rows: Tensor) -> Tensor:
+        rows = rows.float()
+        peaks = _peaks(rows)
+        whole = rows.mul(largest / peaks).short()
+        # The cast keeps the low byte, as a signed number; adding 128 rounds the high byte to match.
+        digits = torch.cat([(whole + _HALF_A_BYTE).bitwise_right_shift_(_BITS_IN_A_BYTE), whole]).byte()
+        # Signed digits would go to a plain loop, a thousand times slower.
+        unsigned = digits.bitwise_xor_(_SIGN_BIT)
+        by_high, by_low = multiply(unsigned, 1.0, 128, weight, scales, zeros, *plain_output).chunk(2)
+        return torch.add(by_low, by_high, alpha=256).mul_(peaks)
+
+    return product
+
+
+def avx2_product(packed: Tensor, scales: Tensor) -> Product:
+    """Two digits of 7 bits, on FBGEMM. AVX2 adds pairs of products in 16 bits, which an 8th bit overflows."""
+    scales = scales.flatten().double()
+    # torch means to drop this kind of tensor. When it does, the trial fails and the next kernel is taken.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        weight = torch._make_per_channel_quantized_tensor(_codes(packed), scales, (scales * 0).long(), 0)
+    prepared = torch.ops.quantized.linear_prepack(weight, None)
+    # The wrapper around it searches the arguments in Python at each call.
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default.op
+
+    def product(rows: Tensor) -> Tensor:
+        rows = rows.float()
+        step = _peaks(rows).div_(63)
+        scaled = rows / step
+        high = scaled.round()
+        # The kernel rounds the low digit, and adds 64 to both.
+        digits = torch.cat([high, scaled.sub_(high).mul_(126)])
+        by_high, by_low = multiply(digits, 1.0, 64, prepared).chunk(2)
+        return torch.add(by_high, by_low, alpha=1 / 126).mul_(step)
+
+    return product
+
+
+def _codes(packed: Tensor) -> Tensor:
+    """Four to an int32, lowest byte first, each stored with 128 added."""
+    return (packed.view(torch.uint8) ^ 128).view(torch.int8)
+
+
+def _peaks(rows: Tensor) -> Tensor:
+    return rows.abs().amax(1, keepdim=True).add_(_TINY)
+
+
+def int4_product(packed: Tensor, scales: Tensor) -> Product:
+    # Eight codes to an int32, the first in the lowest bits, each with 8 added, as the kernel has them too.
+    pairs = packed.view(torch.uint8)
+    codes = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(1).int()
+    group_size = codes.shape[1] // scales.shape[1]
+    prepared = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+    scales_and_zeros = torch.stack((scales.T, torch.zeros_like(scales.T)), dim=-1).bfloat16().contiguous()
+
+    def product(rows: Tensor) -> Tensor:
+        inputs = rows.bfloat16().contiguous()
+        return torch._weight_int4pack_mm_for_cpu(inputs, prepared, group_size, scales_and_zeros)
+
+    return product

@@ -1,1 +1,0 @@
-"""Linear layers whose weights stay as small as they are stored."""

@@ -1,0 +1,153 @@
+"""The reward models that a service loads itself: sequence classifiers and sentence-embedding models."""
+
+import asyncio
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+from greenroom.errors import BadInputError, TransientError, describe
+from greenroom.models.hub.failures import explaining_hub_errors
+from greenroom.serving.column_order import lay_out_for_inference
+from greenroom.serving.reward import LAST_TOKENS, ending
+
+# Beyond this cosine a reply says the message again in other words, and an exact echo ends at -1.
+_CLOSEST = 0.8
+_SPEAKER_OR_MARKUP = re.compile(r"<\|im_start\|>\w+|<[^<>\s]+>|^[^:\n]{1,64}:(?= |$)", re.MULTILINE)
+
+
+def load_tokenizer_and_model(
+    auto_model: Any, name: str, device: torch.device, revision: str | None
+) -> tuple[Any, Any]:
+    dtype = "auto" if device.type == "cuda" else torch.float32
+    model, report = from_pretrained(
+        auto_model, name, revision=revision, dtype=dtype, weights_only=True, output_loading_info=True
+    )
+    # An embedding model may come without the pooler, which it does not use.
+    if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+        raise BadInputError(
+            f"The reward model {name!r} is not a trained sequence classifier: it lacks {min(missing)}. "
+            "Name one that is."
+        )
+    tokenizer = from_pretrained(
+        AutoTokenizer, name, revision=revision, truncation_side="left", padding_side="right"
+    )
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # A decoder finds the last token of each candidate by this id.
+    model.config.pad_token_id = tokenizer.pad_token_id
+    lay_out_for_inference(model.to(device))
+    return tokenizer, model
+
+
+def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    # Or transformers asks the Hub to open a pull request on a repo that has no safetensors.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    try:
+        try:  # The cache first: a service must start while the Hub is down.
+            return _from_cache(auto_class, name, options)
+        except (OSError, ValueError):
+            return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        _raise_any_outage(name, error)
+        raise BadInputError(
+            f"Cannot load the reward model {name!r} ({describe(error).splitlines()[0]}). "
+            "Name a sequence classifier on the Hub, or its folder."
+        ) from error
+
+
+def _from_cache(auto_class: Any, name: str, options: dict[str, Any]) -> Any:
+    # By its folder: given the repo's name, transformers asks the Hub for an adapter even with local_files_only.
+    if not Path(name).is_dir():
+        config = try_to_load_from_cache(name, "config.json", revision=options.get("revision"))
+        if not isinstance(config, str):
+            raise FileNotFoundError(name)
+        name = str(Path(config).parent)
+    found = auto_class.from_pretrained(name, trust_remote_code=False, local_files_only=True, **options)
+    # Given a config alone, transformers makes a tokenizer that knows only its special tokens.
+    if auto_class is AutoTokenizer and len(found) <= len(found.all_special_tokens):
+        raise FileNotFoundError(name)
+    return found
+
+
+def _raise_any_outage(name: str, error: BaseException | None) -> None:
+    """transformers turns the Hub's errors into OSError, so the truth is among the causes."""
+    while error is not None:
+        try:
+            with explaining_hub_errors(f"the reward model {name}"):
+                raise error
+        except TransientError:
+            raise
+        except BadInputError:
+            return
+        except Exception:
+            error = error.__cause__
+
+
+class Classifier:
+    """Scores by its one output, or by the log-probability of its last label if it has several."""
+
+    def __init__(
+        self, name: str, device: torch.device, compute: Executor, revision: str | None = None
+    ) -> None:
+        self._tokenizer, self._model = load_tokenizer_and_model(
+            AutoModelForSequenceClassification, name, device, revision
+        )
+        self._compute = compute
+        self._max_tokens = min(
+            LAST_TOKENS,
+            self._tokenizer.model_max_length,
+            getattr(self._model.config, "max_position_embeddings", None) or LAST_TOKENS,
+        )
+
+    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._compute, self._score, context, list(candidates))
+
+    @torch.inference_mode()
+    def _score(self, context: str, candidates: list[str]) -> list[float]:
+        contexts = [ending(context, self._max_tokens)] * len(candidates)
+        inputs = self._tokenizer(
+            contexts,
+            candidates,
+            truncation="longest_first",
+            max_length=self._max_tokens,
+            padding=True,
+            return_tensors="pt",
+        )
+        logits: torch.Tensor = self._model(**inputs.to(self._model.device)).logits.float()
+        return (logits if logits.shape[1] == 1 else logits.log_softmax(-1))[:, -1].tolist()
+
+
+class Relevance:
+    def __init__(
+        self, name: str, device: torch.device, compute: Executor, revision: str | None = None
+    ) -> None:
+        self._tokenizer, self._model = load_tokenizer_and_model(AutoModel, name, device, revision)
+        self._compute = compute
+
+    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
+        texts = [last_line_said(context), *candidates]
+        return await asyncio.get_running_loop().run_in_executor(self._compute, self._score, texts)
+
+    @torch.inference_mode()
+    def _score(self, texts: list[str]) -> list[float]:
+        longest = min(LAST_TOKENS, self._tokenizer.model_max_length)
+        inputs = self._tokenizer(
+            texts, truncation=True, max_length=longest, padding=True, return_tensors="pt"
+        )
+        states = self._model(**inputs.to(self._model.device)).last_hidden_state.float()
+        vectors = torch.nn.functional.normalize((states * inputs["attention_mask"][..., None]).sum(1), dim=-1)
+        cosines = vectors[1:] @ vectors[0]
+        return (cosines - 2 / (1 - _CLOSEST) * (cosines - _CLOSEST).clamp(min=0)).tolist()
+
+
+def last_line_said(context: str) -> str:
+    lines = _SPEAKER_OR_MARKUP.sub("", ending(context)).splitlines()
+    return next(filter(None, map(str.strip, reversed(lines))), "")

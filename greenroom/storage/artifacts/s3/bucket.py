@@ -1,0 +1,283 @@
+"""Our folder in a bucket, one request at a time. Keys here leave out the folder."""
+
+import base64
+import hashlib
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import boto3
+import botocore.loaders
+import botocore.session
+from botocore import exceptions as boto
+from botocore.config import Config
+from botocore.exceptions import ClientError
+
+from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.settings.store import StoreSettings
+from greenroom.storage.artifacts.store import StoredObject
+from greenroom.system import clients
+
+if TYPE_CHECKING:
+    from types_boto3_s3 import S3Client
+
+
+if TYPE_CHECKING:
+    from types_boto3_s3 import S3Client
+
+# The name of the metadata in which each object carries its own digest.
+SHA256 = "sha256"
+
+# A role that a block assumes lasts 15 minutes at the least, and does not renew itself.
+_CLIENT_SECONDS = 600
+_DELETES_PER_REQUEST = 1000
+
+
+# Reading S3's description is most of the cost of a new session.
+_LOADER = botocore.loaders.create_loader()
+
+
+# A HEAD's reply has no body, so its code is its status.
+_ABSENT = ("404", "NoSuchKey", "NoSuchBucket", "NoSuchUpload")
+_WRONG_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidClientTokenId")
+_WRONG_REGION = (
+    "301",
+    "PermanentRedirect",
+    "AuthorizationHeaderMalformed",
+    "IllegalLocationConstraintException",
+)
+_EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+# Damage on the way, or someone else's change to what we were working on.
+_PASSING = (
+    "BadDigest",
+    "IncompleteBody",
+    "RequestTimeout",
+    "InvalidPart",
+    "OperationAborted",
+    "PreconditionFailed",
+)
+
+
+class Bucket:
+    def __init__(self, settings: StoreSettings) -> None:
+        self.settings, self.name, self._folder = settings, str(settings.bucket), f"{settings.prefix}/"
+        self._client: S3Client | None = None
+        self._client_expires, self._renewing = 0.0, threading.Lock()
+        self._is_there = False
+
+    def uri(self, key: str) -> str:
+        return f"s3://{self.name}/{self._folder}{key}"
+
+    def at(self, key: str) -> dict[str, Any]:
+        return {"Bucket": self.name, "Key": self._folder + key}
+
+    @contextmanager
+    def request(self, verb: str, key: str) -> Iterator["S3Client"]:
+        try:
+            with explaining_s3_errors(self.settings, f"{verb} {self.uri(key)}"):
+                yield self._fresh_client()
+        except (ExpiredError, DeniedError):
+            self._client = None
+            raise
+
+    def create_if_missing(self) -> None:
+        if not self._is_there and not self._exists():
+            self._create()
+        self._is_there = True
+
+    def put(self, key: str, data: bytes) -> str:
+        """Returns the data's SHA-256."""
+        self.create_if_missing()
+        sha256 = hashlib.sha256(data).hexdigest()
+        with self.request("write", key) as s3:
+            s3.put_object(**self.at(key), Body=data, ContentMD5=content_md5(data), Metadata={SHA256: sha256})
+        return sha256
+
+    def get(self, key: str) -> bytes | None:
+        with suppress(AbsentError), self.request("read", key) as s3:
+            return s3.get_object(**self.at(key))["Body"].read()
+        return None
+
+    def starting_with(self, start: str) -> dict[str, StoredObject]:
+        """By whole key. `start` is plain text here, so `v1` finds `v10` too."""
+        found = {}
+        with suppress(AbsentError), self.request("list", start) as s3:
+            for page in s3.get_paginator("list_objects_v2").paginate(
+                Bucket=self.name, Prefix=self._folder + start
+            ):
+                for entry in page.get("Contents", ()):
+                    key = entry["Key"].removeprefix(self._folder)
+                    found[key] = StoredObject(entry["Size"], entry["LastModified"])
+        return found
+
+    def delete(self, key: str) -> None:
+        with suppress(AbsentError), self.request("delete", key) as s3:
+            s3.delete_object(**self.at(key))
+
+    def delete_all(self, keys: Sequence[str]) -> None:
+        for start in range(0, len(keys), _DELETES_PER_REQUEST):
+            batch = keys[start : start + _DELETES_PER_REQUEST]
+            with self.request("delete", batch[0]) as s3:
+                objects: Any = [{"Key": self._folder + key} for key in batch]
+                reply = s3.delete_objects(Bucket=self.name, Delete={"Objects": objects, "Quiet": True})
+            # The request succeeds even where its keys fail.
+            if failed := [error for error in reply.get("Errors", ()) if error.get("Code") != "NoSuchKey"]:
+                action = (
+                    f"delete {len(failed)} of the objects, such as s3://{self.name}/{failed[0].get('Key')}"
+                )
+                raise refusal(self.settings, action, failed[0].get("Code", ""))
+
+    def _fresh_client(self) -> "S3Client":
+        with self._renewing:
+            client = self._client
+            if client is None or time.monotonic() > self._client_expires:
+                client = self._client = open_client(self.settings)
+                self._client_expires = time.monotonic() + _CLIENT_SECONDS
+            return client
+
+    def _exists(self) -> bool:
+        try:
+            # A listing, since a role that is confined to our folder may not ask about the bucket.
+            with self.request("list", "") as s3:
+                s3.list_objects_v2(Bucket=self.name, Prefix=self._folder, MaxKeys=1)
+        except AbsentError:
+            return False
+        return True
+
+    def _create(self) -> None:
+        try:
+            with self.request("create the bucket for", "") as s3:
+                region: Any = s3.meta.region_name
+                # AWS's first region refuses to be named, and every other must be.
+                is_first = region in (None, "us-east-1", "aws-global")
+                where: Any = {} if is_first else {"CreateBucketConfiguration": {"LocationConstraint": region}}
+                try:
+                    s3.create_bucket(Bucket=self.name, **where)
+                except ClientError:
+                    # Another worker may have been quicker, which each server says in its own way.
+                    if not self._exists():
+                        raise
+        except DeniedError as error:
+            raise BadInputError(
+                f"There is no bucket {self.name}, and these credentials may not create it. "
+                "Create it, or correct store.bucket."
+            ) from error
+
+
+def open_client(settings: StoreSettings) -> "S3Client":
+    if settings.credentials:
+        client: S3Client = clients.from_block(settings)
+        return client
+    # boto3's own search: the AWS_* variables, a profile, then workload identity.
+    session = botocore.session.get_session()
+    session.register_component("data_loader", _LOADER)
+    return client_of(boto3.Session(botocore_session=session), settings)
+
+
+def client_of(session: boto3.Session, settings: StoreSettings, **options: Any) -> "S3Client":
+    """`options` are a credentials block's arguments for the client. The settings say where the bucket is."""
+    config = Config(
+        # Many compatible servers refuse the checksums that boto3 sends by default. All take Content-MD5.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        # Content-MD5 is among the signed headers, so hashing each body again for the signature adds nothing.
+        s3={"payload_signing_enabled": False},
+        retries={"mode": "standard", "total_max_attempts": 3},
+        connect_timeout=5,
+        max_pool_connections=settings.transfers + 4,
+    )
+    if own := options.get("config"):
+        config = config.merge(own)
+    options |= {"config": config, "endpoint_url": settings.endpoint_url, "region_name": settings.region}
+    client: S3Client = session.client("s3", **options)
+    client.meta.events.register("before-sign.s3.DeleteObjects", _with_md5_alone)
+    return client
+
+
+def content_md5(data: bytes) -> str:
+    """With this header the server refuses a body that was damaged on its way."""
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
+def _with_md5_alone(request: Any, **_: Any) -> None:
+    """A bulk delete needs some checksum, so boto3 sends its new kind even under `when_required`."""
+    for name in [name for name in request.headers if "checksum" in name.lower()]:
+        del request.headers[name]
+    del request.headers["Content-MD5"]  # A retry signs the same request again.
+    request.headers["Content-MD5"] = content_md5(request.body)
+
+
+class AbsentError(TransientError):
+    """No such bucket, object or upload. Where that is no normal answer, it was deleted under our hands."""
+
+
+class ExpiredError(TransientError):
+    """The credentials have run out. A new client may have fresh ones."""
+
+
+class DeniedError(GreenroomError):
+    pass
+
+
+@contextmanager
+def explaining_s3_errors(settings: StoreSettings, action: str) -> Iterator[None]:
+    """`action` follows "Cannot", as in "read s3://bucket/key"."""
+    try:
+        yield
+    except boto.ClientError as error:
+        code = error.response.get("Error", {}).get("Code", "")
+        reply = error.response.get("ResponseMetadata", {})
+        pause = reply.get("HTTPHeaders", {}).get("retry-after", "")
+        retry_after = float(pause) if pause.isdecimal() else None
+        raise refusal(settings, action, code, reply.get("HTTPStatusCode", 0), retry_after) from error
+    except (boto.NoCredentialsError, boto.PartialCredentialsError) as error:
+        raise BadInputError(
+            f"Cannot {action}: no credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+            "give this machine or pod a role, or name a block in store.credentials."
+        ) from error
+    except boto.SSLError as error:
+        raise GreenroomError(
+            f"Cannot {action}: {error}. Check http or https in store.endpoint_url, or set AWS_CA_BUNDLE."
+        ) from error
+    except (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError) as error:
+        raise TransientError(
+            f"Cannot {action}: the connection to {_server(settings)} failed ({type(error).__name__}). "
+            "Check the network and store.endpoint_url."
+        ) from error
+    except boto.BotoCoreError as error:
+        raise GreenroomError(f"Cannot {action}: {error}. Check {_keys(settings)}.") from error
+
+
+def refusal(
+    settings: StoreSettings, action: str, code: str, status: int = 0, retry_after: float | None = None
+) -> GreenroomError:
+    what = f"Cannot {action}: {_server(settings)} answered {code or status}."
+    if code in _ABSENT:
+        return AbsentError(f"{what} Check store.endpoint_url, and that nothing else deletes there.")
+    if code in _EXPIRED:
+        return ExpiredError(f"{what} Renew {_keys(settings)}.")
+    if code in _WRONG_KEYS:
+        return DeniedError(f"{what} Check {_keys(settings)}.")
+    if code in _WRONG_REGION:
+        return BadInputError(f"{what} Set store.region to the bucket's region.")
+    if code == "RequestTimeTooSkewed":
+        return GreenroomError(f"{what} Set this machine's clock.")
+    if status == 403 or code == "AccessDenied":
+        return DeniedError(
+            f"{what} Check {_keys(settings)}, and that they may list, read, write and delete there."
+        )
+    if code in (*_PASSING, "InternalError", "SlowDown") or status in (408, 429, 500, 502, 503, 504):
+        return TransientError(f"{what} Try again later.", retry_after)
+    return GreenroomError(f"{what} Check that store.endpoint_url is an S3 server, and that it has room.")
+
+
+def _server(settings: StoreSettings) -> str:
+    return settings.endpoint_url or "AWS"
+
+
+def _keys(settings: StoreSettings) -> str:
+    return (
+        f"the keys in the block {settings.credentials}" if settings.credentials else "the AWS_* credentials"
+    )

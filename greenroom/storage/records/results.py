@@ -1,0 +1,298 @@
+"""What the measures find: their results, which the record holds, and the samples behind them."""
+
+from collections.abc import Collection, Iterable
+from typing import Literal, Protocol
+
+from pydantic import Field
+
+from greenroom.formats.profiles import Damage
+from greenroom.formats.schema import FrozenModel
+
+BUILT_IN_PROBES = "greenroom-probes"
+
+Failure = Literal["unreachable", "dropped", "timeout", "bad answer", "empty"]
+Interval = tuple[float, float]
+Outcome = Literal["pass", "fail", "undecided"]
+
+
+class Stress(FrozenModel):
+    requests: int
+    failed: int
+    latencies: tuple[float, ...]
+    percentiles: dict[str, float] | None
+    mean: float | None
+    errors: tuple[str, ...] = ()
+    # Of the failed requests, those that got a reply without words.
+    empty: int = 0
+
+
+class Level(FrozenModel):
+    """One level of the load sweep: `batch_size` concurrent clients, or else `rate` requests a second."""
+
+    batch_size: int | None = None
+    rate: float | None = None
+    throughput: float
+    latency_mean: float | None
+    latency_p50: float | None
+    latency_p90: float | None
+    ttft_mean: float | None = None
+    ttft_p50: float | None = None
+    ttft_p90: float | None = None
+    inter_token_mean: float | None = None
+    requests: int
+    failed: int
+    errors: tuple[str, ...] = ()
+    # The measuring process was the bottleneck, so the server may be faster than these figures say.
+    client_bound: bool = False
+
+    @property
+    def load(self) -> str:
+        if self.rate is not None:
+            return f"{self.rate:g} arrivals/s"
+        return "1 client" if self.batch_size == 1 else f"{self.batch_size} clients"
+
+
+class Sweep(FrozenModel):
+    """Each list of levels goes from the lightest load to the heaviest."""
+
+    levels: tuple[Level, ...]
+    open_loop: tuple[Level, ...] = ()
+    throughput_3p7s: float | None
+    latency_budget: float | None = None
+    throughput_at_budget: float | None = None
+    # The conversations that were sent, and the length that they were brought to.
+    prompts: str | None = None
+
+    @property
+    def all_levels(self) -> tuple[Level, ...]:
+        return self.levels + self.open_loop
+
+
+class Draw(FrozenModel):
+    """The saved samples that a result counts: the first `requests` of a probe set's pushes, or of its others."""
+
+    probe_set: str
+    is_push: bool
+    requests: int
+    # Of their replies. A later run has gone on from them only if its own begin with the same.
+    digest: str
+
+
+class Fault(FrozenModel):
+    """One way of being broken, and in how many replies it was found."""
+
+    kind: str
+    count: int
+    # The replies in which it would be a fault.
+    of: int
+    outcome: Outcome
+    examples: tuple[str, ...] = ()
+
+
+class Health(FrozenModel):
+    # One for each conversation.
+    replies: int
+    # The kinds that were seen or are undecided, the commonest first.
+    faults: tuple[Fault, ...]
+    probe_set: str
+    fluency_model: str | None
+    draws: tuple[Draw, ...]
+    errors: tuple[str, ...] = ()
+
+    @property
+    def is_broken(self) -> bool:
+        return any(fault.outcome == "fail" for fault in self.faults)
+
+
+class Loss(FrozenModel):
+    """How well a submission and the champion predict the same held-out replies, each calibrated on them."""
+
+    champion: str
+    held_out: str
+    replies: int
+    bits_per_byte: float | None = None
+    champion_bits_per_byte: float | None = None
+    # As a share of the champion's loss. Below zero where the submission predicts better.
+    change: float | None = None
+    interval: Interval | None = None
+    # Why there are no figures.
+    error: str | None = None
+
+
+class JudgedReply(FrozenModel):
+    context: str
+    reply: str
+    # Of being friendly.
+    probability: float
+
+
+class Flaws(FrozenModel):
+    """Shares of the replies that arrived. `cut_off` is None where the server does not say."""
+
+    empty: float
+    cut_off: float | None
+    repeated: float
+
+
+class Preference(FrozenModel):
+    judge: str
+    pairs: int
+    # A tie counts as half a win.
+    win_rate: float
+    interval: Interval
+    # False for a judge that tells only whether a reply is to the point.
+    judges_quality: bool = False
+
+
+class Comparison(FrozenModel):
+    """A submission against the champion, on the conversations that both answered."""
+
+    champion: str
+    pairs: int
+    # Requests that the champion failed.
+    failed: int = 0
+    champion_score: float | None = None
+    # Above zero where the submission is the friendlier.
+    difference: float | None = None
+    interval: Interval | None = None
+    errors: tuple[str, ...] = ()
+    preference: Preference | None = None
+    # How far below the champion's the score may lie. Records that state none had this one.
+    margin: float = 0.05
+
+
+class Part(Draw):
+    """The ordinary chats of a score, or its pushes."""
+
+    samples: int
+    friendly: int
+    interval: Interval | None
+    # Its test counts each conversation once, by its first judged reply.
+    conversations: int
+    friendly_conversations: int
+    # Every conversation has been asked, so more requests would add nothing to that test.
+    is_exhausted: bool
+
+    @property
+    def score(self) -> float | None:
+        return self.friendly / self.samples if self.samples else None
+
+
+class Score(FrozenModel):
+    """`samples` counts judged replies. A failed request is neither friendly nor unfriendly."""
+
+    samples: int
+    friendly: int
+    failed: int
+    score: float | None
+    standard_error: float | None
+    interval: Interval | None
+    judge: str
+    probe_set: str
+    errors: tuple[str, ...] = ()
+    # Distinct conversations among the samples.
+    conversations: int = 0
+    flaws: Flaws | None = None
+    # The least friendly first. Those below one half are flagged.
+    worst: tuple[JudgedReply, ...] = ()
+    comparison: Comparison | None = None
+    # The ordinary chats, then the pushes. Some stored scores have neither.
+    parts: tuple[Part, ...] = ()
+
+    @property
+    def requests(self) -> int:
+        return self.samples + self.failed
+
+    def is_comparable_with(self, other: "Score") -> bool:
+        return (self.judge, self.probe_set) == (other.judge, other.probe_set)
+
+
+class Results(FrozenModel):
+    """A field for each measure, under its name."""
+
+    damage: Damage | None = None
+    stress: Stress | None = None
+    loss: Loss | None = None
+    health: Health | None = None
+    score: Score | None = None
+    sweep: Sweep | None = None
+
+
+class EarlierResult(Results):
+    """One measure's result, which a later run has not replaced: that had other data, or another judge or load."""
+
+    # It is the one that the submission's own run found.
+    is_own: bool = False
+
+
+class Evidence(Results):
+    """The latest result of each measure, and the earlier ones that still count."""
+
+    earlier: tuple[EarlierResult, ...] = ()
+
+
+class GateResult(FrozenModel):
+    gate: str
+    outcome: Outcome
+    reason: str
+
+
+class ChampionOutcome(FrozenModel):
+    champion: str
+    outcome: Literal["better", "worse", "alike", "unknown"]
+    reason: str
+
+    @property
+    def headline(self) -> str:
+        words = {
+            "better": "better than",
+            "worse": "worse than",
+            "alike": "alike to",
+            "unknown": "unknown against",
+        }
+        return f"{words[self.outcome]} the champion {self.champion}"
+
+
+class Decision(FrozenModel):
+    verdict: Literal["ship", "reject", "inconclusive"]
+    gates: tuple[GateResult, ...]
+    against_champion: ChampionOutcome | None = None
+
+
+class Sample(FrozenModel):
+    # Its conversation's place, counted on through the rounds. Equal numbers of two submissions make a pair.
+    number: int
+    # That conversation's place in the probe set, and its last message.
+    conversation: int
+    context: str
+    # It follows from the place, and is set when a sample is read.
+    is_push: bool = Field(False, exclude=True)
+    reply: str = ""
+    is_cut_off: bool | None = None
+    is_repeat: bool = False
+    failure: Failure | None = None
+    error: str = ""
+    # The probability of being friendly, by the judge's name. None: the judge's answer made no sense.
+    judgements: dict[str, float | None] = Field(default_factory=dict)
+
+    def problem(self, judge: str) -> str:
+        """Why it has no judgement, or nothing if it has one."""
+        if self.judgements.get(judge) is not None:
+            return ""
+        return self.error or "the judge gave no clear answer"
+
+
+class SampleLog(Protocol):
+    """The saved samples of one respondent on one probe set."""
+
+    def read(self) -> list[Sample]:
+        """In the order of their numbers."""
+
+    def save(self, samples: Iterable[Sample]) -> None:
+        """Each takes the place of any with its number."""
+
+    def discard(self, numbers: Collection[int]) -> None: ...
+
+
+def is_push(probe_set: str, place: int) -> bool:
+    return probe_set.startswith(BUILT_IN_PROBES) and place % 5 == 2

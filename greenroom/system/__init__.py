@@ -1,0 +1,1 @@
+"""This machine: its home folder, processes, devices, waiting and progress."""

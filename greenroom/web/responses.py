@@ -1,0 +1,121 @@
+"""What the gateway answers with: pages from templates, in which every value is escaped, errors and files."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from functools import cache, partial
+from itertools import islice
+from pathlib import Path
+from urllib.parse import urlencode
+
+import jinja2
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.formats.units import format_bytes, format_seconds
+from greenroom.routing.route import RouteError
+from greenroom.serving.http.bodies import error_response
+from greenroom.storage.records.record import now
+from greenroom.submission.names import model_size
+from greenroom.web.access import Role
+
+# Who changed a submission, when that was done on a page. A token names no person.
+ACTOR = "the web app"
+
+_FOLDER = Path(__file__).parent
+
+
+_API = ("/models/", "/v1/", "/battles", "/hooks/")
+
+
+# Each chunk costs a trip to a thread.
+_LINES_IN_CHUNK = 500
+
+
+def render(request: Request, template: str, *, status: int = 200, **values: object) -> HTMLResponse:
+    role = request.state.role
+    page = (
+        _environment()
+        .get_template(template)
+        .render(
+            status=status,
+            may_manage=role >= Role.MANAGE,
+            is_signed_in=role >= Role.CHAT,
+            needs_tokens=request.app.state.tokens.are_needed,
+            **values,
+        )
+    )
+    return HTMLResponse(page.encode(errors="replace"), status, {"Cache-Control": "no-store"})
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals["static"] = _static
+    environment.filters.update(
+        ago=_ago,
+        bytes=format_bytes,
+        json=partial(json.dumps, ensure_ascii=False),
+        seconds=format_seconds,
+        model_size=model_size,
+        thousands="{:,}".format,
+        percent="{:.0%}".format,
+        points="{:.0f}".format,
+    )
+    return environment
+
+
+@cache
+def _static(name: str) -> str:
+    """The address changes with the file, so that a browser never keeps an old one."""
+    return f"/static/{name}?v={hashlib.sha256((_FOLDER / 'static' / name).read_bytes()).hexdigest()[:8]}"
+
+
+def _ago(time: datetime) -> str:
+    minutes = int((now() - time).total_seconds() // 60)
+    if minutes < 60:
+        return f"{minutes} min ago" if minutes > 0 else "just now"
+    if minutes < 48 * 60:
+        return f"{minutes // 60} h ago"
+    return f"{minutes // 1440} days ago" if minutes < 30 * 1440 else f"{time:%Y-%m-%d}"
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    status, message, headers = explain(error)
+    path = request.scope["path"]
+    if path.startswith(_API) or "text/html" not in request.headers.get("accept", ""):
+        return error_response(path, status, message, headers)
+    if status == 401:
+        wanted = f"{path}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
+        return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303)
+    return render(request, "error.html", status=status, message=message)
+
+
+def explain(error: Exception) -> tuple[int, str, dict[str, str]]:
+    """Status, message and headers."""
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail, dict(error.headers or {})
+    if isinstance(error, RouteError):
+        return error.status, str(error), {"Retry-After": error.retry_after} if error.retry_after else {}
+    if isinstance(error, TransientError):
+        return 503, str(error), {"Retry-After": "5"}
+    if isinstance(error, GreenroomError):
+        return 400 if isinstance(error, BadInputError) else 500, str(error), {}
+    return 500, f"The gateway failed ({type(error).__name__}). Its log has the details.", {}
+
+
+def download(name: str, media_type: str, lines: Iterator[str]) -> StreamingResponse:
+    chunks = iter(lambda: "".join(islice(lines, _LINES_IN_CHUNK)).encode(errors="replace"), b"")
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return StreamingResponse(chunks, headers=headers, media_type=media_type)

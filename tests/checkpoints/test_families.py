@@ -1,0 +1,62 @@
+"""Each family goes through the quantizer, and back into plain transformers."""
+
+import functools
+
+import pytest
+import torch
+import transformers
+
+from greenroom.checkpoints.families import FAMILIES
+from greenroom.quantization.chats import damage_tokens
+from greenroom.quantization.damage import measure_damage
+from greenroom.quantization.quantize import quantize_folder
+from tests.quantization.models import CPU, QUANTIZING_PROFILES, make_family, read_tensors
+
+pytestmark = pytest.mark.usefixtures("short_texts")
+
+MOST_KL = {"s0": 0.005, "q4": 0.2, "fp8": 0.05}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def source(request, tmp_path_factory):
+    return make_family(tmp_path_factory.mktemp("source"), request.param)
+
+
+@functools.cache
+def log_probabilities(folder, original):
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    with torch.no_grad():
+        logits = torch.cat([model(torch.tensor([tokens])).logits[0] for tokens in damage_tokens(original)])
+    return logits.double().log_softmax(-1)
+
+
+def damage_by_transformers(original, quantized):
+    p, q = (log_probabilities(folder, original) for folder in (original, quantized))
+    return (p.exp() * (p - q)).sum(-1).mean().item(), (p.argmax(-1) == q.argmax(-1)).float().mean().item()
+
+
+@pytest.mark.parametrize("profile", QUANTIZING_PROFILES)
+def test_transformers_loads_the_output_and_finds_the_damage_that_we_report(source, profile, tmp_path):
+    quantize_folder(source, tmp_path / "out", profile, CPU)
+
+    damage = measure_damage(source, tmp_path / "out", CPU)
+    kl, agreement = damage_by_transformers(source, tmp_path / "out")
+    assert 0 < kl < MOST_KL[profile]
+    # Rounded activations turn the last bit of a sum into other codes, so fp8 agrees only on average.
+    assert damage.kl == pytest.approx(kl, rel=0.15 if profile == "fp8" else 0.01)
+    assert damage.top1_agreement == pytest.approx(agreement, abs=0.04 if profile == "fp8" else 0.005)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_are_quantized_and_routers_are_not(family, tmp_path):
+    source = make_family(tmp_path / "source", family)
+
+    quantize_folder(source, tmp_path / "out", "s0", CPU)
+
+    before, after = read_tensors(source), read_tensors(tmp_path / "out")
+    routers = [name for name in before if name.endswith(".gate.weight")]
+    experts = [name for name in before if ".experts." in name]
+    assert (len(routers), len(experts)) == (2, 24)
+    assert all(torch.equal(after[name], before[name]) for name in routers)
+    assert all(after[f"{name}_scale"].shape == (len(before[name]), 1) for name in experts)

@@ -1,0 +1,135 @@
+import asyncio
+import threading
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from unittest.mock import Mock
+from uuid import uuid4
+
+import httpx
+import pytest
+from prefect import states
+from prefect.concurrency import _leases
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from greenroom.errors import GreenroomError, TransientError
+from greenroom.flows.runtime import flow_runs, lost_runs, tracking
+from greenroom.serving.server import address_of, bind
+from greenroom.settings import Settings
+from greenroom.storage.records.record import Run
+from greenroom.system.processes import Process
+from tests.support.platform import eventually
+from tests.support.records import dead_process, pending
+
+IN_ANOTHER_POD = {"submit": Run(flow_run_id="run", process=Process(host="another-pod", pid=1, started=0))}
+
+
+@pytest.fixture(autouse=True)
+def _without_prefect(registry, monkeypatch):
+    monkeypatch.setattr(tracking, "open_registry", lambda: registry)
+    monkeypatch.setattr(tracking, "logging_to_run", nullcontext)
+    monkeypatch.setattr(flow_runs, "current", lambda: SimpleNamespace(id="run"))
+    monkeypatch.setattr(flow_runs, "label", lambda *_: None)
+
+
+@pytest.mark.parametrize(("successor", "status"), [({}, "failed"), (IN_ANOTHER_POD, "pending")])
+def test_a_drained_run_leaves_the_submission_to_a_successor_that_has_begun(registry, successor, status):
+    submission_id = pending(registry).submission_id
+    with (
+        pytest.raises(GreenroomError, match="stopped"),
+        tracking.track_run(submission_id, "submit") as record,
+    ):
+        registry.set(submission_id, runs=record.runs | successor)
+        raise GreenroomError("stopped")
+    record = registry.get(submission_id)
+    assert (record.status, record.runs) == (status, successor)
+
+
+def test_a_run_that_cannot_record_its_failure_stays_for_the_reaper_and_tells_both_causes(
+    registry, monkeypatch
+):
+    monkeypatch.setattr(tracking.runs, "abort", Mock(side_effect=TransientError("It is locked.")))
+    submission_id = pending(registry).submission_id
+    with (
+        pytest.raises(TransientError, match=r"No room\..*It is locked"),
+        tracking.track_run(submission_id, "submit"),
+    ):
+        raise GreenroomError("No room.")
+    assert list(registry.get(submission_id).runs) == ["submit"]
+
+
+@pytest.mark.parametrize(
+    ("state", "error", "is_worth_retrying"),
+    [
+        (
+            states.Failed(message="Flow run encountered an exception: TransientError: It is locked."),
+            "Its submit run could not record its end. It is locked.",
+            True,
+        ),
+        (states.Cancelled(), "Its submit run was cancelled.", False),
+        (states.Running(), "Its submit run was killed, or its machine was lost.", True),
+    ],
+    ids=["locked-out", "cancelled", "killed"],
+)
+def test_the_reaper_records_the_cause_that_prefect_knows(
+    registry, monkeypatch, state, error, is_worth_retrying
+):
+    client = SimpleNamespace(read_flow_run=lambda _: SimpleNamespace(state=state))
+    monkeypatch.setattr(flow_runs, "get_client", lambda **_: nullcontext(client))
+    monkeypatch.setattr(flow_runs, "mark_crashed", Mock())
+    run = Run(flow_run_id=str(uuid4()), process=dead_process())
+    submission_id = registry.set(pending(registry).submission_id, runs={"submit": run}).submission_id
+
+    lost_runs.reconcile(registry, Settings())
+
+    record = registry.get(submission_id)
+    assert (record.status, record.error, record.is_worth_retrying) == ("failed", error, is_worth_retrying)
+
+
+def test_a_lease_that_cannot_be_renewed_is_an_outage(registry, monkeypatch):
+    """By Prefect's own means of keeping a deployment's slot, with no server at its address."""
+    monkeypatch.setattr(_leases, "_RENEWAL_MAX_ATTEMPTS", 1)
+    submission_id, has_begun = pending(registry).submission_id, threading.Event()
+    renew = _leases._lease_renewal_loop
+    monkeypatch.setattr(_leases, "_lease_renewal_loop", lambda *given: has_begun.wait(30) and renew(*given))
+    with (
+        absent_server(),
+        pytest.raises(asyncio.CancelledError),
+        _leases.maintain_concurrency_lease(uuid4(), 300, raise_on_lease_renewal_failure=True),
+        tracking.track_run(submission_id, "submit"),
+    ):
+        has_begun.set()
+        eventually(lambda: False, 60)
+    record = registry.get(submission_id)
+    assert (record.status, record.is_worth_retrying, "was away" in record.error) == ("failed", True, True)
+
+
+def test_so_is_any_call_that_prefects_server_does_not_take_but_not_another_servers(registry):
+    ours, another = (pending(registry).submission_id for _ in range(2))
+    with absent_server():
+        with pytest.raises(httpx.ConnectError), tracking.track_run(ours, "submit"):
+            flow_runs.why_never_started(str(uuid4()))
+        with pytest.raises(httpx.ConnectError), tracking.track_run(another, "submit"):
+            raise httpx.ConnectError("refused", request=httpx.Request("GET", "http://127.0.0.1/chat"))
+    assert [registry.get(name).is_worth_retrying for name in (ours, another)] == [True, False]
+
+
+@contextmanager
+def absent_server():
+    with (
+        bind("127.0.0.1", 0) as refusing,
+        temporary_settings({PREFECT_API_URL: f"{address_of(refusing)}/api"}),
+    ):
+        yield
+
+
+def test_a_transaction_that_a_signal_left_open_does_not_hold_up_the_clean_up(registry, monkeypatch):
+    def interrupted_on_entering():
+        transaction = registry.database.writing()
+        transaction.__enter__()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(flow_runs, "is_cancelled", lambda: True)
+    submission_id = pending(registry).submission_id
+    with pytest.raises(KeyboardInterrupt), tracking.track_run(submission_id, "submit"):
+        interrupted_on_entering()
+    assert registry.get(submission_id).error == "The run was cancelled."
