@@ -103,20 +103,17 @@ def child(repo: str, branch: str, work: str) -> None:
 
     import greenroom.quantization.streaming  # noqa: F401
     from greenroom.models.hub.repo import pin
-    from greenroom.packaging.build import Build
     from greenroom.pipeline.preflight.model import inspect_model
-    from greenroom.settings.target import TargetSettings
     from greenroom.storage.artifacts.folder import FolderStore
+    from tests.support.workshop import build_weights
 
     assert transformers.LlamaForCausalLM and transformers.AutoTokenizer
-    target = TargetSettings(device="cpu", shared_memory_gb=BUDGET_GB)
+    target = {"device": "cpu", "shared_memory_gb": BUDGET_GB}
     with tempfile.TemporaryDirectory(dir=work) as store:
         start = time.monotonic()
         recipe = inspect_model(pin(repo, branch), "s0").recipe
         checked = time.monotonic()
-        Build(recipe, FolderStore(Path(store)), target, lambda _, __, step: step(), refresh=False).run(
-            "bench"
-        )
+        build_weights(recipe, FolderStore(Path(store)), target)
         Path(work, "seconds.json").write_text(json.dumps([checked - start, time.monotonic() - checked]))
 
 

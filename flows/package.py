@@ -2,9 +2,9 @@
 
 import logging
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from prefect import flow
+from prefect import flow, task
 from prefect.cache_policies import CachePolicy
 from prefect.exceptions import PrefectException
 
@@ -14,10 +14,9 @@ from greenroom.flows import tasks
 from greenroom.flows.package_job import package_job
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
-from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.flows.runtime.retries import error_of, retried_task
+from greenroom.flows.runtime.logs import STAGE, logging_to_run
+from greenroom.flows.runtime.retries import ON_OUTAGE, UNCACHED, error_of
 from greenroom.flows.runtime.slots import Slot
-from greenroom.flows.runtime.stage import stage
 from greenroom.formats.profiles import Profile
 from greenroom.models.hub.mirror import keep_mirror
 from greenroom.packaging import artifacts
@@ -54,16 +53,15 @@ def package(
     typed = {"model_repo": model_repo, "revision": revision, "subfolder": subfolder, "profile": profile}
     settings = load_settings(open_registry()).resolved()
     with logging_to_run(), Slot() as slot:
-        recipe = tasks.preflight(Submission.from_typed(typed), settings)
+        recipe = tasks.preflight(None, Submission.from_typed(typed), settings)
         slot.take()
-        recipe, _ = _package(f"package-{flow_runs.current().id}", recipe, settings, refresh)
-    return open_store(settings).uri(artifact_prefix(recipe.artifact_key))
+        return _package(None, recipe, settings, refresh).uri
 
 
 def package_submission(record: Record, recipe: Recipe, refresh: bool) -> None:
     registry = open_registry()
-    recipe, has_built = _package(record.submission_id, recipe, record.settings, refresh)
-    hold_artifact(registry, record, recipe)
+    uri, recipe, has_built = _package(record.submission_id, recipe, record.settings, refresh)
+    hold_artifact(registry, record, recipe, uri)
     weights = artifacts.stored_weights(recipe, open_store(record.settings))
     steps = weights.steps if weights and has_built else ()
 
@@ -77,68 +75,83 @@ def package_submission(record: Record, recipe: Recipe, refresh: bool) -> None:
     registry.update(record.submission_id, with_steps)
 
 
-def _package(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> tuple[Recipe, bool]:
-    """The recipe with every digest known, and whether weights had to be built."""
+class _Packaged(NamedTuple):
+    uri: str
+    # With every digest known.
+    recipe: Recipe
+    has_built: bool
+
+
+def _package(submission_id: str | None, recipe: Recipe, settings: Settings, refresh: bool) -> _Packaged:
     if settings.hub.mirror_namespace and (copy := mirror(recipe, settings, return_state=True)).is_failed():
         logger.warning("The commit was not mirrored, and the run goes on. %s", error_of(copy))
-    store = open_store(settings)
-    recipe, bounded_cache = artifacts.with_known_digests(recipe, store), Cache(open_registry(), settings)
-    bounded_cache.note_use(recipe)
+    store, cache = open_store(settings), Cache(open_registry(), settings)
+    recipe = artifacts.with_known_digests(recipe, store)
+    cache.note_use(recipe)
+    weights = artifacts.stored_weights(recipe, store)
+    must_build = refresh or weights is None
     # A result that Prefect remembers is a miss once its artifact has been deleted.
-    is_miss = refresh or artifacts.stored_artifact(recipe, store) is None
-    is_miss = is_miss or artifacts.lacks_damage(recipe, artifacts.stored_weights(recipe, store))
+    is_miss = (
+        must_build or artifacts.lacks_damage(recipe, weights) or not artifacts.stored_artifact(recipe, store)
+    )
     build = build_artifact.with_options(refresh_cache=is_miss)
     if shared := result_storage(settings.store):
         build = build.with_options(result_storage=shared)
-    state = build(owner, recipe, settings, refresh, return_state=True)
-    has_built = state.result() and state.name != "Cached"
+    uri = build(submission_id, recipe, settings, refresh)
     recipe = artifacts.with_known_digests(recipe, store)
     if is_miss:
-        bounded_cache.note_use(recipe)
-    return recipe, bool(has_built)
+        cache.note_use(recipe)
+    return _Packaged(uri, recipe, must_build)
 
 
 def _cache_key(context: object, parameters: dict[str, Any]) -> str:
     recipe: Recipe = parameters["recipe"]
-    return f"greenroom-package-{key_of(recipe.work_key, parameters['settings'].store.location)}"
+    return f"greenroom-artifact-{key_of(recipe.work_key, parameters['settings'].store.location)}"
 
 
-# The job's own tasks are retried, each by itself.
-@stage(
-    "package",
-    retries=0,
+@task(
+    name="package",
+    task_run_name="package",
+    retries=0,  # The job's own tasks are retried, each by itself.
     cache_policy=CachePolicy.from_cache_key_fn(_cache_key),
     persist_result=True,
     result_serializer="json",
+    **STAGE,
 )
-def build_artifact(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> bool:
+def build_artifact(submission_id: str | None, recipe: Recipe, settings: Settings, refresh: bool) -> str:
+    """Returns the artifact's URI."""
     store = open_store(settings)
     weights = artifacts.stored_weights(recipe, store)
-    has_built = refresh or weights is None
-    if needs_job := has_built or artifacts.lacks_damage(recipe, weights):
-        target = open_target(settings)
-        run_id = target.attachable_job(owner, recipe) or flow_runs.create_subflow_run(
-            package_job, f"{owner} package"
-        )
-        spec = JobSpec(owner=owner, recipe=recipe, settings=settings, refresh=refresh, flow_run_id=run_id)
-        try:
-            target.run_job(spec)
-        except BaseException:
-            with suppress(PrefectException):
-                flow_runs.mark_crashed(run_id, "The job was stopped.")
-            raise
+    if needs_job := refresh or weights is None or artifacts.lacks_damage(recipe, weights):
+        _run_job(submission_id or f"package-{flow_runs.current().id}", recipe, settings, refresh)
         recipe = artifacts.with_known_digests(recipe, store)
     if needs_job or artifacts.stored_artifact(recipe, store) is None:
         assemble(recipe, settings)
-    return has_built
+    return store.uri(artifact_prefix(recipe.artifact_key))
 
 
-@retried_task("mirror")
+def _run_job(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> None:
+    """`package_job`, as a subflow in a process or pod of its own."""
+    target = open_target(settings)
+    run_id = target.attachable_job(owner, recipe) or flow_runs.create_subflow_run(
+        package_job, f"{owner} package"
+    )
+    try:
+        target.run_job(
+            JobSpec(owner=owner, recipe=recipe, settings=settings, refresh=refresh, flow_run_id=run_id)
+        )
+    except BaseException:
+        with suppress(PrefectException):
+            flow_runs.mark_crashed(run_id, "The job was stopped.")
+        raise
+
+
+@task(task_run_name="mirror", retries=2, **ON_OUTAGE, **UNCACHED)
 def mirror(recipe: Recipe, settings: Settings) -> None:
-    for selection in recipe.selections:
-        keep_mirror(selection.source, settings.hub)
+    for files in recipe.selections:
+        keep_mirror(files.source, settings.hub)
 
 
-@retried_task("assemble")
+@task(task_run_name="assemble", retries=2, **ON_OUTAGE, **UNCACHED)
 def assemble(recipe: Recipe, settings: Settings) -> None:
     artifacts.assemble(recipe, open_store(settings))

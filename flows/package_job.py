@@ -1,23 +1,30 @@
-"""The package job: the process that holds weights. A target starts it with the path of its spec."""
+"""The package job: the process that holds weights. A target starts it with the path of its spec.
 
+Each step on each file is a task run, so a failed one is repeated alone. One thread downloads ahead of the
+quantizer, and another uploads behind it.
+"""
+
+import logging
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
+from prefect import flow, task
 from prefect.client.orchestration import get_client
 from prefect.flow_engine import run_flow
 
 from greenroom.blocks import HubBlock
-from greenroom.flows.runtime.retries import retried_task
+from greenroom.flows.runtime.retries import ON_OUTAGE, UNCACHED
 from greenroom.packaging.build import Build
 from greenroom.packaging.recipe import JobSpec
-from greenroom.packaging.transfers import Step
+from greenroom.packaging.scratch import SharedMemoryFullError
 from greenroom.storage.artifacts.factory import open_store
 from greenroom.system.processes import speed_up_imports
 from greenroom.targets import logs
+
+logger = logging.getLogger(__name__)
 
 
 @flow(name="package-job")
@@ -26,17 +33,62 @@ def package_job(spec: JobSpec) -> None:
     # A pod does not inherit the environment of the run that started it.
     if token := HubBlock.saved_token():
         os.environ["HF_TOKEN"] = token.get_secret_value()
-    store = open_store(spec.settings)
-    Build(spec.recipe, store, spec.settings.target, _as_task, refresh=spec.refresh).run(spec.owner)
+    make_weights(Build(spec, open_store(spec.settings), download, upload))
 
 
-def _as_task(step: Step, subject: str, work: Callable[[], Any]) -> Any:
-    """Each step on each file is a task run, with its own time and retries."""
-    return retried_task(step, task_run_name=f"{step} {{subject}}")(_carry_out)(subject, work)
+def make_weights(build: Build) -> None:
+    with build.lock():
+        if not build.is_stored():
+            _in_memory_or_on_disk(_build_shards, build)
+        build.publish()
+    if build.lacks_damage():
+        logger.info("Measuring their damage with this tokenizer and chat template")
+        _in_memory_or_on_disk(_measure_stored_shards, build)
+        build.publish_damage()
 
 
-def _carry_out(subject: str, work: Callable[[], Any]) -> Any:
-    return work()
+def _build_shards(build: Build, on_disk: bool) -> None:
+    with build.missing_shards(on_disk=on_disk) as downloaded:
+        for shard in downloaded:
+            if build.quantizes:
+                quantize(build, shard.name)
+                damage(build, shard.name)
+            else:
+                build.keep_unchanged(shard.name)
+            build.upload_in_background(shard)
+
+
+def _measure_stored_shards(build: Build, on_disk: bool) -> None:
+    with build.stored_shards(on_disk=on_disk) as downloaded:
+        for shard in downloaded:
+            damage(build, shard.name)
+
+
+def _in_memory_or_on_disk(work: Callable[[Build, bool], None], build: Build) -> None:
+    try:
+        work(build, False)
+    except SharedMemoryFullError:
+        work(build, True)
+
+
+@task(task_run_name="download {file}", retries=2, **ON_OUTAGE, **UNCACHED)
+def download(file: str, fetch: Callable[[], Any]) -> Any:
+    return fetch()
+
+
+@task(task_run_name="quantize {shard}", retries=2, **ON_OUTAGE, **UNCACHED)
+def quantize(build: Build, shard: str) -> None:
+    build.quantize(shard)
+
+
+@task(task_run_name="damage {shard}", retries=2, **ON_OUTAGE, **UNCACHED)
+def damage(build: Build, shard: str) -> None:
+    build.measure_damage(shard)
+
+
+@task(task_run_name="upload {file}", retries=2, **ON_OUTAGE, **UNCACHED)
+def upload(file: str, send: Callable[[], None]) -> None:
+    send()
 
 
 def main(spec_file: str) -> int:

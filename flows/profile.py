@@ -6,14 +6,12 @@ from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
-from greenroom.flows.runtime import reports
+from greenroom.flows import tasks
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
-from greenroom.flows.runtime.stage import stage
 from greenroom.flows.runtime.tracking import track_run
-from greenroom.pipeline.lifecycle.measures import await_score, policy_of, profile_submission
+from greenroom.pipeline.lifecycle.measures import await_score, policy_of
 from greenroom.pipeline.lifecycle.verdict import is_rejected
-from greenroom.settings.evaluation import EvaluationPolicy
 
 
 @flow
@@ -32,10 +30,5 @@ def profile(
         if is_rejected(await_score(open_registry(), record)) and stop_at_reject:
             return Completed(name="Skipped", message="A gate has rejected it.")
         slot.take()
-        _sweep(record.submission_id, policy)
+        tasks.profile(record.submission_id, policy)
     return None
-
-
-@stage("profile", retries=0)
-def _sweep(submission_id: str, policy: EvaluationPolicy) -> None:
-    reports.show_sweep(profile_submission(open_registry(), submission_id, policy))

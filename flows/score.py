@@ -5,12 +5,11 @@ from typing import Any
 from prefect import flow
 
 from greenroom.blocks.platform import load_hub
+from greenroom.flows import tasks
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.slots import Slot
-from greenroom.flows.runtime.stage import stage
 from greenroom.flows.runtime.tracking import track_run
-from greenroom.pipeline.lifecycle.measures import await_sweep, policy_of, score_submission
-from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.pipeline.lifecycle.measures import await_sweep, policy_of
 
 
 @flow
@@ -33,9 +32,4 @@ def score(
         load_hub()
         await_sweep(open_registry(), record)
         slot.take()
-        _score(record.submission_id, policy, fresh, stop_at_reject)
-
-
-@stage("score", retries=0)
-def _score(submission_id: str, policy: EvaluationPolicy, fresh: bool, stop_at_reject: bool) -> None:
-    score_submission(open_registry(), submission_id, policy, fresh=fresh, stop_at_reject=stop_at_reject)
+        tasks.score(record.submission_id, policy, fresh, stop_at_reject)

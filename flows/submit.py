@@ -11,16 +11,16 @@ from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Completed
 
-from greenroom.blocks.platform import load_settings
-from greenroom.flows import tasks
 from greenroom.flows.package import package_submission
 from greenroom.flows.profile import profile as profile_flow
 from greenroom.flows.runtime import flow_runs, reports
 from greenroom.flows.runtime.events import open_registry
-from greenroom.flows.runtime.registration import admit_commit
+from greenroom.flows.runtime.logs import logging_to_run
+from greenroom.flows.runtime.registration import register
 from greenroom.flows.runtime.slots import Slot
-from greenroom.flows.runtime.tracking import track_run
+from greenroom.flows.runtime.tracking import await_measures, track_run
 from greenroom.flows.score import score as score_flow
+from greenroom.flows.tasks import deploy, preflight, stress, verdict
 from greenroom.formats.profiles import Profile
 from greenroom.pipeline.lifecycle import runs
 from greenroom.pipeline.lifecycle.verdict import is_rejected, needs_scoring
@@ -64,57 +64,63 @@ def submit(
         announced: Set by the trigger on new commits, which brings its watch's settings. Leave it off.
     """
     submission = Submission.from_typed(
-        {key: value for key, value in locals().items() if key in Submission.model_fields}
+        {
+            "model_repo": model_repo,
+            "revision": revision,
+            "subfolder": subfolder,
+            "profile": profile,
+            "display_name": display_name,
+            "developer_uid": developer_uid,
+            "generation_params": generation_params,
+            "formatter": formatter,
+            "reward_model": reward_model,
+            "gates": gates,
+        }
     )
-    registry = open_registry()
-    settings = load_settings(registry)
     with Slot() as slot:
-        run_id = str(flow_runs.current().id)
-        # A run that was lost and started again has claimed its commit already.
-        if announced and not ((known := registry.of_flow_run(run_id)) and known.status == "pending"):
-            admitted = admit_commit(submission, settings, slot)
-        else:
-            admitted = registry.register(submission, settings, by=flow_runs.actor(), flow_run_id=run_id)
-        if isinstance(admitted, str):
-            return Completed(name="Skipped", message=admitted)
-
-        with track_run(admitted.submission_id, "submit") as record:
+        if isinstance(record := register(submission, slot, announced), str):
+            return Completed(name="Skipped", message=record)
+        submission_id = record.submission_id
+        with track_run(submission_id, "submit") as record:
             reports.start_progress(record)
-            recipe = tasks.preflight(record.submission, record.settings, record.submission_id)
-            slot.take_for_new_service(registry)
-            package_submission(record, recipe, refresh)
-            if needs_scoring(registry.get(record.submission_id)):
-                tasks.deploy(record.submission_id)
-                tasks.stress(record.submission_id)
+            recipe = preflight(submission_id, record.submission, record.settings)
+            slot.take_for_new_service()
+            package_submission(record, recipe, refresh)  # Runs package_job on the target.
+            if needs_scoring(_latest(record)):
+                deploy(submission_id)
+                stress(submission_id)
             slot.release()
-            _score_and_profile(record)
-    return public_record(registry.get(record.submission_id))
+            if needs_scoring(_latest(record)):
+                _measure("score", score_flow, record)
+            if not is_rejected(_latest(record)):
+                _measure("profile", profile_flow, record)
+    with logging_to_run(submission_id):
+        await_measures(submission_id)
+        verdict(submission_id)
+    return public_record(_latest(record))
 
 
-def _score_and_profile(record: Record) -> None:
-    """As runs of their own where there is a worker, else as subflows. Either may fail: the service stays."""
-    if needs_scoring(open_registry().get(record.submission_id)):
-        _measure("score", score_flow, record)
-    if not is_rejected(open_registry().get(record.submission_id)):
-        _measure("profile", profile_flow, record)
+def _latest(record: Record) -> Record:
+    return open_registry().get(record.submission_id)
 
 
-def _measure(run_kind: RunKind, measure: Flow[..., Any], record: Record) -> None:
-    if not (flow_runs.has_worker() and _schedule(run_kind, record)):
+def _measure(kind: RunKind, measure: Flow[..., Any], record: Record) -> None:
+    """As a linked run where there is a worker, else as a subflow. If it fails, the service stays."""
+    if not (flow_runs.has_worker() and _schedule(kind, record)):
         measure(record.submission_id, stop_at_reject=True, return_state=True)
 
 
-def _schedule(run_kind: RunKind, record: Record) -> bool:
+def _schedule(kind: RunKind, record: Record) -> bool:
     """False if there is no such deployment, as when only `submit` has been deployed."""
     try:
         scheduled = run_deployment(
-            f"{run_kind}/default",
+            f"{kind}/default",
             parameters={"submission_id": record.submission_id, "stop_at_reject": True},
-            flow_run_name=f"{record.submission_id} {run_kind}",
+            flow_run_name=f"{record.submission_id} {kind}",
             tags=flow_runs.tags_of(record),
             timeout=0,
         )
     except ObjectNotFound:
         return False
-    runs.mark_scheduled(open_registry(), record.submission_id, run_kind, str(scheduled.id))  # type: ignore[union-attr]
+    runs.mark_scheduled(open_registry(), record.submission_id, kind, str(scheduled.id))  # type: ignore[union-attr]
     return True

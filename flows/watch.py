@@ -4,7 +4,7 @@ import logging
 from datetime import datetime, timedelta
 from typing import Any
 
-from prefect import flow
+from prefect import flow, task
 from prefect.client.orchestration import get_client
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, State
@@ -14,7 +14,7 @@ from greenroom.blocks.platform import load_settings
 from greenroom.errors import GreenroomError, describe
 from greenroom.flows.runtime.events import announce, open_registry
 from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.flows.runtime.retries import retried_task
+from greenroom.flows.runtime.retries import ON_OUTAGE, UNCACHED
 from greenroom.pipeline.triggers.queue import Commit, CommitQueue
 from greenroom.pipeline.triggers.triage import heads
 from greenroom.pipeline.triggers.watches import Watch, Watchlist
@@ -57,7 +57,7 @@ def watch() -> list[str]:
     return announced
 
 
-@retried_task("poll", task_run_name="poll {entry.name}")
+@task(task_run_name="poll {entry.name}", retries=2, **ON_OUTAGE, **UNCACHED)
 def poll(entry: Watch, hub: HubSettings) -> dict[str, str]:
     return within(hub.preflight_deadline, f"the Hub's list of {entry.name}", lambda: heads(entry, hub))
 

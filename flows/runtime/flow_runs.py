@@ -1,8 +1,6 @@
 """Asking Prefect about flow runs, and telling it what it cannot know by itself."""
 
-import re
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 from uuid import UUID
 
@@ -10,22 +8,18 @@ import httpx
 from prefect import Flow, Task
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas import filters
-from prefect.client.schemas.objects import FlowRun, State, StateType, TaskRunResult
+from prefect.client.schemas.objects import FlowRun, StateType, TaskRunResult
 from prefect.concurrency.context import ConcurrencyContext
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound
-from prefect.states import AwaitingRetry, Crashed, Pending
+from prefect.states import Crashed, Pending
 
-from greenroom.pipeline.lifecycle.reaper import ExitReason
-from greenroom.storage.records.record import Record, now
+from greenroom.storage.records.record import Record
 from greenroom.system.users import as_person, current_user
 
 TAG = "greenroom"
 _LEASE_LABEL = "greenroom.slot-lease"
-# A run that a worker has taken, and that has not reached its own code after this long, never will.
-_LONGEST_START = timedelta(minutes=15)
-_UNDER_WAY = (StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
-_PREFECTS_PREAMBLE = re.compile(r"^Flow run encountered an exception: (TransientError: )?")
+UNDER_WAY = (StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
 
 
 def current() -> FlowRun:
@@ -83,7 +77,7 @@ def noted_leases(client: SyncPrefectClient) -> set[str]:
 
 def under_way(client: SyncPrefectClient, pool: str | None = None) -> list[FlowRun]:
     runs: list[FlowRun] = []
-    state = filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=list(_UNDER_WAY)))
+    state = filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=list(UNDER_WAY)))
     of_pool = filters.WorkPoolFilter(name=filters.WorkPoolFilterName(any_=[pool])) if pool else None
     while page := client.read_flow_runs(
         flow_run_filter=filters.FlowRunFilter(state=state), work_pool_filter=of_pool, offset=len(runs)
@@ -97,7 +91,7 @@ def create_subflow_run(flow: Flow[..., Any], name: str) -> UUID:
     parent, task = current(), TaskRunContext.get()
     with get_client(sync_client=True) as client:
         # Prefect links a subflow to its parent through a task run that stands for it.
-        stand_in = client.create_task_run(
+        parent_task = client.create_task_run(
             Task(fn=lambda: None, name=flow.name),
             flow_run_id=parent.id,
             dynamic_key=str(task.task_run.id) if task else name,
@@ -105,59 +99,9 @@ def create_subflow_run(flow: Flow[..., Any], name: str) -> UUID:
             state=Pending(),
         )
         created = client.create_flow_run(
-            flow, name=name, tags=[TAG], parent_task_run_id=stand_in.id, state=Pending()
+            flow, name=name, tags=[TAG], parent_task_run_id=parent_task.id, state=Pending()
         )
     return created.id
-
-
-def why_never_started(flow_run_id: str) -> str | None:
-    """Why a flow run that has not begun its work never will, or None if it still may."""
-    with get_client(sync_client=True) as client:
-        try:
-            state = client.read_flow_run(UUID(flow_run_id)).state
-        except ObjectNotFound:
-            return "Its run was deleted in Prefect before it began."
-    if state and state.is_final():
-        return f"Its run ended as {state.name} before it began. {state.message or ''}".strip()
-    if state and state.type in _UNDER_WAY and now() - state.timestamp > _LONGEST_START:
-        return "Its run was lost while it was starting."
-    return None
-
-
-def exit_reason(flow_run_id: str) -> ExitReason:
-    """How a flow run ended whose process has gone without closing it in the registry."""
-    state = None
-    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
-        state = client.read_flow_run(UUID(flow_run_id)).state
-    if state and state.is_failed() and state.message:
-        return ExitReason(f"could not record its end. {_PREFECTS_PREAMBLE.sub('', state.message)}")
-    if state and (state.is_cancelling() or state.is_cancelled()):
-        return ExitReason("was cancelled.", retryable=False)
-    return ExitReason("was killed, or its machine was lost.")
-
-
-def reschedule(flow_run_id: str) -> bool:
-    """Queue a lost run again, unless it has no worker or was being cancelled. Its subflows go on."""
-    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
-        run = client.read_flow_run(UUID(flow_run_id))
-        if run.state_type in (StateType.SCHEDULED, StateType.PENDING):
-            return True
-        if run.deployment_id and run.state_type in (StateType.RUNNING, StateType.CRASHED):
-            itself = filters.FlowRunFilter(id=filters.FlowRunFilterId(any_=[run.id]))
-            for task_run in client.read_task_runs(flow_run_filter=itself):
-                if (
-                    (state := task_run.state)
-                    and state.is_running()
-                    and not state.state_details.child_flow_run_id
-                ):
-                    client.set_task_run_state(
-                        task_run.id, Crashed(message="Its process was lost."), force=True
-                    )
-            _release_lease(client, run)
-            again: State[Any] = AwaitingRetry(message="Its process was lost.")
-            accepted = client.set_flow_run_state(run.id, again).state
-            return bool(accepted and accepted.is_scheduled())
-    return False
 
 
 def mark_crashed(flow_run_id: UUID, message: str) -> None:
@@ -172,17 +116,18 @@ def _mark_crashed(client: SyncPrefectClient, flow_run_id: UUID, message: str) ->
         parent_flow_run_id=filters.FlowRunFilterParentFlowRunId(any_=[flow_run_id])
     )
     for run in client.read_flow_runs(flow_run_filter=itself):
-        _release_lease(client, run)
+        release_lease(client, run)
         if run.state and run.state.is_final():
             continue
         for child in client.read_flow_runs(flow_run_filter=children):
-            _mark_crashed(client, child.id, message)
+            if not child.deployment_id:  # A linked run has a process of its own, and goes on.
+                _mark_crashed(client, child.id, message)
         for task_run in client.read_task_runs(flow_run_filter=itself):
             if task_run.state and not task_run.state.is_final():
                 client.set_task_run_state(task_run.id, Crashed(message=message), force=True)
         client.set_flow_run_state(run.id, Crashed(message=message), force=True)
 
 
-def _release_lease(client: SyncPrefectClient, run: FlowRun) -> None:
+def release_lease(client: SyncPrefectClient, run: FlowRun) -> None:
     if lease := run.labels.get(_LEASE_LABEL):
         client.release_concurrency_slots_with_lease(UUID(str(lease)))

@@ -4,28 +4,81 @@ Nothing tells Prefect of them, so they would stay Running, and hold their deploy
 """
 
 import logging
+import re
 from contextlib import suppress
+from datetime import timedelta
+from typing import Any
 from uuid import UUID
 
 import psutil
 from prefect.client.orchestration import get_client
+from prefect.client.schemas import filters
+from prefect.client.schemas.objects import State, StateType
+from prefect.exceptions import ObjectNotFound
+from prefect.states import AwaitingRetry, Crashed
 
 from greenroom.flows.runtime import flow_runs
-from greenroom.pipeline.lifecycle import reaper
+from greenroom.pipeline.lifecycle.reaper import ExitReason, RunMonitor, reap
 from greenroom.settings import Settings
+from greenroom.storage.records.record import now
 from greenroom.storage.registry.platform import is_paused
 from greenroom.storage.registry.registry import Registry
 
 logger = logging.getLogger(__name__)
 
+# A run that a worker has taken, and that has not reached its own code after this long, never will.
+_LONGEST_START = timedelta(minutes=15)
+_PREFECTS_PREAMBLE = re.compile(r"^Flow run encountered an exception: (TransientError: )?")
+_LOST = "Its process was lost."
+
+
+class PrefectRunMonitor(RunMonitor):
+    def why_never_started(self, flow_run_id: str) -> str | None:
+        with get_client(sync_client=True) as client:
+            try:
+                state = client.read_flow_run(UUID(flow_run_id)).state
+            except ObjectNotFound:
+                return "Its run was deleted in Prefect before it began."
+        if state and state.is_final():
+            return f"Its run ended as {state.name} before it began. {state.message or ''}".strip()
+        if state and state.type in flow_runs.UNDER_WAY and now() - state.timestamp > _LONGEST_START:
+            return "Its run was lost while it was starting."
+        return None
+
+    def exit_reason(self, flow_run_id: str) -> ExitReason:
+        state = None
+        with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+            state = client.read_flow_run(UUID(flow_run_id)).state
+        if state and state.is_failed() and state.message:
+            return ExitReason(f"could not record its end. {_PREFECTS_PREAMBLE.sub('', state.message)}")
+        if state and (state.is_cancelling() or state.is_cancelled()):
+            return ExitReason("was cancelled.", retryable=False)
+        return ExitReason("was killed, or its machine was lost.")
+
+    def reschedule(self, flow_run_id: str) -> bool:
+        """Queue a lost run again, unless it has no worker or was being cancelled. Its subflows go on."""
+        with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+            run = client.read_flow_run(UUID(flow_run_id))
+            if run.state_type in (StateType.SCHEDULED, StateType.PENDING):
+                return True
+            if run.deployment_id and run.state_type in (StateType.RUNNING, StateType.CRASHED):
+                itself = filters.FlowRunFilter(id=filters.FlowRunFilterId(any_=[run.id]))
+                for task_run in client.read_task_runs(flow_run_filter=itself):
+                    state = task_run.state
+                    if state and state.is_running() and not state.state_details.child_flow_run_id:
+                        client.set_task_run_state(task_run.id, Crashed(message=_LOST), force=True)
+                flow_runs.release_lease(client, run)
+                again: State[Any] = AwaitingRetry(message=_LOST)
+                accepted = client.set_flow_run_state(run.id, again).state
+                return bool(accepted and accepted.is_scheduled())
+        return False
+
 
 def reconcile(registry: Registry, settings: Settings) -> list[str]:
-    """Put right what killed runs left, unless automatic changes are paused. Returns what was mended."""
+    """Put right what killed runs left, unless automatic changes are paused. Returns what was fixed."""
     if is_paused(registry):
         return []
-    reaped = reaper.reap(
-        registry, settings, flow_runs.why_never_started, flow_runs.reschedule, flow_runs.exit_reason
-    )
+    reaped = reap(registry, settings, PrefectRunMonitor())
     for flow_run_id in reaped.dead_flow_runs:
         flow_runs.mark_crashed(UUID(flow_run_id), "Its process was killed, or its machine was lost.")
     return reaped.fixed

@@ -1,15 +1,15 @@
-"""Giving a submission its record: for an announced commit, or before a worker takes it."""
+"""Giving a submission its record: in its own run, or before a worker takes it."""
 
 from typing import Any
 
+from prefect import task
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 
 from greenroom.blocks.platform import load_settings
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import announce, open_registry
-from greenroom.flows.runtime.flow_runs import tags_of
-from greenroom.flows.runtime.retries import retried_task
+from greenroom.flows.runtime.retries import ON_OUTAGE, UNCACHED
 from greenroom.flows.runtime.slots import Slot
 from greenroom.pipeline.triggers.queue import Commit, CommitQueue
 from greenroom.pipeline.triggers.triage import Passed, confirm, triage
@@ -20,18 +20,25 @@ from greenroom.storage.registry.platform import is_paused
 from greenroom.submission.submission import Submission
 
 
-def admit_commit(announced: Submission, settings: Settings, slot: Slot) -> Record | str:
-    """The commit stays queued while this waits for a slot, so a newer one can still supersede it."""
+def register(submission: Submission, slot: Slot, announced: bool) -> Record | str:
+    """The record of the current run, or why an announced commit gets none."""
+    registry, run_id = open_registry(), str(flow_runs.current().id)
+    settings = load_settings(registry)
     # A run that is retried in Prefect keeps its id, and with it the submission that it had claimed.
-    if claimed := open_registry().of_flow_run(str(flow_runs.current().id)):
-        return claimed
+    if announced and not registry.of_flow_run(run_id):
+        return _admit_commit(submission, settings, slot)
+    return registry.register(submission, settings, by=flow_runs.actor(), flow_run_id=run_id)
+
+
+def _admit_commit(announced: Submission, settings: Settings, slot: Slot) -> Record | str:
+    """The commit stays queued while this waits for a slot, so a newer one can still supersede it."""
     if isinstance(refusal := _still_queued(announced), str):
         return refusal
-    slot.take_for_new_service(open_registry())
+    slot.take_for_new_service()
     return claim(announced, settings)
 
 
-@retried_task("claim")
+@task(task_run_name="claim", retries=2, **ON_OUTAGE, **UNCACHED)
 def claim(announced: Submission, settings: Settings) -> Record | str:
     registry = open_registry()
     queue = CommitQueue(registry)
@@ -79,5 +86,5 @@ def schedule_submission(
             deployment.id, parameters=parameters, idempotency_key=key
         )
         record = registry.register(submission, settings, by=by, flow_run_id=str(run.id))
-        client.update_flow_run(run.id, name=record.submission_id, tags=tags_of(record))
+        client.update_flow_run(run.id, name=record.submission_id, tags=flow_runs.tags_of(record))
     return record

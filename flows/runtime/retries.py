@@ -1,12 +1,11 @@
-"""Tasks that are tried again after an outage, and after nothing else."""
+"""The options that tasks share: they are tried again after an outage, and after nothing else."""
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import httpx
-from prefect import Task, task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.results import ResultRecord  # type: ignore[attr-defined]
@@ -14,25 +13,7 @@ from prefect.settings import get_current_settings
 
 from greenroom.errors import TransientError
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-_BACKOFF_SECONDS = [2.0, 8.0]
 _LONGEST_RETRY_AFTER = 600
-
-
-def retried_task(name: str, **options: Any) -> Callable[[Callable[P, R]], Task[P, R]]:
-    """Three attempts, with backoff and jitter. Retries are here alone, so that they do not multiply."""
-    defaults: dict[str, Any] = {
-        "retries": len(_BACKOFF_SECONDS),
-        "retry_delay_seconds": _BACKOFF_SECONDS,
-        "retry_jitter_factor": 0.5,
-        "retry_condition_fn": _is_outage,
-        "task_run_name": name,
-        "cache_policy": NO_CACHE,
-        "persist_result": False,
-    }
-    return task(name=name, **defaults | options)
 
 
 def error_of(state: State[Any]) -> object:
@@ -45,6 +26,15 @@ def _is_outage(task: Task[Any, Any], run: TaskRun, state: State[Any]) -> bool:
     # Prefect's delays are fixed beforehand, so this is the one place to honour Retry-After.
     time.sleep(min(error.retry_after or 0, _LONGEST_RETRY_AFTER))
     return True
+
+
+# Only tasks retry, so that retries do not multiply.
+ON_OUTAGE: dict[str, Any] = {
+    "retry_condition_fn": _is_outage,
+    "retry_delay_seconds": [2.0, 8.0],
+    "retry_jitter_factor": 0.5,
+}
+UNCACHED: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
 
 
 def prefect_outage(error: BaseException | None) -> str | None:

@@ -1,7 +1,4 @@
-"""The target's slots for heavy work, as a Prefect concurrency limit.
-
-A server that keeps its leases in memory forgets them in a restart, but not their count.
-"""
+"""The target's slots for heavy work, as a Prefect concurrency limit."""
 
 import logging
 import time
@@ -20,16 +17,13 @@ from greenroom.flows.runtime.lost_runs import reconcile
 from greenroom.flows.runtime.retries import prefect_outage
 from greenroom.pipeline.lifecycle.capacity import must_wait_for_room
 from greenroom.storage.registry.platform import is_paused, last_seen
-from greenroom.storage.registry.registry import Registry
 
 logger = logging.getLogger(__name__)
 
+LIMIT = "greenroom-slots"
 # Prefect's shortest. A killed run's slot is free again after this long.
 _LEASE_SECONDS = 60
 _SECONDS_BETWEEN_LOOKS = 5
-
-
-LIMIT = "greenroom-slots"
 # A run notes its lease just after it has got it.
 _SECONDS_TO_NOTE = 5
 
@@ -67,11 +61,11 @@ class Slot:
         )
         flow_runs.note_newest_lease()
 
-    def take_for_new_service(self, registry: Registry) -> None:
+    def take_for_new_service(self) -> None:
         """Also waits while the target is full of services that need a slot to reach their verdict."""
-        limit, is_told = self._settings.target.max_live_services, False
+        registry, limit, is_told = open_registry(), self._settings.target.max_live_services, False
         while not self._held:
-            with logging_to_run():  # What this mends belongs in no one submission's log.
+            with logging_to_run():  # What this fixes belongs in no one submission's log.
                 reconcile(registry, self._settings)
             self.take()
             if must_wait_for_room(registry, limit) and not is_paused(registry):
@@ -97,7 +91,7 @@ class Slot:
 
 
 def free_leaked_slots() -> int:
-    """Returns how many there were."""
+    """Returns how many. A server that keeps leases in memory forgets them in a restart, but not their count."""
     with get_client(sync_client=True) as client:
         taken, leases = seen = _look(client)
         if taken <= len(leases):

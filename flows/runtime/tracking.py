@@ -11,49 +11,70 @@ from greenroom.flows import tasks
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
+from greenroom.flows.runtime.lost_runs import PrefectRunMonitor
 from greenroom.flows.runtime.retries import prefect_outage
 from greenroom.pipeline.lifecycle import runs
 from greenroom.pipeline.lifecycle.cache import trim_after
+from greenroom.pipeline.lifecycle.reaper import close_dead_runs
 from greenroom.storage.records.record import Record, RunKind
 from greenroom.storage.registry.registry import Registry
+from greenroom.system.waiting import polling
 
 
 @contextmanager
-def track_run(submission_id: str, run_kind: RunKind) -> Iterator[Record]:
-    """The last of a submission's runs to end writes the verdict, also if it failed."""
+def track_run(submission_id: str, kind: RunKind) -> Iterator[Record]:
+    """A submit run that gets through goes on to the verdict. Of any others, the last to end writes it."""
     registry = open_registry()
     submission_id = registry.get(submission_id).submission_id
-    record = runs.begin(registry, submission_id, run_kind, str(flow_runs.current().id))
-    with logging_to_run(submission_id), runs.heartbeat(registry, submission_id, run_kind):
+    record = runs.begin(registry, submission_id, kind, str(flow_runs.current().id))
+    with logging_to_run(submission_id), runs.heartbeat(registry, submission_id, kind):
         try:
-            flow_runs.label(record, submission_id if run_kind == "submit" else f"{submission_id} {run_kind}")
+            flow_runs.label(record, submission_id if kind == "submit" else f"{submission_id} {kind}")
             yield record
         except BaseException as error:
-            _abort(registry, submission_id, run_kind, error)
-            _end(registry, submission_id, run_kind)
+            _abort(registry, submission_id, kind, error)
+            _end(registry, submission_id, kind)
             if isinstance(error, Exception):  # Nothing delays the exit after Ctrl-C.
                 trim_after(registry, submission_id)
             raise
-        _end(registry, submission_id, run_kind)
-        trim_after(registry, submission_id)
+        if kind == "submit":
+            runs.hold_verdict(registry, submission_id)
+        else:
+            _end(registry, submission_id, kind)
 
 
-def _abort(registry: Registry, submission_id: str, run_kind: RunKind, error: BaseException) -> None:
+def await_measures(submission_id: str) -> None:
+    """Until its linked runs have ended, however they end. If this is stopped, the last of them writes the verdict."""
+    registry = open_registry()
+    policy = registry.get(submission_id).settings.evaluation
+    seconds = policy.score_deadline + policy.profile_deadline
+    try:
+        with runs.heartbeat(registry, submission_id, "verdict"):
+            for _ in polling(seconds, "its score and profile runs, which go on", every=0.5):
+                if not (record := registry.get(submission_id)).runs.keys() & {"score", "profile"}:
+                    return
+                close_dead_runs(registry, record, PrefectRunMonitor())
+    except BaseException:
+        _end(registry, submission_id, "verdict")
+        raise
+
+
+def _abort(registry: Registry, submission_id: str, kind: RunKind, error: BaseException) -> None:
     """If this fails the run stays on the record, and the reaper takes the cause from Prefect."""
     if not isinstance(error, Exception):
         # A signal can land anywhere, and the frames that it left may hold a lock that we need.
         traceback.clear_frames(error.__traceback__)
     cause, retryable = _cause(error)
     try:
-        runs.abort(registry, submission_id, run_kind, cause, retryable=retryable)
+        runs.abort(registry, submission_id, kind, cause, retryable=retryable)
     except TransientError as outage:
         if str(outage) == cause:
             raise
         raise TransientError(f"{cause} That could not be recorded: {outage}") from error
 
 
-def _end(registry: Registry, submission_id: str, run_kind: RunKind) -> None:
-    if runs.end(registry, submission_id, run_kind):
+def _end(registry: Registry, submission_id: str, kind: RunKind) -> None:
+    if runs.end(registry, submission_id, kind):
         tasks.verdict(submission_id)
 
 
@@ -67,7 +88,5 @@ def _cause(error: BaseException) -> tuple[str, bool]:
         return "The run was cancelled.", False
     if flow_runs.has_worker():
         return "The run was stopped with its worker.", True
-    return (
-        f"The run was interrupted ({'Ctrl-C' if isinstance(error, KeyboardInterrupt) else 'SIGTERM'}).",
-        False,
-    )
+    how = "Ctrl-C" if isinstance(error, KeyboardInterrupt) else "SIGTERM"
+    return f"The run was interrupted ({how}).", False

@@ -29,17 +29,17 @@ _DIGESTS = TypeAdapter(dict[str, str])
 
 def with_known_digests(recipe: Recipe, store: Store) -> Recipe:
     """The recipe with every digest that can be had without a download."""
-    for selection in recipe.selections:
-        recipe = recipe.with_digests(_known_digests(selection, store))
+    for part in recipe.selections:
+        recipe = recipe.with_digests(_known_digests(part, store))
     return recipe
 
 
 def remember_digests(recipe: Recipe, store: Store) -> None:
     """For a Hub whose listing has no hashes: what a commit's shards hashed to when downloaded."""
-    for selection in recipe.selections:
-        if selection.source.commit:
-            digests = {name: selection.source.files[name].sha256 for name in selection.files.shards}
-            store.write(_digests_key(selection), json.dumps(digests).encode())
+    for part in recipe.selections:
+        if part.source.commit:
+            digests = {name: part.source.files[name].sha256 for name in part.files.shards}
+            store.write(_digests_key(part), json.dumps(digests).encode())
 
 
 def stored_weights(recipe: Recipe, store: Store) -> Manifest | None:
@@ -53,23 +53,6 @@ def lacks_damage(recipe: Recipe, weights: Manifest | None) -> bool:
 
 def stored_artifact(recipe: Recipe, store: Store) -> Manifest | None:
     return None if recipe.unhashed else read_manifest(store, artifact_prefix(recipe.artifact_key))
-
-
-def _known_digests(selection: SourceFiles, store: Store) -> dict[str, str]:
-    source = selection.source
-    if not (unhashed := [name for name in selection.files.all if source.files[name].sha256 is None]):
-        return {}
-    if isinstance(source, FolderSource):
-        with ThreadPoolExecutor() as pool:
-            return dict(zip(unhashed, pool.map(digest_file, map(source.local_path, unhashed)), strict=True))
-    try:
-        return _DIGESTS.validate_json(store.read(_digests_key(selection)) or b"{}")
-    except ValidationError:  # A damaged note is a miss, and is written again.
-        return {}
-
-
-def _digests_key(selection: SourceFiles) -> str:
-    return f"digests/{key_of(selection.identity)}.json"
 
 
 def assemble(recipe: Recipe, store: Store) -> None:
@@ -89,3 +72,20 @@ def assemble(recipe: Recipe, store: Store) -> None:
             damage = weights.damage_by_tokenizer.get(recipe.tokenizer_key)
             details = {"files": weights.files | own, "damage": damage, "damage_by_tokenizer": {}}
             write_manifest(store, prefix, weights.model_copy(update=details))
+
+
+def _known_digests(part: SourceFiles, store: Store) -> dict[str, str]:
+    source = part.source
+    if not (unhashed := [name for name in part.files.all if source.files[name].sha256 is None]):
+        return {}
+    if isinstance(source, FolderSource):
+        with ThreadPoolExecutor() as pool:
+            return dict(zip(unhashed, pool.map(digest_file, map(source.local_path, unhashed)), strict=True))
+    try:
+        return _DIGESTS.validate_json(store.read(_digests_key(part)) or b"{}")
+    except ValidationError:  # A damaged note is a miss, and is written again.
+        return {}
+
+
+def _digests_key(part: SourceFiles) -> str:
+    return f"digests/{key_of(part.identity)}.json"

@@ -27,16 +27,16 @@ class NoRoomError(GreenroomError):
     """A place filled up while it was being written to."""
 
 
+class SharedMemoryFullError(NoRoomError):
+    """Others use it too, so the room that was there at the start may go. The disk is still to be tried."""
+
+
 @dataclass(frozen=True)
 class Scratch:
     source: Path
     built: Path
     # The bytes that the two folders may hold together.
     room: int
-
-
-class SharedMemoryFullError(NoRoomError):
-    """Others use it too, so the room that was there at the start may go. The disk is still to be tried."""
 
 
 @contextmanager

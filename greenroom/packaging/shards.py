@@ -45,41 +45,41 @@ class ShardPlan:
     bytes_uploaded: int
 
 
-def parcels_of(weights: Weights, layout: Layout | None, done: Container[str] = ()) -> list[ShardPlan]:
+def shard_plans(weights: Weights, layout: Layout | None, done: Container[str] = ()) -> list[ShardPlan]:
     """With no layout, nothing is quantized."""
     sizes = weights.file_bytes
     if layout is None:
-        return [unchanged_parcel(name, size) for name, size in sizes.items() if name not in done]
+        return [unchanged_shard(name, size) for name, size in sizes.items() if name not in done]
     missing = [shard for shard in layout.shards if shard.name not in done]
-    return plan_parcels([Output(s.name, layout.file_bytes(s), s.sources) for s in missing], sizes)
+    return plan_shards([Output(s.name, layout.file_bytes(s), s.sources) for s in missing], sizes)
 
 
-def plan_parcels(outputs: Sequence[Output], source_bytes: Mapping[str, int]) -> list[ShardPlan]:
+def plan_shards(outputs: Sequence[Output], source_bytes: Mapping[str, int]) -> list[ShardPlan]:
     """Each source is downloaded for its first use, and deleted after its last."""
     last_use = {source: output for output in outputs for source in output.sources}
     first_use = {source: output for output in reversed(outputs) for source in output.sources}
-    shard_plans = []
+    plans = []
     for output in outputs:
         downloads = tuple(source for source in output.sources if first_use[source] is output)
         spent = tuple(source for source in output.sources if last_use[source] is output)
         taken = output.bytes + sum(source_bytes[name] for name in downloads)
-        shard_plans.append(
+        plans.append(
             ShardPlan(output.name, downloads, spent, taken, sum(source_bytes[n] for n in spent), output.bytes)
         )
-    return shard_plans
+    return plans
 
 
-def unchanged_parcel(name: str, size: int) -> ShardPlan:
+def unchanged_shard(name: str, size: int) -> ShardPlan:
     """A source shard that is uploaded as it is."""
     return ShardPlan(name, (name,), (), bytes_taken=size, bytes_spent=0, bytes_uploaded=size)
 
 
-def min_scratch_bytes(shard_plans: Sequence[ShardPlan]) -> int:
-    """With this much the parcels get through, though one after another."""
+def min_scratch_bytes(plans: Sequence[ShardPlan]) -> int:
+    """With this much the shards get through, though one after another."""
     held = most = 0
-    for shard_plan in shard_plans:
-        most = max(most, held + shard_plan.bytes_taken)
-        held += shard_plan.bytes_taken - shard_plan.bytes_spent - shard_plan.bytes_uploaded
+    for shard in plans:
+        most = max(most, held + shard.bytes_taken)
+        held += shard.bytes_taken - shard.bytes_spent - shard.bytes_uploaded
     return most
 
 

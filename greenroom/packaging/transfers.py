@@ -2,38 +2,26 @@
 
 import contextvars
 import threading
-import time
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from queue import SimpleQueue
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Self
 
 from greenroom.packaging.shards import ShardPlan, min_scratch_bytes
-from greenroom.storage.records.stages import Stage
-
-T = TypeVar("T")
-Step = Literal["download", "quantize", "damage", "upload"]
-STEPS: tuple[Step, ...] = get_args(Step)
-
-Runner = Callable[[Step, str, Callable[[], Any]], Any]
 
 
 class TransferPipeline:
-    """Yields each parcel once it is downloaded. The caller converts it, and then calls `upload_in_background`.
+    """Yields each shard once it is downloaded. The caller converts it, and then calls `upload_in_background`.
 
-    After a failure, what has been passed on is still uploaded, so that a rerun finds it.
+    After a failure, what has been converted is still uploaded, so that a rerun finds it.
     """
 
-    def __init__(
-        self, shard_plans: Sequence[ShardPlan], budget: int, download: Callable[[str], object]
-    ) -> None:
-        assert budget >= min_scratch_bytes(shard_plans)
-        self._parcels, self._download = shard_plans, download
+    def __init__(self, plans: Sequence[ShardPlan], budget: int, download: Callable[[str], object]) -> None:
+        assert budget >= min_scratch_bytes(plans)
+        self._shards, self._download = plans, download
         self._room, self._is_closed, self._changed = budget, False, threading.Condition()
-        self._arrivals: SimpleQueue[ShardPlan | BaseException] = SimpleQueue()
-        self._departures: SimpleQueue[tuple[ShardPlan, Callable[[], object]] | None] = SimpleQueue()
+        self._downloaded: SimpleQueue[ShardPlan | BaseException] = SimpleQueue()
+        self._to_upload: SimpleQueue[tuple[ShardPlan, Callable[[], object]] | None] = SimpleQueue()
         self._upload_failure: BaseException | None = None
 
     def __enter__(self) -> Self:
@@ -41,18 +29,18 @@ class TransferPipeline:
         return self
 
     def __iter__(self) -> Iterator[ShardPlan]:
-        for _ in self._parcels:
-            arrival = self._arrivals.get()
+        for _ in self._shards:
+            downloaded = self._downloaded.get()
             if self._upload_failure:
                 raise self._upload_failure
-            if isinstance(arrival, BaseException):
-                raise arrival
-            yield arrival
+            if isinstance(downloaded, BaseException):
+                raise downloaded
+            yield downloaded
 
-    def upload_in_background(self, shard_plan: ShardPlan, upload: Callable[[], object]) -> None:
-        """The parcel's spent sources are deleted by now, and `upload` deletes its output."""
-        self._give_back(shard_plan.bytes_spent)
-        self._departures.put((shard_plan, upload))
+    def upload_in_background(self, shard: ShardPlan, upload: Callable[[], object]) -> None:
+        """The shard's spent sources are deleted by now, and `upload` deletes its output."""
+        self._give_back(shard.bytes_spent)
+        self._to_upload.put((shard, upload))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -60,7 +48,7 @@ class TransferPipeline:
         with self._changed:
             self._is_closed = True
             self._changed.notify()
-        self._departures.put(None)
+        self._to_upload.put(None)
         if error is None or isinstance(error, Exception):  # A signal waits for no transfer.
             for thread in self._threads:
                 thread.join()
@@ -69,24 +57,24 @@ class TransferPipeline:
 
     def _download_all(self) -> None:
         try:
-            for shard_plan in self._parcels:
-                if not self._take(shard_plan.bytes_taken):
+            for shard in self._shards:
+                if not self._take(shard.bytes_taken):
                     return
-                for name in shard_plan.downloads:
+                for name in shard.downloads:
                     self._download(name)
-                self._arrivals.put(shard_plan)
+                self._downloaded.put(shard)
         except BaseException as error:
-            self._arrivals.put(error)
+            self._downloaded.put(error)
 
     def _upload_all(self) -> None:
         try:
-            while departure := self._departures.get():
-                shard_plan, upload = departure
+            while converted := self._to_upload.get():
+                shard, upload = converted
                 upload()
-                self._give_back(shard_plan.bytes_uploaded)
+                self._give_back(shard.bytes_uploaded)
         except BaseException as error:
             self._upload_failure = error
-            self._arrivals.put(error)
+            self._downloaded.put(error)
 
     def _take(self, size: int) -> bool:
         with self._changed:
@@ -105,39 +93,3 @@ def _start(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
     thread.start()
     return thread
-
-
-"""Carries out a step's work on one subject, such as a file. It may try more than once."""
-
-
-class Steps:
-    """Steps overlap, so each one's time is the time that it was busy, and they add up to more than the build's."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._seconds: defaultdict[Step, float] = defaultdict(float)
-        self._attempts: dict[Step, Counter[str]] = {step: Counter() for step in STEPS}
-
-    def run(self, step: Step, subject: str, work: Callable[[], T]) -> T:
-        def attempt() -> T:
-            self._attempts[step][subject] += 1
-            with self._timing(step):
-                return work()
-
-        result: T = self._runner(step, subject, attempt)
-        return result
-
-    def account(self) -> tuple[Stage, ...]:
-        return tuple(
-            Stage(name=step, seconds=round(self._seconds[step], 2), attempts=max(attempts.values()))
-            for step, attempts in self._attempts.items()
-            if attempts
-        )
-
-    @contextmanager
-    def _timing(self, step: Step) -> Iterator[None]:
-        start = time.monotonic()
-        try:
-            yield
-        finally:
-            self._seconds[step] += time.monotonic() - start

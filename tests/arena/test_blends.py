@@ -23,7 +23,7 @@ def test_a_blend_is_a_submission_with_the_same_fields(registry, members):
     expected = {"submission_id": "blend_v1", "submission_type": "blend", "ranking_group": "blended"}
     expected |= {"status": "deployed", "verdict": "ship", "members": members, "model_repo": None}
     assert blend.items() >= expected.items()
-    assert reap(registry, Settings(), lambda _: None).mended == []
+    assert reap(registry, Settings()).fixed == []
 
 
 def test_members_stay_while_their_blend_is_live(registry, members):

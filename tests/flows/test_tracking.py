@@ -13,6 +13,8 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from greenroom.errors import GreenroomError, TransientError
 from greenroom.flows.runtime import flow_runs, lost_runs, tracking
+from greenroom.pipeline.lifecycle import runs
+from greenroom.pipeline.lifecycle.reaper import RunMonitor, reap
 from greenroom.serving.server import address_of, bind
 from greenroom.settings import Settings
 from greenroom.storage.records.record import Run
@@ -74,7 +76,7 @@ def test_the_reaper_records_the_cause_that_prefect_knows(
     registry, monkeypatch, state, error, is_worth_retrying
 ):
     client = SimpleNamespace(read_flow_run=lambda _: SimpleNamespace(state=state))
-    monkeypatch.setattr(flow_runs, "get_client", lambda **_: nullcontext(client))
+    monkeypatch.setattr(lost_runs, "get_client", lambda **_: nullcontext(client))
     monkeypatch.setattr(flow_runs, "mark_crashed", Mock())
     run = Run(flow_run_id=str(uuid4()), process=dead_process())
     submission_id = registry.set(pending(registry).submission_id, runs={"submit": run}).submission_id
@@ -107,7 +109,7 @@ def test_so_is_any_call_that_prefects_server_does_not_take_but_not_another_serve
     ours, another = (pending(registry).submission_id for _ in range(2))
     with absent_server():
         with pytest.raises(httpx.ConnectError), tracking.track_run(ours, "submit"):
-            flow_runs.why_never_started(str(uuid4()))
+            lost_runs.PrefectRunMonitor().why_never_started(str(uuid4()))
         with pytest.raises(httpx.ConnectError), tracking.track_run(another, "submit"):
             raise httpx.ConnectError("refused", request=httpx.Request("GET", "http://127.0.0.1/chat"))
     assert [registry.get(name).is_worth_retrying for name in (ours, another)] == [True, False]
@@ -133,3 +135,37 @@ def test_a_transaction_that_a_signal_left_open_does_not_hold_up_the_clean_up(reg
     with pytest.raises(KeyboardInterrupt), tracking.track_run(submission_id, "submit"):
         interrupted_on_entering()
     assert registry.get(submission_id).error == "The run was cancelled."
+
+
+def measured_by_a_linked_run(registry):
+    submission_id = pending(registry).submission_id
+    with tracking.track_run(submission_id, "submit"):
+        registry.update(submission_id, lambda record: record.moved_to("deployed", by="a test", why="to see"))
+        runs.mark_scheduled(registry, submission_id, "score", str(uuid4()))
+    return submission_id
+
+
+def test_submit_keeps_the_verdict_while_it_waits_and_notices_a_measure_that_is_killed(registry, monkeypatch):
+    monkeypatch.setattr(tracking, "PrefectRunMonitor", RunMonitor)
+    submission_id = measured_by_a_linked_run(registry)
+    registry.update(submission_id, lambda record: record.with_run("score", Run(process=dead_process())))
+
+    tracking.await_measures(submission_id)
+
+    record = registry.get(submission_id)
+    assert (list(record.runs), record.verdict, "killed" in record.error) == (["verdict"], None, True)
+
+
+@pytest.mark.parametrize("how", ["stopped", "killed"])
+def test_without_its_submit_run_a_submission_stays_and_its_last_measure_decides(registry, monkeypatch, how):
+    submission_id = measured_by_a_linked_run(registry)
+    if how == "stopped":
+        monkeypatch.setattr(tracking, "close_dead_runs", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            tracking.await_measures(submission_id)
+    else:
+        registry.update(submission_id, lambda record: record.with_run("verdict", Run(process=dead_process())))
+        reap(registry, Settings())
+
+    assert (registry.get(submission_id).status, registry.get(submission_id).verdict) == ("deployed", None)
+    assert runs.end(registry, submission_id, "score")

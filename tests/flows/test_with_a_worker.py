@@ -87,7 +87,12 @@ def test_a_deployment_run_reaches_a_verdict_through_linked_runs(up, first):
     }
     for name in ("profile", "score"):
         assert runs[f"team-first_v1 {name}"]["deployment_id"] == up.deployment(name)["id"]
-    assert runs["team-first_v1"]["state_type"] == "COMPLETED"
+    assert up.final_state(first.flow_run_id)["type"] == "COMPLETED"
+    of_submit = {
+        "flow_runs": {"id": {"any_": [first.flow_run_id]}},
+        "task_runs": {"name": {"any_": ["verdict"]}},
+    }
+    assert eventually(lambda: up.search("task_runs", **of_submit), 30)
 
 
 def test_a_run_publishes_artifacts_and_events_and_no_secret(up, first):

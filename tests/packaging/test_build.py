@@ -2,18 +2,18 @@ import json
 import logging
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 
 from greenroom.errors import TransientError
+from greenroom.flows import package_job
 from greenroom.packaging import artifacts
-from greenroom.packaging.build import Build
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
-from greenroom.settings.target import TargetSettings
 from tests.quantization.models import CPU, make_family
 from tests.support.hub import files_of
-from tests.support.workshop import Workshop
+from tests.support.workshop import Workshop, build_weights
 
 pytestmark = pytest.mark.usefixtures("short_texts")
 
@@ -161,8 +161,8 @@ def test_a_mended_template_has_its_damage_measured_on_the_same_weights(hub, home
 
 
 def test_a_build_that_failed_at_the_very_end_moves_no_weights_again(workshop, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("greenroom.packaging.shards.write_manifest", None)
+    with monkeypatch.context() as faulty, pytest.raises(TypeError):
+        faulty.setattr("greenroom.packaging.shards.write_manifest", None)
         workshop.build()
 
     manifest = workshop.build()
@@ -207,18 +207,15 @@ def test_without_listed_hashes_known_weights_are_recognised_once_downloaded(hub,
 
 def test_two_builds_at_once_do_the_work_once(workshop):
     recipe, quantized = workshop.recipe("s0"), []
-    settings = TargetSettings(shared_memory=str(workshop.shared_memory), device="cpu")
+    target = {"shared_memory": str(workshop.shared_memory), "device": "cpu"}
 
     def run(step, subject, work):
         quantized.extend([subject] * (step == "quantize"))
         return work()
 
-    with ThreadPoolExecutor() as pool:
-        list(
-            pool.map(
-                lambda owner: Build(recipe, workshop.store, settings, run, refresh=False).run(owner), "ab"
-            )
-        )
+    # Each thread puts the job's tasks back as it found them, so they are also put back after both.
+    with patch.dict(vars(package_job)), ThreadPoolExecutor() as pool:
+        list(pool.map(lambda owner: build_weights(recipe, workshop.store, target, run, owner=owner), "ab"))
 
     assert len(quantized) == len(set(quantized)) > 1
     workshop.assert_is_like_a_plain_run(artifacts.stored_weights(recipe, workshop.store), "s0")

@@ -3,10 +3,10 @@ import threading
 
 import pytest
 
-from greenroom.packaging.shards import Output, min_scratch_bytes, plan_parcels, unchanged_parcel
+from greenroom.packaging.shards import Output, min_scratch_bytes, plan_shards, unchanged_shard
 from greenroom.packaging.transfers import TransferPipeline
 
-PARCELS = [unchanged_parcel(name, 10) for name in "abcd"]
+SHARDS = [unchanged_shard(name, 10) for name in "abcd"]
 
 
 def test_a_download_a_conversion_and_an_upload_are_under_way_at_once():
@@ -15,12 +15,10 @@ def test_a_download_a_conversion_and_an_upload_are_under_way_at_once():
     def meeting_at(expected):
         return lambda name: name == expected and all_three.wait()
 
-    with TransferPipeline(PARCELS, 30, meeting_at("c")) as transfer_pipeline:
-        for shard_plan in transfer_pipeline:
-            meeting_at("b")(shard_plan.name)
-            transfer_pipeline.upload_in_background(
-                shard_plan, lambda name=shard_plan.name: meeting_at("a")(name)
-            )
+    with TransferPipeline(SHARDS, 30, meeting_at("c")) as transfer_pipeline:
+        for shard in transfer_pipeline:
+            meeting_at("b")(shard.name)
+            transfer_pipeline.upload_in_background(shard, lambda name=shard.name: meeting_at("a")(name))
 
     assert not all_three.broken
 
@@ -32,8 +30,8 @@ def test_any_plan_gets_through_within_its_budget(seed):
     outputs = [
         Output(f"out-{n}", chance.randint(1, 30), tuple(chance.sample(list(sizes), 2))) for n in range(8)
     ]
-    shard_plans = plan_parcels(outputs, sizes)
-    budget = min_scratch_bytes(shard_plans) + chance.choice([0, 0, 40])
+    plans = plan_shards(outputs, sizes)
+    budget = min_scratch_bytes(plans) + chance.choice([0, 0, 40])
     held, uploaded = {}, []
 
     def hold(name, size):
@@ -41,14 +39,14 @@ def test_any_plan_gets_through_within_its_budget(seed):
         held[name] = size
         assert sum(held.copy().values()) <= budget
 
-    with TransferPipeline(shard_plans, budget, lambda name: hold(name, sizes[name])) as transfer_pipeline:
-        for shard_plan, output in zip(transfer_pipeline, outputs, strict=True):
+    with TransferPipeline(plans, budget, lambda name: hold(name, sizes[name])) as transfer_pipeline:
+        for shard, output in zip(transfer_pipeline, outputs, strict=True):
             assert all(source in held for source in output.sources)
             hold(output.name, output.bytes)
-            for name in shard_plan.spent:
+            for name in shard.spent:
                 del held[name]
             transfer_pipeline.upload_in_background(
-                shard_plan, lambda name=shard_plan.name: uploaded.append((name, held.pop(name)))
+                shard, lambda name=shard.name: uploaded.append((name, held.pop(name)))
             )
 
     assert uploaded == [(output.name, output.bytes) for output in outputs]
@@ -58,7 +56,7 @@ def test_any_plan_gets_through_within_its_budget(seed):
 @pytest.mark.parametrize("budget", [10, 40])
 @pytest.mark.parametrize("failing", ["download", "convert", "upload"])
 @pytest.mark.parametrize("at", ["b", "d"])
-def test_a_failure_anywhere_is_raised_after_the_earlier_parcels_are_uploaded(failing, at, budget):
+def test_a_failure_anywhere_is_raised_after_the_earlier_shards_are_uploaded(failing, at, budget):
     uploaded, threads = [], threading.active_count()
 
     def do(step, name):
@@ -69,13 +67,11 @@ def test_a_failure_anywhere_is_raised_after_the_earlier_parcels_are_uploaded(fai
 
     with (
         pytest.raises(ValueError, match=failing),
-        TransferPipeline(PARCELS, budget, lambda n: do("download", n)) as transfer_pipeline,
+        TransferPipeline(SHARDS, budget, lambda n: do("download", n)) as transfer_pipeline,
     ):
-        for shard_plan in transfer_pipeline:
-            do("convert", shard_plan.name)
-            transfer_pipeline.upload_in_background(
-                shard_plan, lambda name=shard_plan.name: do("upload", name)
-            )
+        for shard in transfer_pipeline:
+            do("convert", shard.name)
+            transfer_pipeline.upload_in_background(shard, lambda name=shard.name: do("upload", name))
 
     assert uploaded == list("abcd"[: "abcd".index(at)])
     assert threading.active_count() <= threads
@@ -89,7 +85,7 @@ def test_ctrl_c_does_not_wait_for_a_download():
         released.wait(30)
         finished.set()
 
-    with pytest.raises(KeyboardInterrupt), TransferPipeline(PARCELS, 10, download):
+    with pytest.raises(KeyboardInterrupt), TransferPipeline(SHARDS, 10, download):
         started.wait(30)
         raise KeyboardInterrupt
 

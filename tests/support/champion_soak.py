@@ -45,7 +45,7 @@ registry = Registry.open()
 settings = last_seen(registry).settings
 for month in range(1, 13):
     ahead = month * 31 * 86400
-    reap(registry, settings, lambda _: None)
+    reap(registry, settings)
     keep_within_limits(registry, settings.target.max_live_services)
     retire(registry, settings.arena)
 """

@@ -1,23 +1,43 @@
 """Packaging without Prefect."""
 
 import itertools
+from functools import partial
+from unittest.mock import patch
+from uuid import uuid4
 
 import pytest
 
 from greenroom.errors import TransientError
+from greenroom.flows import package_job
 from greenroom.models.hub.repo import pin
 from greenroom.packaging import artifacts
 from greenroom.packaging.artifacts import assemble
 from greenroom.packaging.build import Build
+from greenroom.packaging.recipe import JobSpec
 from greenroom.pipeline.preflight.model import inspect_model
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
-from greenroom.settings.target import TargetSettings
+from greenroom.settings import Settings
 from greenroom.storage.artifacts.folder import FolderStore
 from tests.quantization.models import CPU, file_bytes
 from tests.support.hub import files_of
 
 _NUMBERS = itertools.count()
+_QUANTIZE, _DAMAGE = package_job.quantize, package_job.damage
+
+
+def build_weights(
+    recipe, store, target, run=lambda step, subject, work: work(), *, owner="owner", refresh=False
+):
+    """What the package job does. `run` takes the place of Prefect's engine, and is given each task's work."""
+    settings = Settings(target=target)
+    spec = JobSpec(owner=owner, recipe=recipe, settings=settings, refresh=refresh, flow_run_id=uuid4())
+
+    def as_run(task):
+        return lambda build, shard: run(task.name, shard, partial(task.fn, build, shard))
+
+    with patch.multiple(package_job, quantize=as_run(_QUANTIZE), damage=as_run(_DAMAGE)):
+        package_job.make_weights(Build(spec, store, partial(run, "download"), partial(run, "upload")))
 
 
 class Workshop:
@@ -57,8 +77,8 @@ class Workshop:
             return result
 
         self.done.clear()
-        settings = TargetSettings(shared_memory=str(self.shared_memory), device="cpu", **target)
-        Build(self.recipe(profile), self.store, settings, run, refresh=refresh).run(owner)
+        settings = {"shared_memory": str(self.shared_memory), "device": "cpu", **target}
+        build_weights(self.recipe(profile), self.store, settings, run, owner=owner, refresh=refresh)
         return artifacts.stored_weights(self.recipe(profile), self.store)
 
     def held(self):

@@ -25,6 +25,6 @@ def test_the_reaper_rotates_every_log_and_a_services_last_words_stay_in_view(reg
     for log in paths:
         log.parent.mkdir(exist_ok=True)
         log.write_text("Out of memory.\n")
-    reap(registry, Settings(), {}.get)
+    reap(registry, Settings())
     assert [log.stat().st_size for log in paths] == [0, 0, 0]
     assert open_target(Settings()).service_log("m_v1") == "Out of memory.\n"

@@ -206,7 +206,7 @@ def held_artifacts(records: list[Record]) -> list[Artifact]:
     ]
 
 
-def hold_artifact(registry: Registry, record: Record, recipe: Recipe) -> Record:
+def hold_artifact(registry: Registry, record: Record, recipe: Recipe, uri: str) -> Record:
     store = open_store(record.settings)
     with store.lock(recipe.weights_key):
         manifest = stored_artifact(recipe, store)
@@ -214,7 +214,7 @@ def hold_artifact(registry: Registry, record: Record, recipe: Recipe) -> Record:
             raise TransientError("The artifact was deleted while this run needed it. Submit again.")
         Marks(registry, store).put(recipe)
         artifact = Artifact(
-            uri=store.uri(artifact_prefix(recipe.artifact_key)),
+            uri=uri,
             bytes=sum(file.bytes for file in manifest.files.values()),
             key=recipe.artifact_key,
             weights_key=recipe.weights_key,

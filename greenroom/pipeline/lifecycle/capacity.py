@@ -19,18 +19,18 @@ _LONGEST_QUEUE = timedelta(minutes=10)
 
 def must_wait_for_room(registry: Registry, limit: int) -> bool:
     """Whether the target is full, and room will come only when a service has had its verdict."""
-    spared = _spared(registry)
+    protected = _protected(registry)
     staying = [
-        record for record in _live(registry) if record.submission_id in spared or _is_worked_on(record)
+        record for record in _live(registry) if record.submission_id in protected or _is_worked_on(record)
     ]
-    return len(staying) >= limit and any(record.submission_id not in spared for record in staying)
+    return len(staying) >= limit and any(record.submission_id not in protected for record in staying)
 
 
 def ensure_active(registry: Registry, submission_id: str, *, by: str, why: str) -> Record:
     """Make room for its service and start it, unless it is running."""
     is_needed, record = needs_activation(registry, submission_id), registry.get(submission_id)
     if record.blend:
-        return _bring_blend_live(registry, record, by, why)
+        return _ensure_blend_active(registry, record, by, why)
     if not is_needed:
         return record
     keep_within_limits(registry, last_seen(registry).settings.target.max_live_services, arriving=1)
@@ -53,7 +53,7 @@ def _is_worked_on(record: Record) -> bool:
     return any(run.process or now() - run.seen_at < _LONGEST_QUEUE for run in record.runs.values())
 
 
-def _bring_blend_live(registry: Registry, record: Record, by: str, why: str) -> Record:
+def _ensure_blend_active(registry: Registry, record: Record, by: str, why: str) -> Record:
     assert record.blend
     members = [name for name in record.blend.members if registry.get(name).status != "torndown"]
     if not members:
@@ -72,14 +72,14 @@ def _live(registry: Registry) -> list[Record]:
     return sorted(records, key=lambda record: record.history[-1].at)
 
 
-def _spared(registry: Registry) -> set[str]:
+def _protected(registry: Registry) -> set[str]:
     pinned = {record.submission_id for record in _live(registry) if record.pinned}
     return {*needed_live(registry), *leaders(registry), *pinned}
 
 
 def _retirable(registry: Registry, records: list[Record]) -> list[Record]:
-    spared = _spared(registry)
-    return [r for r in records if r.status == "deployed" and r.submission_id not in spared and not r.runs]
+    protected = _protected(registry)
+    return [r for r in records if r.status == "deployed" and r.submission_id not in protected and not r.runs]
 
 
 def _beyond_their_watch(registry: Registry) -> list[tuple[Record, str]]:

@@ -55,7 +55,9 @@ def stress_submission(registry: Registry, submission_id: str) -> Record:
     """After this it is deployed."""
     record = registry.get(submission_id)
     url, policy = record.url_to_measure(), record.settings.evaluation
-    stress = run_measures(Subject("stress", _respondent(registry, record), policy, gates_of(record))).stress
+    stress = run_measures(
+        Subject("stress", _sampled_model(registry, record), policy, gates_of(record))
+    ).stress
     assert stress
     why = f"{stress.requests - stress.failed} of {stress.requests} stress requests were answered"
     return registry.update(
@@ -88,10 +90,10 @@ def score_submission(
     margin = champion_margin(gates, max(policy.samples, record.settings.evaluation.samples))
     subject = Subject(
         "score",
-        _respondent(registry, record),
+        _sampled_model(registry, record),
         policy,
         gates,
-        champion=_respondent(registry, champion) if champion and is_challenger else None,
+        champion=_sampled_model(registry, champion) if champion and is_challenger else None,
         champion_margin=margin,
         fresh=fresh,
         stop_at_reject=stop_at_reject,
@@ -108,7 +110,7 @@ def score_submission(
 def profile_submission(registry: Registry, submission_id: str, policy: EvaluationPolicy) -> Record:
     record = registry.get(submission_id)
     with service_to_profile(record) as url:
-        sampled_model = replace(_respondent(registry, record), endpoint=Endpoint.of_service(url))
+        sampled_model = replace(_sampled_model(registry, record), endpoint=Endpoint.of_service(url))
         # The stress check has warmed up the submission's own service.
         subject = Subject(
             "profile", sampled_model, policy, gates_of(record), is_warm=url == record.service_url
@@ -124,15 +126,14 @@ def await_score(registry: Registry, record: Record) -> Record:
 
 def await_sweep(registry: Registry, record: Record) -> None:
     """Before scoring, but only for one that has begun: any other is waiting for us."""
-    # A stage has an error, and no time, until it ends.
-    if (stage := record.stage("profile")) and stage.error and not stage.seconds:
+    if (stage := record.stage("profile")) and not stage.has_ended:
         _await(registry, record.submission_id, "profile", record.settings.evaluation.profile_deadline)
 
 
-def _await(registry: Registry, submission_id: str, run_kind: RunKind, seconds: float) -> Record:
+def _await(registry: Registry, submission_id: str, kind: RunKind, seconds: float) -> Record:
     with suppress(DeadlineError):
-        for _ in polling(seconds, f"the {run_kind} run", every=0.5):
-            run = registry.get(submission_id).runs.get(run_kind)
+        for _ in polling(seconds, f"the {kind} run", every=0.5):
+            run = registry.get(submission_id).runs.get(kind)
             if run is None or runs.is_dead(run):
                 break
     return registry.get(submission_id)
@@ -145,7 +146,7 @@ def _keep(registry: Registry, subject: Subject, found: Results) -> Record:
     )
 
 
-def _respondent(registry: Registry, record: Record) -> SampledModel:
+def _sampled_model(registry: Registry, record: Record) -> SampledModel:
     name = record.submission_id
     endpoint: Endpoint | ClientEndpoint | None = None
     if record.service_url:

@@ -1,7 +1,7 @@
 """Putting right what killed runs left. It is safe at any time: a live run's things are never touched."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -23,13 +23,6 @@ from greenroom.targets.logs import rotate_logs
 
 logger = logging.getLogger(__name__)
 
-# Given a flow run that has not begun its work, says why it never will, or None if it still may.
-Obituary = Callable[[str], str | None]
-
-
-# Given a flow run, queues it for a worker once more. False if no worker would take it.
-Reschedule = Callable[[str], bool]
-
 
 @dataclass(frozen=True)
 class ExitReason:
@@ -40,8 +33,20 @@ class ExitReason:
     retryable: bool = True
 
 
-# Given a flow run whose process has gone.
-PostMortem = Callable[[str], ExitReason]
+class RunMonitor:
+    """What is known of flow runs. This one has no Prefect server to ask, and so knows nothing."""
+
+    def why_never_started(self, flow_run_id: str) -> str | None:
+        """Of one that has not begun its work: why it never will, or None if it still may."""
+        return None
+
+    def exit_reason(self, flow_run_id: str) -> ExitReason:
+        """Of one whose process has gone."""
+        return ExitReason()
+
+    def reschedule(self, flow_run_id: str) -> bool:
+        """Queue it for a worker once more. False if no worker would take it."""
+        return False
 
 
 @dataclass
@@ -54,17 +59,11 @@ class Reaped:
         self.fixed.append(what)
 
 
-def reap(
-    registry: Registry,
-    settings: Settings,
-    why_never_started: Obituary,
-    reschedule: Reschedule = lambda _: False,
-    exit_reason: PostMortem = lambda _: ExitReason(),
-) -> Reaped:
+def reap(registry: Registry, settings: Settings, monitor: RunMonitor | None = None) -> Reaped:
     reaped, busy = Reaped(), registry.busy()
     for record in busy:
         with _going_on(record.submission_id):
-            close_dead_runs(registry, record, why_never_started, reaped, reschedule, exit_reason)
+            close_dead_runs(registry, record, monitor, reaped)
     # A submission stays on the target and in the store that it began with, whatever the blocks say now.
     in_use = [settings, *(record.settings for record in (*busy, *registry.records("deployed")))]
     for each in {each.target.model_dump_json(): each for each in in_use}.values():
@@ -84,7 +83,7 @@ def reap(
 
 @contextmanager
 def _going_on(subject: str) -> Iterator[None]:
-    """Each new submission reaps first, so one thing that cannot be mended must not stop them all."""
+    """Each new submission reaps first, so one thing that cannot be fixed must not stop them all."""
     try:
         yield
     except GreenroomError as error:
@@ -92,34 +91,31 @@ def _going_on(subject: str) -> Iterator[None]:
 
 
 def close_dead_runs(
-    registry: Registry,
-    record: Record,
-    why_never_started: Obituary = lambda _: None,
-    reaped: Reaped | None = None,
-    reschedule: Reschedule = lambda _: False,
-    exit_reason: PostMortem = lambda _: ExitReason(),
+    registry: Registry, record: Record, monitor: RunMonitor | None = None, reaped: Reaped | None = None
 ) -> None:
-    reaped = reaped or Reaped()
+    monitor, reaped = monitor or RunMonitor(), reaped or Reaped()
     submission_id = record.submission_id
-    for run_kind, run in runs.unfinished(record).items():
+    for kind, run in runs.unfinished(record).items():
         is_lost = runs.is_dead(run) or (run.process is None and not run.flow_run_id and _is_old(run))
         retryable = False
         if is_lost:
-            ending = exit_reason(run.flow_run_id) if run.flow_run_id else ExitReason()
-            cause, retryable = f"Its {run_kind} run {ending.how}", ending.retryable
-        elif run.process or not run.flow_run_id or not (cause := why_never_started(run.flow_run_id) or ""):
+            ending = monitor.exit_reason(run.flow_run_id) if run.flow_run_id else ExitReason()
+            cause, retryable = f"Its {kind} run {ending.how}", ending.retryable
+        elif run.flow_run_id and not run.process and (why := monitor.why_never_started(run.flow_run_id)):
+            cause = why
+        else:
             continue
         # It may have ended by itself since we read the record.
-        if runs.unfinished(registry.get(submission_id)).get(run_kind) != run:
+        if runs.unfinished(registry.get(submission_id)).get(kind) != run:
             continue
-        if is_lost and run_kind == "submit" and resume(registry, record, run, reschedule):
+        if is_lost and kind == "submit" and _resume(registry, record, run, monitor):
             reaped.note(f"{submission_id}: {cause} It runs again, and attaches to its job.")
             continue
-        if run_kind != "verdict" and not runs.abort(
-            registry, submission_id, run_kind, cause, retryable=retryable, seen=run
+        if kind != "verdict" and not runs.abort(
+            registry, submission_id, kind, cause, retryable=retryable, seen=run
         ):
             continue
-        if runs.end(registry, submission_id, run_kind, seen=run):
+        if runs.end(registry, submission_id, kind, seen=run):
             write_verdict(registry, submission_id)
         reaped.note(f"{submission_id}: {cause}")
         if is_lost and run.flow_run_id:
@@ -150,14 +146,15 @@ def _reconcile_target(registry: Registry, settings: Settings, reaped: Reaped) ->
 
 
 def _why_lost(record: Record, resources: OwnerResources) -> str | None:
-    """It is looked at again, since it may have been started after the survey."""
+    """It is looked at again, since it may have been started after the listing."""
     return None if resources.has_service and health.restarts_itself(record) else health.why_down(record)
 
 
-def resume(registry: Registry, record: Record, lost: Run, reschedule: Reschedule) -> bool:
-    """False if there is nothing to attach to, or no way to run again."""
+def _resume(registry: Registry, record: Record, lost: Run, monitor: RunMonitor) -> bool:
+    """Run a lost submit again, to attach to its job. False if there is none, or no way to run again."""
     resources = open_target(record.settings).list_resources().get(record.submission_id)
-    if not (resources and resources.has_attachable_job and lost.flow_run_id and reschedule(lost.flow_run_id)):
+    can_attach = resources and resources.has_attachable_job
+    if not (can_attach and lost.flow_run_id and monitor.reschedule(lost.flow_run_id)):
         return False
 
     def queued(latest: Record) -> Record:

@@ -1,7 +1,7 @@
 """The unfinished runs of a submission.
 
-Each is on the record from when it is promised until it ends. So the run that ends last knows that the
-verdict is its to write, and the reaper can tell a live run's things from a dead one's.
+Each is on the record from when it is scheduled until it ends, so the reaper can tell a live run's things from a
+dead one's. Whoever is to write the verdict has a run of the kind `verdict`: `submit`, or else the last to end.
 """
 
 import logging
@@ -24,70 +24,77 @@ logger = logging.getLogger(__name__)
 _HEARTBEAT = timedelta(seconds=30)
 # A run on another machine is taken for dead after this long without a heartbeat.
 HEARTBEAT_TIMEOUT = timedelta(minutes=5)
-NOT_ACTIVATED = "It could not be activated"
 
 
-def begin(registry: Registry, submission_id: str, run_kind: RunKind, flow_run_id: str | None) -> Record:
+def begin(registry: Registry, submission_id: str, kind: RunKind, flow_run_id: str | None) -> Record:
     def change(record: Record) -> Record:
-        record.refuse_blend(run_kind)
-        earlier = record.runs.get(run_kind)
+        record.refuse_blend(kind)
+        earlier = record.runs.get(kind)
         # Prefect starts a run again, in another pod, only when it has lost the first.
         is_rerun = earlier and flow_run_id and earlier.flow_run_id == flow_run_id
         if earlier and earlier.process and not is_dead(earlier) and not is_rerun:
-            raise BadInputError(
-                f"{submission_id} already has a {run_kind} run under way. Wait for it to end."
-            )
-        if run_kind == "submit" and record.status == "failed":
+            raise BadInputError(f"{submission_id} already has a {kind} run under way. Wait for it to end.")
+        if kind == "submit" and record.status == "failed":
             record = record.started_over(flow_run_id)
-        needed = {"submit": "pending", "activate": "inactive"}.get(run_kind, "deployed")
-        # A measure that was promised still runs, and fails, so that the verdict is written.
-        if record.status != needed and not (earlier and run_kind in ("profile", "score")):
-            raise BadInputError(
-                f"{submission_id} is {record.status}, and {run_kind} needs it to be {needed}."
-            )
-        if record.error and record.error.startswith(f"{run_kind}:"):
-            record = record.changed(error=None)
-        return record.with_run(run_kind, Run(flow_run_id=flow_run_id, process=Process.of()))
+        needed = {"submit": "pending", "activate": "inactive"}.get(kind, "deployed")
+        # A measure that was scheduled still runs, and fails, so that the verdict is written.
+        if record.status != needed and not (earlier and kind in ("profile", "score")):
+            raise BadInputError(f"{submission_id} is {record.status}, and {kind} needs it to be {needed}.")
+        if kind != "activate":  # Its error tells why the service is down until it is up.
+            record = record.without_error_of(kind)
+        return record.with_run(kind, Run(flow_run_id=flow_run_id, process=Process.of()))
 
     return registry.update(submission_id, change)
 
 
-def mark_scheduled(registry: Registry, submission_id: str, run_kind: RunKind, flow_run_id: str) -> None:
+def mark_scheduled(registry: Registry, submission_id: str, kind: RunKind, flow_run_id: str) -> None:
     """Note a run that waits for a worker, unless a quick worker has already begun it."""
 
     def change(record: Record) -> Record:
-        has_begun = run_kind in record.runs or record.stage(run_kind)
-        return record if has_begun else record.with_run(run_kind, Run(flow_run_id=flow_run_id))
+        has_begun = kind in record.runs or record.stage(kind)
+        return record if has_begun else record.with_run(kind, Run(flow_run_id=flow_run_id))
 
     registry.update(submission_id, change)
 
 
-def end(registry: Registry, submission_id: str, run_kind: RunKind, *, seen: Run | None = None) -> bool:
+def end(registry: Registry, submission_id: str, kind: RunKind, *, seen: Run | None = None) -> bool:
     """Close this process's run, or the one `seen`.
 
-    True for exactly one of a submission's runs: the last, which now owes the verdict.
+    True for exactly one of a submission's runs: the last, which must now write the verdict.
     """
-    owes_verdict = False
+    must_decide = False
 
     def change(record: Record) -> Record:
-        nonlocal owes_verdict
-        if _is_taken_over(record, run_kind, seen):
+        nonlocal must_decide
+        if _is_taken_over(record, kind, seen):
             return record
-        run, rest = record.runs.get(run_kind), record.without_run(run_kind)
+        run, rest = record.runs.get(kind), record.without_run(kind)
         is_last = rest.runs.keys() <= {"activate"}
-        owes_verdict = bool(run) and is_last and run_kind != "activate" and record.status != "failed"
-        if run and owes_verdict:
+        must_decide = bool(run) and is_last and kind != "activate" and record.status != "failed"
+        if run and must_decide:
             return rest.with_run("verdict", Run(flow_run_id=run.flow_run_id, process=Process.of()))
         return rest
 
     registry.update(submission_id, change)
-    return owes_verdict
+    return must_decide
+
+
+def hold_verdict(registry: Registry, submission_id: str) -> None:
+    """Close this process's submit run, and keep the verdict for it. If it is killed now, the submission goes on."""
+
+    def change(record: Record) -> Record:
+        if "submit" not in record.runs or _is_taken_over(record, "submit"):
+            raise GreenroomError(record.error or "Another run has taken this submission over.")
+        run = Run(flow_run_id=record.runs["submit"].flow_run_id, process=Process.of())
+        return record.without_run("submit").with_run("verdict", run)
+
+    registry.update(submission_id, change)
 
 
 def abort(
     registry: Registry,
     submission_id: str,
-    run_kind: RunKind,
+    kind: RunKind,
     cause: str,
     *,
     retryable: bool = False,
@@ -98,13 +105,11 @@ def abort(
     `retryable`: the cause is an outage. False if another run has taken over, whose record this now is.
     """
     record, is_ours = registry.get(submission_id), False
-    if _is_taken_over(record, run_kind, seen):
+    if _is_taken_over(record, kind, seen):
         return False
     # Once it is deployed it can be promoted at any moment, so only the transaction can tell whether it must go.
     is_early = (
-        record.status != "deployed"
-        if run_kind == "activate"
-        else (run_kind, record.status) == ("submit", "pending")
+        record.status != "deployed" if kind == "activate" else (kind, record.status) == ("submit", "pending")
     )
     if is_early:
         _remove(record)
@@ -112,23 +117,21 @@ def abort(
     def change(record: Record) -> Record:
         nonlocal is_ours
         # Removing took time. And a run that the reaper took for dead has failed already.
-        is_ours = not _is_taken_over(record, run_kind, seen) and run_kind in unfinished(record)
+        is_ours = not _is_taken_over(record, kind, seen) and kind in unfinished(record)
         if not is_ours:
             return record
-        if run_kind == "submit" and _is_relied_on(registry, record):
-            return record.changed(error=record.error or f"{run_kind}: {cause}")
-        if run_kind == "submit":
+        if kind == "submit" and _is_relied_on(registry, record):
+            return record if record.error else record.with_error_of(kind, cause)
+        if kind == "submit":
             failed = record.moved_to("failed", by=AUTOMATIC, why=cause)
             return failed.changed(error=cause, is_worth_retrying=retryable, runs={})
-        if run_kind == "activate" and record.status == "deployed":
+        if kind == "activate" and record.status == "deployed":
             return record
-        if run_kind == "activate":
-            return record.changed(error=f"{NOT_ACTIVATED}: {cause}", service_url=None)
+        if kind == "activate":
+            return record.with_error_of(kind, cause).changed(service_url=None)
         # The service stays, and this stage's gates are undecided.
-        stage = record.stage(run_kind) or Stage(name=run_kind, seconds=0)
-        return record.with_stage(stage.model_copy(update={"error": cause})).changed(
-            error=f"{run_kind}: {cause}"
-        )
+        stage = record.stage(kind) or Stage(name=kind, seconds=0)
+        return record.with_stage(stage.model_copy(update={"error": cause})).with_error_of(kind, cause)
 
     record = registry.update(submission_id, change)
     if is_ours and not is_early and record.status == "failed":
@@ -138,11 +141,8 @@ def abort(
 
 def _is_relied_on(registry: Registry, record: Record) -> bool:
     """Someone has put it to use before its verdict. Its gates stay undecided, and it does not fail."""
-    if record.status == "pending":
-        return False
-    return bool(record.pinned or record.forced_by or record.crowning) or record.submission_id in needed_live(
-        registry
-    )
+    is_wanted = record.pinned or record.forced_by or record.crowning
+    return record.status != "pending" and bool(is_wanted or record.submission_id in needed_live(registry))
 
 
 def _remove(record: Record) -> None:
@@ -152,8 +152,8 @@ def _remove(record: Record) -> None:
         logger.warning("What %s has on the target is left for the reaper: %s", record.submission_id, error)
 
 
-def is_under_way(record: Record, run_kind: RunKind) -> bool:
-    return run_kind in record.runs and not is_dead(record.runs[run_kind])
+def is_under_way(record: Record, kind: RunKind) -> bool:
+    return kind in record.runs and not is_dead(record.runs[kind])
 
 
 def unfinished(record: Record) -> dict[RunKind, Run]:
@@ -163,9 +163,9 @@ def unfinished(record: Record) -> dict[RunKind, Run]:
     return record.runs
 
 
-def _is_taken_over(record: Record, run_kind: RunKind, seen: Run | None = None) -> bool:
+def _is_taken_over(record: Record, kind: RunKind, seen: Run | None = None) -> bool:
     """Prefect queues a run again as its pod is told to stop, so the second can begin before the first has ended."""
-    run, this = unfinished(record).get(run_kind), Process.of()
+    run, this = unfinished(record).get(kind), Process.of()
     if seen:
         return run != seen
     return bool(run and run.process and (run.process.host, run.process.pid) != (this.host, this.pid))
@@ -178,11 +178,11 @@ def is_dead(run: Run) -> bool:
 
 
 @contextmanager
-def heartbeat(registry: Registry, submission_id: str, run_kind: RunKind) -> Iterator[None]:
+def heartbeat(registry: Registry, submission_id: str, kind: RunKind) -> Iterator[None]:
     def touched(record: Record) -> Record:
-        if (run := record.runs.get(run_kind)) is None or _is_taken_over(record, run_kind):
+        if (run := record.runs.get(kind)) is None or _is_taken_over(record, kind):
             return record
-        return record.with_run(run_kind, run.model_copy(update={"seen_at": now()}))
+        return record.with_run(kind, run.model_copy(update={"seen_at": now()}))
 
     def beat() -> None:
         while not stopped.wait(_HEARTBEAT.total_seconds()):

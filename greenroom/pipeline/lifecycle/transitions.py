@@ -38,22 +38,22 @@ def teardown(registry: Registry, submission_id: str, *, by: str, why: str, force
 
 def retire_if_unused(registry: Registry, seen: Record, status: Retired, why: str) -> bool:
     """What was decided on `seen`. False if it is pinned, worked on or needed, or its status has changed since."""
-    is_spared = False
+    is_in_use = False
 
     def change(record: Record) -> Record:
-        nonlocal is_spared
-        is_spared = bool(
+        nonlocal is_in_use
+        is_in_use = bool(
             record.pinned
             or record.runs
             or record.history != seen.history
             or record.submission_id in _NEEDED[status](registry)
         )
-        return record if is_spared else _moved(record, status, AUTOMATIC, why)
+        return record if is_in_use else _moved(record, status, AUTOMATIC, why)
 
     record = registry.update(seen.submission_id, change)
-    if not is_spared:
-        _clear_away(registry, record, status)
-    return not is_spared
+    if not is_in_use:
+        _remove_resources(registry, record, status)
+    return not is_in_use
 
 
 def set_pinned(registry: Registry, submission_id: str, pinned: bool) -> Record:
@@ -78,7 +78,7 @@ def note_lost_service(
         restarts.note(registry, submission_id)
     record = registry.update(submission_id, change)
     if is_current:
-        _clear_away(registry, record, "inactive")
+        _remove_resources(registry, record, "inactive")
     return is_current
 
 
@@ -112,8 +112,7 @@ def activate(registry: Registry, submission_id: str, *, by: str, why: str) -> Re
             raise GreenroomError(
                 f"{latest.history[-1].by} made it {latest.status} while its service started."
             )
-        error = None if (latest.error or "").startswith(runs.NOT_ACTIVATED) else latest.error
-        return latest.moved_to("deployed", by=by, why=why, service_url=url).changed(error=error)
+        return latest.moved_to("deployed", by=by, why=why, service_url=url).without_error_of("activate")
 
     try:
         if by == AUTOMATIC != record.history[-1].by:
@@ -155,7 +154,7 @@ def _on_request(
             raise InUseError(submission_id, need)
         return _moved(record, status, by, f"{why} (with --force)" if need else why)
 
-    return _clear_away(registry, registry.update(submission_id, change), status)
+    return _remove_resources(registry, registry.update(submission_id, change), status)
 
 
 def _moved(record: Record, status: Retired, by: str, why: str) -> Record:
@@ -172,7 +171,7 @@ def _moved(record: Record, status: Retired, by: str, why: str) -> Record:
     )
 
 
-def _clear_away(registry: Registry, record: Record, status: Retired) -> Record:
+def _remove_resources(registry: Registry, record: Record, status: Retired) -> Record:
     if not record.blend:
         open_target(record.settings).remove(record.submission_id)
     if status == "torndown":

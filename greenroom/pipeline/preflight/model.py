@@ -22,7 +22,7 @@ from greenroom.models.intake.inspection import inspect_weights, read_weights
 from greenroom.models.intake.source_model import SourceModel, find_original
 from greenroom.models.intake.weights import Weights
 from greenroom.packaging.recipe import Recipe
-from greenroom.packaging.shards import min_scratch_bytes, parcels_of
+from greenroom.packaging.shards import min_scratch_bytes, shard_plans
 from greenroom.pipeline.preflight.tensors import check_tensors
 from greenroom.pipeline.preflight.tokenizer import Tokenizer, check_vocabulary, load_tokenizer
 from greenroom.quantization.layout import Layout
@@ -81,11 +81,9 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
     if problems or not weights:
         return Inspection(problems, config, skeleton, tokenizer, companions, weights)
 
-    shard_plans = parcels_of(weights, layout)
+    plans = shard_plans(weights, layout)
     hashed = original.with_digests({name: hashlib.sha256(data).hexdigest() for name, data in small.items()})
-    recipe = Recipe(
-        **dict(hashed), profile=profile, estimated_bytes=sum(p.bytes_uploaded for p in shard_plans)
-    )
+    recipe = Recipe(**dict(hashed), profile=profile, estimated_bytes=sum(p.bytes_uploaded for p in plans))
     return Inspection(
         problems,
         config,
@@ -94,7 +92,7 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
         companions,
         weights,
         recipe,
-        weights.lasting_bytes + min_scratch_bytes(shard_plans),
+        weights.lasting_bytes + min_scratch_bytes(plans),
     )
 
 

@@ -98,7 +98,7 @@ class StatusChange(FrozenModel):
 
 
 class Run(FrozenModel):
-    """Work on a submission that has been promised and is not finished."""
+    """Work on a submission that has been scheduled and is not finished."""
 
     flow_run_id: str | None = None
     # None while the run waits for a worker.
@@ -227,11 +227,25 @@ class Record(Evidence):
         return next((stage for stage in self.stages if stage.name == name), None)
 
     def with_stage(self, stage: Stage) -> "Record":
+        if stage.name not in STAGES:
+            raise ValueError(f"{stage.name} is not one of STAGES")
         by_name = {known.name: known for known in (*self.stages, stage)}
         return self.changed(stages=tuple(by_name[name] for name in STAGES if name in by_name))
 
-    def with_run(self, run_kind: RunKind, run: Run) -> "Record":
-        return self.changed(runs=self.runs | {run_kind: run})
+    def with_error_of(self, kind: RunKind, cause: str) -> "Record":
+        return self.changed(error=_error_prefix(kind) + cause)
 
-    def without_run(self, run_kind: RunKind) -> "Record":
-        return self.changed(runs={other: run for other, run in self.runs.items() if other != run_kind})
+    def without_error_of(self, kind: RunKind) -> "Record":
+        """A run that is tried again takes back its own error, and no other's."""
+        return self.changed(error=None) if (self.error or "").startswith(_error_prefix(kind)) else self
+
+    def with_run(self, kind: RunKind, run: Run) -> "Record":
+        return self.changed(runs=self.runs | {kind: run})
+
+    def without_run(self, kind: RunKind) -> "Record":
+        return self.changed(runs={other: run for other, run in self.runs.items() if other != kind})
+
+
+def _error_prefix(kind: RunKind) -> str:
+    """These are stored, so they cannot change."""
+    return "It could not be activated: " if kind == "activate" else f"{kind}: "

@@ -12,3 +12,12 @@ class Stage(FrozenModel):
     attempts: int = 1
     error: str | None = None
     steps: tuple["Stage", ...] = ()
+
+    @classmethod
+    def begun(cls, name: str, attempts: int) -> "Stage":
+        """It has an error until it ends, so one that is killed reads as unfinished."""
+        return cls(name=name, seconds=0, attempts=attempts, error="It has not finished.")
+
+    @property
+    def has_ended(self) -> bool:
+        return self.error is None or self.seconds > 0

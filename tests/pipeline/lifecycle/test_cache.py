@@ -84,9 +84,9 @@ def test_the_reaper_frees_the_least_recently_used_down_to_the_bound(registry, st
     cache.note_use(recipe_of(used_again))
     settings = Settings(store={"cache_gb": 0.0025})
 
-    assert "Freed 1.0 MB of the cache" in str(reap(registry, settings, {}.get).mended)
+    assert "Freed 1.0 MB of the cache" in str(reap(registry, settings).fixed)
     assert stored_keys(store) == keys_of(held, used_again, newest)
-    assert "of the cache" not in str(reap(registry, settings, {}.get).mended)
+    assert "of the cache" not in str(reap(registry, settings).fixed)
     assert [entry.model for entry in cache.entries()] == ["unknown", "org/name s0"]
 
 

@@ -2,7 +2,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 from greenroom.errors import TransientError
-from greenroom.pipeline.lifecycle.reaper import reap
+from greenroom.pipeline.lifecycle.reaper import RunMonitor, reap
 from greenroom.settings import Settings
 from greenroom.storage.records.record import Run, now
 from greenroom.system.processes import Process
@@ -24,14 +24,15 @@ def test_dead_runs_fail_and_live_ones_are_not_touched(registry):
         with_submit_run(registry, process=elsewhere),
         pending(registry, flow_run_id="queued").submission_id,
     ]
-    why_never_started = {"cancelled": "It was cancelled."}.get
+    monitor = RunMonitor()
+    monitor.why_never_started = {"cancelled": "It was cancelled."}.get
 
-    assert reap(registry, Settings(), why_never_started).dead_flow_runs == ["killed"]
+    assert reap(registry, Settings(), monitor).dead_flow_runs == ["killed"]
     failed = {record.submission_id: record.is_worth_retrying for record in registry.records("failed")}
     assert failed == {killed: True, silent: True, cancelled: False}
     assert registry.get(cancelled).error == "It was cancelled."
     assert [record.submission_id for record in registry.busy()] == alive
-    assert reap(registry, Settings(), why_never_started).fixed == []
+    assert reap(registry, Settings(), monitor).fixed == []
 
 
 def test_a_killed_measure_or_verdict_still_ends_in_a_verdict(registry):
@@ -39,7 +40,7 @@ def test_a_killed_measure_or_verdict_still_ends_in_a_verdict(registry):
         submission_id = deployed(
             registry, decision=None, runs={run_kind: Run(process=dead_process())}
         ).submission_id
-        reap(registry, Settings(), {}.get)
+        reap(registry, Settings())
         record = registry.get(submission_id)
         assert (record.status, record.decision.verdict, record.runs) == ("deployed", "inconclusive", {})
 
@@ -58,5 +59,5 @@ def test_an_earlier_target_is_reaped_too_though_the_present_one_is_down(registry
 
     monkeypatch.setattr("greenroom.pipeline.lifecycle.reaper.open_target", open_target)
     monkeypatch.setattr("greenroom.pipeline.lifecycle.health.why_down", lambda _: None)
-    reap(registry, Settings(target={"slots": 2}), {}.get)
+    reap(registry, Settings(target={"slots": 2}))
     assert list(left) == ["org-name_v1", "of-another-registry_v1"]

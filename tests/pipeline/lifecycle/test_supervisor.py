@@ -84,7 +84,7 @@ def test_after_a_reboot_all_that_is_needed_comes_back_and_nothing_else(services,
     needed = [champion, previous, first_member, second_member, pinned]
     for name in (earliest, *needed):
         services.kill(name)
-    reap(registry, Settings(), {}.get)
+    reap(registry, Settings())
     set_paused(registry, True)
 
     with services.supervisor.running():
@@ -154,7 +154,7 @@ def test_a_crash_loop_backs_off_and_says_why_and_a_steady_service_starts_afresh(
 def test_a_person_can_stop_one_that_is_down_or_starting(services, registry, home):
     down, starting = services.champion(), services.champion()
     services.kill(down)
-    reap(registry, Settings(), {}.get)
+    reap(registry, Settings())
     deactivate(registry, down, force=True, **WHO)
     (home / "slow").touch()
     services.kill(starting)

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.pipeline.lifecycle.reaper import reap
+from greenroom.pipeline.lifecycle.reaper import RunMonitor, reap
 from greenroom.settings import Settings
 from greenroom.settings.target import TargetSettings
 from greenroom.storage.records.record import Run
@@ -117,11 +117,13 @@ def test_the_reaper_keeps_a_job_only_for_a_run_that_can_come_back(
     for owner in (*owners.values(), "package-alone"):
         left_by_a_killed_run(job.model_copy(update={"owner": owner}))
 
-    reaped = reap(registry, settings, {}.get, reschedule="of a worker".__eq__)
+    monitor = RunMonitor()
+    monitor.reschedule = "of a worker".__eq__
+    reaped = reap(registry, settings, monitor)
     assert reaped.dead_flow_runs == ["of a command"]
     assert registry.get(owners["of a worker"]).runs["submit"].process is None
     assert kubernetes().list_resources().keys() == {owners["of a worker"], "package-alone"}
 
     monkeypatch.setattr(jobs, "_SILENCE", timedelta(0))
-    reap(registry, settings, {}.get)
+    reap(registry, settings)
     assert kubernetes().list_resources().keys() == {owners["of a worker"]}

@@ -194,9 +194,9 @@ def test_the_reaper_removes_a_killed_runs_profiler_and_notices_a_deleted_service
     owner = deployed(registry, settings=settings).submission_id
     deploy(owner)
     with kubernetes().profiler(owner, service_spec(), SMALL):
-        assert "Removed the profiler" in reap(registry, settings, {}.get).mended[0]
+        assert "Removed the profiler" in reap(registry, settings).fixed[0]
         assert cluster.plane.names(SERVICES) == ["org-name-v1"]
 
     cluster.plane.http.delete(f"{SERVICES}/org-name-v1")
-    reap(registry, settings, {}.get)
+    reap(registry, settings)
     assert (registry.get(owner).status, kubernetes().list_resources()) == ("inactive", {})
