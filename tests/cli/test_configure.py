@@ -54,7 +54,6 @@ def test_it_prints_each_change_and_keeps_the_judge_and_the_gates(platform, migra
         "evaluation.samples: 200 -> 1000",
         'target.labels.team: "chat" -> not set',
         "target.slots: 2 -> 1",
-        "arena.min_battles: 7 -> 1",
         "arena.teardown_after_hours: 0.0 -> 168.0",
     ]
     saved = platform.saved("greenroom-evaluation")

@@ -25,6 +25,17 @@ logging.setLogRecordFactory(make_record_or_die)
 main()
 """
 
+# The status and the verdict that it leaves, by its last words.
+ENDINGS = {
+    "preflight: done": ("failed", None),
+    "Quantizing on": ("failed", None),
+    "The service is ready": ("failed", None),
+    "stress: started": ("failed", None),
+    "score: started": ("failed", None),
+    "profile: started": ("failed", None),
+    "verdict: started": ("deployed", "ship"),
+}
+
 
 @pytest.fixture(scope="module")
 def platform(tmp_path_factory, hub_server, tiny_judge):
@@ -34,30 +45,26 @@ def platform(tmp_path_factory, hub_server, tiny_judge):
         yield platform
 
 
-def test_sigkill_at_each_stage_and_then_the_same_command_again(platform, hub, model_files, quick_flags):
-    hub.push("faults/killed", model_files)
+@pytest.fixture(scope="module")
+def after_kills(platform, hub_server, model_files, quick_flags):
+    """The record of a command that was first killed at each stage."""
+    hub_server.push("faults/killed", model_files)
     arguments = ["submit", "faults/killed", *quick_flags]
-    endings = {
-        "preflight: done": ("failed", None),
-        "Quantizing on": ("failed", None),
-        "The service is ready": ("failed", None),
-        "stress: started": ("failed", None),
-        "profile: started": ("failed", None),
-        "score: started": ("failed", None),
-        "verdict: started": ("deployed", "ship"),
-    }
-    for last_words in endings:
+    for last_words in ENDINGS:
         command = platform.start(*arguments, command=[sys.executable, "-c", _DYING, last_words])
         _, stderr = command.communicate(timeout=300)
         assert command.returncode == -signal.SIGKILL, stderr
         assert "Waiting for one of the target's slots" not in stderr
 
-    hub.served.clear()
-    last = platform.json(*arguments)
-    assert (last["submission_id"], last["verdict"]) == ("faults-killed_v8", "ship")
+    hub_server.served.clear()
+    return platform.json(*arguments)
+
+
+def test_sigkill_at_each_stage_and_then_the_same_command_again(platform, after_kills, hub):
+    assert (after_kills["submission_id"], after_kills["verdict"]) == ("faults-killed_v8", "ship")
     assert hub.bytes_served("faults/killed", ".safetensors") < 20_000
     killed = [platform.registry().get(f"faults-killed_v{version}") for version in range(1, 8)]
-    assert [(record.status, record.verdict) for record in killed] == list(endings.values())
+    assert [(record.status, record.verdict) for record in killed] == list(ENDINGS.values())
     assert all("killed" in record.error for record in killed[:-1])
     assert platform.strays() == []
 
@@ -76,9 +83,9 @@ def test_a_service_that_dies_during_scoring_never_ships(platform, hub, model_fil
     assert (platform.registry().get("faults-dying_v1").status, platform.strays()) == ("inactive", [])
 
 
-def test_after_a_reboot_a_stale_process_id_harms_no_one(platform):
+def test_after_a_reboot_a_stale_process_id_harms_no_one(platform, after_kills):
     """The service is gone, and its id now belongs to this test's process."""
-    submission_id = "faults-killed_v8"
+    submission_id = after_kills["submission_id"]
     for service in platform.processes("greenroom.serving"):
         service.kill()
     identity = platform.home / "run" / submission_id / "service.process"

@@ -81,10 +81,15 @@ def test_people_can_read_it_and_talk_to_it(platform, first):
     assert len(platform.run("chat", "cli-chat_v1", typed="Hello\n\nAnd you?\n").stdout.splitlines()) == 2
 
 
-def test_the_same_commit_again_moves_no_weights_and_a_rejected_one_goes_inactive(platform, first, hub_server):
+@pytest.fixture(scope="module")
+def second(platform, first, hub_server):
     hub_server.served.clear()
-    second = platform.json("resubmit", "cli-chat_v1", "--set", "gates.max_damage_kl=0", status=3)
+    return platform.json("resubmit", "cli-chat_v1", "--set", "gates.max_damage_kl=0", status=3)
 
+
+def test_the_same_commit_again_moves_no_weights_and_a_rejected_one_goes_inactive(
+    platform, first, second, hub_server
+):
     assert (second["submission_id"], second["verdict"], second["status"]) == (
         "cli-chat_v2",
         "reject",
@@ -181,7 +186,7 @@ def test_a_submission_is_measured_again_with_settings_for_that_run_alone(platfor
     assert "Going on from 20 saved samples" in platform.run("logs", "cli-chat_v1").stdout
 
 
-def test_deactivate_activate_promote_and_teardown(platform, first):
+def test_deactivate_activate_promote_and_teardown(platform, first, second):
     artifact = Path(urlsplit(first["artifact"]["uri"]).path)
 
     assert platform.json("deactivate", "cli-chat_v1")["service_url"] is None

@@ -1,6 +1,6 @@
 """The pipeline the Prefect way: `greenroom up`, with its real server, worker, UI and gateway.
 
-The tests share one platform, and the last two end it.
+The tests share one platform and its submissions, and the last two end it.
 """
 
 import json
@@ -126,9 +126,11 @@ def test_only_prefects_own_pages_may_call_its_api(up):
     assert up.api.get("/health", headers={"Host": "example.com"}).status_code == 400
 
 
-def test_the_run_form_and_a_block_work_in_a_browser(up, first, hub, model_files, tiny_reward_model):
-    hub.push("team/form", model_files)
-    hub.push(DEFAULT_REWARD_MODEL, files_of(tiny_reward_model))
+@pytest.fixture(scope="module")
+def from_the_form(up, hub_server, model_files, tiny_reward_model):
+    """A block is edited, and a run started, in Prefect's UI."""
+    hub_server.push("team/form", model_files)
+    hub_server.push(DEFAULT_REWARD_MODEL, files_of(tiny_reward_model))
     [block] = up.search("block_documents", block_types={"slug": {"any_": ["greenroom-evaluation"]}})
     ui = up.addresses["ui_url"]
     with sync_playwright() as playwright:
@@ -150,12 +152,18 @@ def test_the_run_form_and_a_block_work_in_a_browser(up, first, hub, model_files,
         page.get_by_role("button", name="Submit").click()
         page.get_by_text("View run").first.wait_for()
 
-    record = up.settled("team-form_v1")
-    assert (record.decision.verdict, record.stress.requests) == ("ship", 3)
-    assert record.findings.generation == GenerationParams().fitted_to(None)
+    return up.settled("team-form_v1")
 
 
-def test_a_commit_by_poll_and_webhook_at_once_gives_one_submission(up, first, hub, model_files, quick_flags):
+def test_the_run_form_and_a_block_work_in_a_browser(from_the_form):
+    assert (from_the_form.verdict, from_the_form.stress.requests) == ("ship", 3)
+    assert from_the_form.findings.generation == GenerationParams().fitted_to(None)
+
+
+@pytest.fixture(scope="module")
+def watched(up, hub_server, model_files, quick_flags):
+    """A commit that is superseded in the queue, and one that the poll and the webhook both announce."""
+    hub = hub_server
     hub.push("team/watched", {"README.md": b"weights follow"})
     up.run("pause")
     up.run("watch", "add", "team/watched", "--keep", 1, *quick_flags)
@@ -168,8 +176,11 @@ def test_a_commit_by_poll_and_webhook_at_once_gives_one_submission(up, first, hu
         list(pool.map(up.webhook, ["team/watched"] * 3, [commit] * 3))
     # Prefect may also deliver an event twice.
     up.launch("submit", model_repo="team/watched", revision=commit, announced=True)
+    return up.settled("team-watched_v1"), commit, superseded
 
-    record = up.settled("team-watched_v1")
+
+def test_a_commit_by_poll_and_webhook_at_once_gives_one_submission(up, watched, hub):
+    record, commit, superseded = watched
     assert (record.findings.commit, record.findings.generation.best_of, record.decision.verdict) == (
         commit,
         2,
@@ -186,22 +197,28 @@ def test_a_commit_by_poll_and_webhook_at_once_gives_one_submission(up, first, hu
     assert up.registry().find("team-watched_v2") is None
 
 
-def test_after_an_outage_a_commit_keeps_its_id_and_replaces_its_watchs_oldest(up, hub, model_files):
-    commit = hub.push("team/watched", {"chat_template.jinja": b"> {{ messages[-1].content }}"})
-    hub.fail("team/watched/resolve/.*config.json", 503, times=float("inf"))
+@pytest.fixture(scope="module")
+def retried(up, watched, hub_server):
+    """The watch's next commit, and its record during an outage of the Hub and after it."""
+    commit = hub_server.push("team/watched", {"chat_template.jinja": b"> {{ messages[-1].content }}"})
+    hub_server.fail("team/watched/resolve/.*config.json", 503, times=float("inf"))
     up.complete("watch")
     failed = up.settled("team-watched_v2")
-    assert (failed.status, failed.stage("preflight").attempts, "503" in failed.error) == ("failed", 3, True)
-
-    hub.heal()
+    hub_server.heal()
     up.complete("watch")
     eventually(lambda: up.registry().get("team-watched_v2").status != "failed")
-    assert up.settled("team-watched_v2").findings.commit == commit
+    return commit, failed, up.settled("team-watched_v2")
+
+
+def test_after_an_outage_a_commit_keeps_its_id_and_replaces_its_watchs_oldest(up, retried):
+    commit, failed, record = retried
+    assert (failed.status, failed.stage("preflight").attempts, "503" in failed.error) == ("failed", 3, True)
+    assert record.findings.commit == commit
     assert eventually(lambda: up.registry().get("team-watched_v1").status == "inactive", 30)
     assert up.registry().find("team-watched_v3") is None
 
 
-def test_a_log_holds_its_own_lines_only(up):
+def test_a_log_holds_its_own_lines_only(up, first, from_the_form, retried):
     records = up.registry().records()
     assert len(records) == 4
     for record in records:
@@ -212,16 +229,20 @@ def test_a_log_holds_its_own_lines_only(up):
         assert sum(message.startswith("The service is ready") for message in messages) == 1
 
 
-def test_a_measure_that_fails_last_ends_its_run_and_keeps_the_earlier_result(up, first):
+@pytest.fixture(scope="module")
+def without_service(up, first):
     [service] = up.processes("/team-first_v1/")
     service.kill()
+
+
+def test_a_measure_that_fails_last_ends_its_run_and_keeps_the_earlier_result(up, first, without_service):
     assert up.final_state(up.launch("score", submission_id="team-first_v1", fresh=True))["type"] == "FAILED"
     record = up.settled("team-first_v1")
     assert (record.stage("score").error is not None, record.decision.verdict) == (True, "ship")
     assert (record.score, record.runs) == (first.score, {})
 
 
-def test_the_smaller_deployments(up):
+def test_the_smaller_deployments(up, from_the_form):
     up.complete("package", model_repo="team/form")
     for flow, status in (("deactivate", "inactive"), ("teardown", "torndown")):
         up.complete(flow, submission_id="team-form_v1", why="done with it")
@@ -240,7 +261,9 @@ def stall(up, hub, repo, files, quick_flags):
     return record["submission_id"], record["flow_run_id"]
 
 
-def test_reap_spares_a_live_run_and_cancelling_it_cleans_up(up, first, hub, other_weights, quick_flags):
+def test_reap_spares_a_live_run_and_cancelling_it_cleans_up(
+    up, without_service, hub, other_weights, quick_flags
+):
     submission_id, run_id = stall(up, hub, "team/cancelled", other_weights(1), quick_flags)
     up.complete("reap")
     assert up.registry().get(submission_id).status == "pending"
@@ -253,7 +276,9 @@ def test_reap_spares_a_live_run_and_cancelling_it_cleans_up(up, first, hub, othe
     assert up.leftovers(submission_id) == []
 
 
-def test_a_command_frees_a_slot_that_no_run_holds_and_obeys_cancel(up, hub, other_weights, quick_flags):
+def test_a_command_frees_a_slot_that_no_run_holds_and_obeys_cancel(
+    up, first, hub, other_weights, quick_flags
+):
     up.api.patch("/v2/concurrency_limits/greenroom-slots", json={"active_slots": 1}).raise_for_status()
     hub.push("team/by-hand", other_weights(3))
     download = hub.fail("team/by-hand/resolve/.*safetensors", hold=threading.Event(), only_downloads=True)
@@ -270,21 +295,27 @@ def test_a_command_frees_a_slot_that_no_run_holds_and_obeys_cancel(up, hub, othe
     )
 
 
-def test_the_web_app_submits_chats_votes_and_resubmits(up, first, hub, model_files, tiny_reward_model):
-    [challenger] = up.registry().records("deployed")
-    hub.push("team/web", model_files)
-    champion = journey.submit_chat_vote_and_resubmit(up, "team/web", str(tiny_reward_model))
-    journey.lose_the_champion(up, champion, challenger.submission_id)
+@pytest.fixture(scope="module")
+def champion(up, retried, hub_server, model_files, tiny_reward_model):
+    """Submitted, voted on and promoted on the gateway's pages."""
+    hub_server.push("team/web", model_files)
+    return journey.submit_chat_vote_and_resubmit(up, "team/web", str(tiny_reward_model))
 
 
-def test_a_short_soak_of_the_champion(up):
+def test_the_web_app_makes_a_champion_that_is_restarted_and_then_beaten(up, champion):
+    journey.lose_the_champion(up, champion, "team-watched_v2")
+
+
+def test_a_short_soak_of_the_champion(up, champion):
     steps = champion_soak.plan(0, ("champion", "worker"))
     requests, _ = champion_soak.soak(up, steps)
     assert len({request.answered_by for request in requests} - {None}) > 1
     assert champion_soak.check_artifacts_after_a_year(up)["inactive"]
 
 
-def test_after_a_reboot_nothing_is_left_and_polling_goes_on_at_once(up, hub, other_weights, quick_flags):
+def test_after_a_reboot_nothing_is_left_and_polling_goes_on_at_once(
+    up, watched, hub, other_weights, quick_flags
+):
     submission_id, run_id = stall(up, hub, "team/killed", other_weights(2), quick_flags)
     # A scheduled poll is under way too, and holds its deployment's only slot.
     poll = hub.fail("models/team/watched", hold=threading.Event())
@@ -325,7 +356,9 @@ def test_after_a_reboot_nothing_is_left_and_polling_goes_on_at_once(up, hub, oth
     assert up.webhook("team/watched", hub.repos["team/watched"].branches["main"]) == "ignored"
 
 
-def test_plain_prefect_deploy_works_and_ctrl_c_stops_all_but_the_services(up, hub, model_files, quick_flags):
+def test_plain_prefect_deploy_works_and_ctrl_c_stops_all_but_the_services(
+    up, first, hub, model_files, quick_flags
+):
     up.prefect("deploy", "--all")
     flows = {flow["id"]: flow["name"] for flow in up.search("flows")}
     assert {(flows[d["flow_id"]], d["name"]) for d in up.search("deployments")} == {
