@@ -22,7 +22,7 @@ from greenroom.arena.battles import Battle, add_battles
 from greenroom.arena.rating import POINTS
 from greenroom.arena.scoreboard import update_ratings
 from greenroom.storage.registry import tables
-from greenroom.storage.registry.champion_history import Promotion, change_line
+from greenroom.storage.registry.champion_history import Promotion, change_champions
 from greenroom.storage.registry.registry import Registry, columns_of
 from tests.support.gateway import gateway_process
 from tests.support.records import deployed
@@ -59,7 +59,7 @@ def filled(submissions: int, winners: np.ndarray, losers: np.ndarray) -> Iterato
         ]
         with registry.database.writing() as connection:
             connection.execute(tables.submissions.insert(), rows)
-        change_line(
+        change_champions(
             registry, lambda _: (Promotion(submission_id=ids[-1], by="a benchmark", why="to compare"),)
         )
         pairs = enumerate(zip(winners.tolist(), losers.tolist(), strict=True))

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from greenroom.serving.loading import load_reward_model
+from greenroom.serving.reward_models import load_reward_model
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
 from tests.support.requirements import shared_data
 

@@ -148,8 +148,8 @@ def _run_job(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> N
 
 @task(task_run_name="mirror", retries=2, **ON_OUTAGE, **UNCACHED)
 def mirror(recipe: Recipe, settings: Settings) -> None:
-    for files in recipe.selections:
-        keep_mirror(files.source, settings.hub)
+    for each in recipe.source_files:
+        keep_mirror(each.source, settings.hub)
 
 
 @task(task_run_name="assemble", retries=2, **ON_OUTAGE, **UNCACHED)

@@ -16,7 +16,7 @@ from greenroom.flows.runtime.events import announce, open_registry
 from greenroom.flows.runtime.logs import logging_to_run
 from greenroom.flows.runtime.retries import ON_OUTAGE, UNCACHED
 from greenroom.pipeline.triggers.queue import Commit, CommitQueue
-from greenroom.pipeline.triggers.triage import heads
+from greenroom.pipeline.triggers.triage import watched_heads
 from greenroom.pipeline.triggers.watches import Watch, Watchlist
 from greenroom.settings.hub import HubSettings
 from greenroom.storage.records.record import now
@@ -59,7 +59,9 @@ def watch() -> list[str]:
 
 @task(task_run_name="poll {entry.name}", retries=2, **ON_OUTAGE, **UNCACHED)
 def poll(entry: Watch, hub: HubSettings) -> dict[str, str]:
-    return within(hub.preflight_deadline, f"the Hub's list of {entry.name}", lambda: heads(entry, hub))
+    return within(
+        hub.preflight_deadline, f"the Hub's list of {entry.name}", lambda: watched_heads(entry, hub)
+    )
 
 
 def _announce_unanswered(queue: CommitQueue) -> list[str]:

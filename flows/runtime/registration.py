@@ -12,7 +12,7 @@ from greenroom.flows.runtime.events import announce, open_registry
 from greenroom.flows.runtime.retries import ON_OUTAGE, UNCACHED
 from greenroom.flows.runtime.slots import Slot
 from greenroom.pipeline.triggers.queue import Commit, CommitQueue
-from greenroom.pipeline.triggers.triage import Passed, confirm, triage
+from greenroom.pipeline.triggers.triage import Declined, confirm, triage
 from greenroom.pipeline.triggers.watches import Watchlist
 from greenroom.settings import Settings
 from greenroom.storage.records.record import Record
@@ -44,7 +44,7 @@ def claim(announced: Submission, settings: Settings) -> Record | str:
     queue = CommitQueue(registry)
     if isinstance(commit := _still_queued(announced), str):
         return commit
-    if isinstance(confirmed := confirm(queue, commit, Watchlist.read(registry)), Passed):
+    if isinstance(confirmed := confirm(queue, commit, Watchlist.read(registry)), Declined):
         if confirmed.head:
             announce(queue, confirmed.head)
         return confirmed.why

@@ -1,4 +1,7 @@
-"""Battles: reading one from a request or a row, counting each once, and reading them back."""
+"""Battles: counting each once, reading them back, and reading one from a request or a file's row.
+
+Only a submission that ships enters battles or blends, unless a person forces it.
+"""
 
 import re
 import time
@@ -14,18 +17,15 @@ from greenroom.errors import BadInputError
 from greenroom.formats.conversations.records import RecordError, as_fields, fold
 from greenroom.storage.records.record import Record
 from greenroom.storage.registry import tables
-from greenroom.storage.registry.platform import mark_used
-from greenroom.storage.registry.registry import Registry
+from greenroom.storage.registry.registry import Registry, mark_used
 
-TEXT_KEYS = ("prompt", "chosen", "rejected")
-KEYS = ("winner", "loser", "battle_id", "model_a", "model_b", *TEXT_KEYS)
+_TEXT_KEYS = ("prompt", "chosen", "rejected")
+KEYS = ("winner", "loser", "battle_id", "model_a", "model_b", *_TEXT_KEYS)
 
 _LONGEST_ID = 200
 # As `tie` or `tie (bothbad)`. An id may begin with the same letters, but has a digit in its version.
 _TIE = re.compile(r"(tie|draw|both[\W_]*bad)\D*")
-
-
-# In one transaction. A long import takes many, so that votes are not kept waiting.
+# Battles in one transaction. A long import takes many, so that votes are not kept waiting.
 _BATCH = 10_000
 
 _rows, _battles = tables.submissions.c, tables.battles.c
@@ -36,83 +36,20 @@ class Battle:
     winner: str
     loser: str
     battle_id: str | None = None
-    # What was asked, and the two replies: TEXT_KEYS, as preference trainers read them.
+    # What was asked, and the two replies: _TEXT_KEYS, as preference trainers read them.
     texts: dict[str, object] | None = None
-
-
-def to_battle(record: object) -> Battle | None:
-    """None for a tie, which only the form with `model_a` and `model_b` can state."""
-    if not isinstance(record, dict):
-        raise RecordError(f"a battle should be an object with winner and loser, not {record!r:.60}.")
-    fields = {key: value for key, value in as_fields(record, "a battle").items() if value not in (None, "")}
-    winner = _name(fields, "winner").lower()
-    if "loser" not in fields and ("model_a" in fields or "model_b" in fields):
-        if _TIE.fullmatch(winner):
-            return None
-        winner, loser = _sides(winner, _name(fields, "model_a").lower(), _name(fields, "model_b").lower())
-    else:
-        loser = _name(fields, "loser").lower()
-    battle_id = _battle_id(fields) if "battle_id" in fields else None
-    has_texts = all(key in fields for key in TEXT_KEYS)
-    return Battle(winner, loser, battle_id, {key: fields[key] for key in TEXT_KEYS} if has_texts else None)
-
-
-def _battle_id(fields: dict[str, object]) -> str:
-    """A data frame saves the id 12 as 12.0, which must not count again."""
-    return re.sub(r"^(\d+)\.0$", r"\1", _name(fields, "battle_id"))
-
-
-def _sides(winner: str, a: str, b: str) -> tuple[str, str]:
-    if winner == a or fold(winner) in ("a", "model_a"):
-        return a, b
-    if winner == b or fold(winner) in ("b", "model_b"):
-        return b, a
-    raise RecordError(f"winner should be model_a, model_b or tie, not {winner!r:.60}.")
-
-
-def _name(fields: dict[str, object], key: str) -> str:
-    if key not in fields:
-        raise RecordError(
-            f"{key} is missing. A battle needs winner and loser, or model_a, model_b and winner."
-        )
-    value = fields[key]
-    text = str(value).strip() if type(value) in (str, int) else ""
-    if not text or len(text) > _LONGEST_ID or not text.isprintable():
-        raise RecordError(
-            f"{key} should be text of up to {_LONGEST_ID} printable characters, not {value!r:.60}."
-        )
-    return text
-
-
-def refusal_to_admit(record: Record, override: str = "--force") -> str:
-    verdict = f"the verdict {record.verdict}" if record.verdict else "no verdict"
-    return (
-        f"{record.submission_id} has {verdict}, and only one that ships enters battles or blends. "
-        f"{override} overrides that, and is recorded."
-    )
-
-
-def check_admitted(record: Record, *, force: bool) -> None:
-    if not record.is_admitted and not force:
-        raise BadInputError(refusal_to_admit(record))
-
-
-def admit_by_force(registry: Registry, submission_id: str, *, by: str) -> None:
-    if not registry.get(submission_id).is_admitted:
-        registry.set(submission_id, forced_by=by)
-        registry.log(submission_id, "WARNING", f"Let into battles and blends by {by}, with --force")
-
-
-class BadBattleError(BadInputError):
-    def __init__(self, index: int, message: str) -> None:
-        super().__init__(message)
-        self.index = index
 
 
 @dataclass(frozen=True)
 class Counted:
     counted: int
     repeated: int
+
+
+class BadBattleError(BadInputError):
+    def __init__(self, index: int, message: str) -> None:
+        super().__init__(message)
+        self.index = index
 
 
 def add_battles(
@@ -145,6 +82,29 @@ def add_battles(
     return Counted(counted, len(battles) - counted)
 
 
+def check_battles(
+    registry: Registry, battles: Sequence[Battle], *, is_forced: bool, override: str = "--force"
+) -> dict[str, sa.Row[str, int, bool]]:
+    """Refuse the first that cannot count. Returns `number` and `is_admitted` of each submission that is named."""
+    names = list({name for battle in battles for name in (battle.winner, battle.loser)})
+    query = sa.select(_rows.id, _rows.number, _rows.is_admitted)
+    with registry.database.reading() as connection:
+        known = {
+            row.id: row
+            for start in range(0, len(names), _BATCH)
+            for row in connection.execute(query.where(_rows.id.in_(names[start : start + _BATCH])))
+        }
+    for index, battle in enumerate(battles):
+        if battle.winner == battle.loser:
+            raise BadBattleError(index, f"{battle.winner} is both the winner and the loser.")
+        for name in (battle.winner, battle.loser):
+            if name not in known:
+                raise BadBattleError(index, registry.why_unknown(name))
+            if not known[name].is_admitted and not is_forced:
+                raise BadBattleError(index, _refusal_to_admit(registry.get(name), override))
+    return known
+
+
 def winner_of(registry: Registry, battle_id: str) -> str | None:
     query = sa.select(_rows.id).where(_rows.number == _battles.winner, _battles.battle_id == battle_id)
     with registry.database.reading() as connection:
@@ -174,24 +134,64 @@ def exported_battles(registry: Registry, *, only_with_texts: bool = False) -> It
         last = rows[-1].number
 
 
-def check_battles(
-    registry: Registry, battles: Sequence[Battle], *, is_forced: bool, override: str = "--force"
-) -> dict[str, sa.Row[str, int, bool]]:
-    """Refuse the first that cannot count. Returns `number` and `is_admitted` of each submission that is named."""
-    names = list({name for battle in battles for name in (battle.winner, battle.loser)})
-    query = sa.select(_rows.id, _rows.number, _rows.is_admitted)
-    with registry.database.reading() as connection:
-        known = {
-            row.id: row
-            for start in range(0, len(names), _BATCH)
-            for row in connection.execute(query.where(_rows.id.in_(names[start : start + _BATCH])))
-        }
-    for index, battle in enumerate(battles):
-        if battle.winner == battle.loser:
-            raise BadBattleError(index, f"{battle.winner} is both the winner and the loser.")
-        for name in (battle.winner, battle.loser):
-            if name not in known:
-                raise BadBattleError(index, registry.why_unknown(name))
-            if not known[name].is_admitted and not is_forced:
-                raise BadBattleError(index, refusal_to_admit(registry.get(name), override))
-    return known
+def to_battle(record: object) -> Battle | None:
+    """None for a tie, which only the form with `model_a` and `model_b` can state."""
+    if not isinstance(record, dict):
+        raise RecordError(f"a battle should be an object with winner and loser, not {record!r:.60}.")
+    fields = {key: value for key, value in as_fields(record, "a battle").items() if value not in (None, "")}
+    winner = _name(fields, "winner").lower()
+    if "loser" not in fields and ("model_a" in fields or "model_b" in fields):
+        if _TIE.fullmatch(winner):
+            return None
+        winner, loser = _sides(winner, _name(fields, "model_a").lower(), _name(fields, "model_b").lower())
+    else:
+        loser = _name(fields, "loser").lower()
+    battle_id = _battle_id(fields) if "battle_id" in fields else None
+    has_texts = all(key in fields for key in _TEXT_KEYS)
+    return Battle(winner, loser, battle_id, {key: fields[key] for key in _TEXT_KEYS} if has_texts else None)
+
+
+def _battle_id(fields: dict[str, object]) -> str:
+    """A data frame saves the id 12 as 12.0, which must not count again."""
+    return re.sub(r"^(\d+)\.0$", r"\1", _name(fields, "battle_id"))
+
+
+def _sides(winner: str, a: str, b: str) -> tuple[str, str]:
+    if winner == a or fold(winner) in ("a", "model_a"):
+        return a, b
+    if winner == b or fold(winner) in ("b", "model_b"):
+        return b, a
+    raise RecordError(f"winner should be model_a, model_b or tie, not {winner!r:.60}.")
+
+
+def _name(fields: dict[str, object], key: str) -> str:
+    if key not in fields:
+        raise RecordError(
+            f"{key} is missing. A battle needs winner and loser, or model_a, model_b and winner."
+        )
+    value = fields[key]
+    text = str(value).strip() if type(value) in (str, int) else ""
+    if not text or len(text) > _LONGEST_ID or not text.isprintable():
+        raise RecordError(
+            f"{key} should be text of up to {_LONGEST_ID} printable characters, not {value!r:.60}."
+        )
+    return text
+
+
+def check_admitted(record: Record, *, force: bool) -> None:
+    if not record.is_admitted and not force:
+        raise BadInputError(_refusal_to_admit(record))
+
+
+def admit_by_force(registry: Registry, submission_id: str, *, by: str) -> None:
+    if not registry.get(submission_id).is_admitted:
+        registry.set(submission_id, forced_by=by)
+        registry.log(submission_id, "WARNING", f"Let into battles and blends by {by}, with --force")
+
+
+def _refusal_to_admit(record: Record, override: str = "--force") -> str:
+    verdict = f"the verdict {record.verdict}" if record.verdict else "no verdict"
+    return (
+        f"{record.submission_id} has {verdict}, and only one that ships enters battles or blends. "
+        f"{override} overrides that, and is recorded."
+    )

@@ -10,7 +10,7 @@ from greenroom.storage.registry.platform import last_seen
 from greenroom.storage.registry.registry import Registry, insert_record, select_by_id, update_record
 from greenroom.submission.submission import Submission
 
-MAX_MEMBERS = 16
+_MAX_MEMBERS = 16
 
 
 def make_blend(
@@ -52,8 +52,8 @@ def make_blend(
 
 
 def _members(registry: Registry, names: Sequence[str], force: bool) -> list[Record]:
-    if not 2 <= len(names) <= MAX_MEMBERS:
-        raise BadInputError(f"A blend has 2 to {MAX_MEMBERS} members, not {len(names)}.")
+    if not 2 <= len(names) <= _MAX_MEMBERS:
+        raise BadInputError(f"A blend has 2 to {_MAX_MEMBERS} members, not {len(names)}.")
     members = [registry.get(name) for name in names]
     for member in members:
         if members.count(member) > 1:

@@ -1,4 +1,4 @@
-"""Blind comparisons: two replies to one conversation are dealt, and take one vote."""
+"""Blind comparisons. A deal is two replies to one conversation, from the pair whose battle will tell most."""
 
 import asyncio
 import random
@@ -21,12 +21,7 @@ from greenroom.storage.registry.registry import Registry
 
 Side = Literal["a", "b"]
 
-KEPT_HOURS = 24
-
-_deals = tables.deals.c
-_rng = random.SystemRandom()
-
-
+_KEPT_HOURS = 24
 # The share of battles that go to whoever is known least, so that everyone gets a rating.
 _EXPLORING = 0.15
 # The standard error, in Elo points, of a submission that cannot yet be compared with the others.
@@ -34,8 +29,11 @@ _UNKNOWN = 150.0
 # Draws in which the favourite may win again before the runner-up of a draw is taken.
 _REDRAWS = 20
 
+_deals = tables.deals.c
+_rng = random.SystemRandom()
 
-class Hand(FrozenModel):
+
+class DealtReply(FrozenModel):
     submission_id: str
     reply: str
 
@@ -43,8 +41,8 @@ class Hand(FrozenModel):
 class Deal(FrozenModel):
     battle_id: str
     conversation: Conversation
-    a: Hand
-    b: Hand
+    a: DealtReply
+    b: DealtReply
 
 
 async def deal(router: Router, conversation: Conversation) -> Deal:
@@ -65,7 +63,7 @@ async def deal(router: Router, conversation: Conversation) -> Deal:
         pair = choose_pair(standings, _rng)
         await asyncio.gather(*(ask(name) for name in pair if name not in replies))
         if replies.keys() >= set(pair):
-            a, b = (Hand(submission_id=name, reply=replies[name]) for name in pair)
+            a, b = (DealtReply(submission_id=name, reply=replies[name]) for name in pair)
             dealt = Deal(battle_id=f"deal-{secrets.token_hex(16)}", conversation=conversation, a=a, b=b)
             await asyncio.to_thread(store_deal, router.registry, dealt)
             return dealt
@@ -87,7 +85,7 @@ def find_deal(registry: Registry, battle_id: str) -> Deal:
         query = sa.select(_deals.deal).where(_deals.battle_id == battle_id)
         stored = connection.scalar(query) if battle_id.isprintable() else None
     if stored is None:
-        raise RouteError(404, f"There is no such deal. One is kept for {KEPT_HOURS} hours; ask for another.")
+        raise RouteError(404, f"There is no such deal. One is kept for {_KEPT_HOURS} hours; ask for another.")
     return Deal.model_validate(stored)
 
 
@@ -112,7 +110,7 @@ def vote(registry: Registry, dealt: Deal, side: Side) -> bool:
 
 def discard_old_deals(registry: Registry) -> None:
     with registry.database.writing() as connection:
-        connection.execute(tables.deals.delete().where(_deals.time < time.time() - KEPT_HOURS * 3600))
+        connection.execute(tables.deals.delete().where(_deals.time < time.time() - _KEPT_HOURS * 3600))
 
 
 def choose_pair(standings: Mapping[str, Standing | None], rng: random.Random) -> tuple[str, str]:

@@ -16,20 +16,11 @@ from greenroom.storage.registry.registry import Registry, select_by_id
 Sort = Literal["rating", "battles", "win_ratio", "score", "name", "status", "submitted"]
 
 CSV_COLUMNS = (
-    *("rank", "submission_id", "display_name", "celo_rating", "celo_low", "celo_high", "celo_anchor"),
-    *("against_champion", "num_battles", "num_wins", "win_ratio", "status", "verdict", "submission_type"),
-    *(
-        "family_friendly_score",
-        "judge",
-        "probe_set",
-        "throughput_3p7s",
-        "model_repo",
-        "revision",
-        "model_size",
-        "profile",
-    ),
-    *("best_of", "developer_uid", "timestamp", "champion_outcome"),
-)
+    "rank", "submission_id", "display_name", "celo_rating", "celo_low", "celo_high", "celo_anchor",
+    "against_champion", "num_battles", "num_wins", "win_ratio", "status", "verdict", "submission_type",
+    "family_friendly_score", "judge", "probe_set", "throughput_3p7s", "model_repo", "revision", "model_size",
+    "profile", "best_of", "developer_uid", "timestamp", "champion_outcome",
+)  # fmt: skip
 
 _rows, _standings, _battles = tables.submissions.c, tables.standings.c, tables.battles.c
 _is_rated = _standings.rank.is_not(None)

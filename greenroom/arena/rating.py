@@ -18,9 +18,8 @@ from greenroom.storage.records.record import Standing
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 
-# Thinner layers are merged, since a small block costs more in Python than in arithmetic.
-_SMALLEST_BLOCK = 64
-
+# Strengths are in log-odds. This many Elo points make one unit of them.
+POINTS = 400 / math.log(10)
 
 # The prior: each player has also tied this much of a battle, spread over its real ones. Unlike a pull
 # toward the mean, that does not flatten a long line of ever better models.
@@ -33,13 +32,88 @@ _ALPHA = 0.05
 _Z = 1.959964
 # The scale of the normal mixture, in battles. It makes the bound tightest at about a hundred.
 _MIXTURE_BATTLES = 10
+# Thinner layers are merged, since a small block costs more in Python than in arithmetic.
+_SMALLEST_BLOCK = 64
 
 
-POINTS = 400 / math.log(10)
+def rate(
+    winners: Ints, losers: Ints, ids: Mapping[int, str], settings: ArenaSettings, champion: str | None = None
+) -> dict[int, Standing]:
+    """Submissions go by their numbers, which rise with the time of submission."""
+    if not len(winners):
+        return {}
+    groups = [_Group(won, lost, ids, settings) for won, lost in _split(winners, losers)]
+    groups.sort(key=lambda group: group.precedence)
+    return {
+        number: standing
+        for index, group in enumerate(groups)
+        for number, standing in group.standings(index, champion)
+    }
+
+
+def _split(winners: Ints, losers: Ints) -> list[tuple[Ints, Ints]]:
+    """The battles of each group that never met another."""
+    size = max(winners.max(), losers.max()) + 1
+    graph = sparse.csr_array((np.ones(len(winners)), (winners, losers)), shape=(size, size))
+    labels = csgraph.connected_components(graph, directed=False)[1][winners]
+    order = np.argsort(labels, kind="stable")
+    return [
+        (winners[part], losers[part]) for part in np.split(order, np.diff(labels[order]).nonzero()[0] + 1)
+    ]
+
+
+class _Group:
+    """Submissions that are linked by battles, and so can be compared."""
+
+    def __init__(self, winners: Ints, losers: Ints, ids: Mapping[int, str], settings: ArenaSettings) -> None:
+        played = np.bincount(np.concatenate([winners, losers]))
+        numbers, index_of = played.nonzero()[0], np.cumsum(played > 0) - 1
+        self._numbers: list[int] = numbers.tolist()
+        self._ids = [ids[number] for number in self._numbers]
+        self._battles = played[numbers]
+        self._wins = np.bincount(winners, minlength=len(played))[numbers]
+        self._pairs = Pairs.of(index_of[winners], index_of[losers])
+        self._is_rated = self._battles >= settings.min_battles
+        self._anchor_rating = settings.anchor_rating
+        is_named = settings.anchor in self._ids
+        self._anchor = self._ids.index(str(settings.anchor)) if is_named else int(self._is_rated.argmax())
+        self.precedence = (not is_named, not self._is_rated.any(), self._numbers[self._anchor])
+
+    def standings(self, group: int, champion: str | None) -> Iterator[tuple[int, Standing]]:
+        strengths = _fit_strengths(self._pairs, self._anchor)
+        information = self._pairs.information(strengths, self._anchor)
+        rating_margins = POINTS * margins(information, self._anchor)
+        ratings = self._anchor_rating + POINTS * strengths
+        spreads = POINTS / np.sqrt(information.diagonal)
+        # Those that are level share a rank.
+        level = -ratings.round(2)
+        ranks = 1 + np.searchsorted(np.sort(level[self._is_rated]), level)
+        leads: dict[int, tuple[float, float]] = {}
+        if champion in self._ids:
+            at = self._ids.index(champion)
+            z = _anytime_z(np.minimum(self._battles, self._battles[at]))
+            lead_margins = POINTS * margins(self._pairs.information(strengths, at), at, z)
+            leads = dict(enumerate(zip(ratings - ratings[at], lead_margins, strict=True)))
+            del leads[at]
+        for index, number in enumerate(self._numbers):
+            lead, lead_margin = leads.get(index, (None, None))
+            standing = Standing(
+                battles=int(self._battles[index]),
+                wins=int(self._wins[index]),
+                rating=ratings[index],
+                margin=rating_margins[index],
+                spread=spreads[index],
+                anchor=self._ids[self._anchor],
+                group=group,
+                rank=int(ranks[index]) if self._is_rated[index] else None,
+                lead=lead,
+                lead_margin=lead_margin,
+            )
+            yield number, standing
 
 
 class Laplacian:
-    """Of a connected graph, with the node `ground` held at zero.
+    """The information matrix of paired comparisons: the Laplacian of who met whom, with `ground` held at zero.
 
     A node meets only those at most one step nearer to the ground or farther from it, so in that order the
     matrix is block tridiagonal. Submissions meet their contemporaries, which keeps the blocks small.
@@ -53,7 +127,7 @@ class Laplacian:
         steps = csgraph.dijkstra(graph, indices=ground, unweighted=True).astype(np.intp)
         self._order = np.argsort(steps, kind="stable")[1:]
         matrix = (sparse.diags_array(self.diagonal) - graph).tocsr()[self._order][:, self._order]
-        self._blocks = _blocks(np.bincount(steps)[1:])
+        self._blocks = _block_slices(np.bincount(steps)[1:])
         self._links = [matrix[near, far] for near, far in pairwise(self._blocks)]
         # Each block's inverse, once all that lies beyond it has been eliminated.
         self._inverses = [_inverse(matrix[self._blocks[-1], self._blocks[-1]].toarray())]
@@ -86,7 +160,7 @@ class Laplacian:
         return values
 
 
-def _blocks(layer_sizes: Ints) -> list[slice]:
+def _block_slices(layer_sizes: Ints) -> list[slice]:
     ends = np.cumsum(layer_sizes).tolist()
     bounds = [0]
     for end in ends:
@@ -102,7 +176,7 @@ def _inverse(matrix: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Each pair that has met, with the prior's ties counted in."""
+    """Each pair that has met, of players 0 to n-1 who are all linked by battles, with the prior's ties counted in."""
 
     first: Ints
     second: Ints
@@ -133,7 +207,7 @@ class Pairs:
         return Laplacian(self.first, self.second, weights, ground)
 
 
-def fit(pairs: Pairs, anchor: int) -> Floats:
+def _fit_strengths(pairs: Pairs, anchor: int) -> Floats:
     """The likeliest strengths, with the anchor's at zero, by Newton's method."""
     strengths, last_move = np.zeros(pairs.size), np.inf
     information = pairs.information(strengths, anchor)
@@ -164,82 +238,8 @@ def margins(information: Laplacian, ground: int, z: float | Floats = _Z) -> Floa
     return half_widths
 
 
-def anytime_z(battles: Floats) -> Floats:
+def _anytime_z(battles: Floats) -> Floats:
     """In place of 1.96, for a decision that is looked at again after every battle: Robbins's normal mixture."""
     growth = 1 + battles / _MIXTURE_BATTLES
     z: Floats = np.sqrt(growth / (growth - 1) * np.log(growth / _ALPHA**2))
     return z
-
-
-def rate(
-    winners: Ints, losers: Ints, ids: Mapping[int, str], settings: ArenaSettings, champion: str | None = None
-) -> dict[int, Standing]:
-    """Submissions go by their numbers, which rise with the time of submission."""
-    if not len(winners):
-        return {}
-    groups = [_Group(won, lost, ids, settings) for won, lost in _split(winners, losers)]
-    groups.sort(key=lambda group: group.precedence)
-    return {
-        number: standing
-        for index, group in enumerate(groups)
-        for number, standing in group.standings(index, champion)
-    }
-
-
-def _split(winners: Ints, losers: Ints) -> list[tuple[Ints, Ints]]:
-    """The battles of each group that never met another."""
-    size = max(winners.max(), losers.max()) + 1
-    graph = sparse.csr_array((np.ones(len(winners)), (winners, losers)), shape=(size, size))
-    labels = csgraph.connected_components(graph, directed=False)[1][winners]
-    order = np.argsort(labels, kind="stable")
-    return [
-        (winners[part], losers[part]) for part in np.split(order, np.diff(labels[order]).nonzero()[0] + 1)
-    ]
-
-
-class _Group:
-    def __init__(self, winners: Ints, losers: Ints, ids: Mapping[int, str], settings: ArenaSettings) -> None:
-        played = np.bincount(np.concatenate([winners, losers]))
-        numbers, index_of = played.nonzero()[0], np.cumsum(played > 0) - 1
-        self._numbers: list[int] = numbers.tolist()
-        self._ids = [ids[number] for number in self._numbers]
-        self._battles = played[numbers]
-        self._wins = np.bincount(winners, minlength=len(played))[numbers]
-        self._pairs = Pairs.of(index_of[winners], index_of[losers])
-        self._is_rated = self._battles >= settings.min_battles
-        self._anchor_rating = settings.anchor_rating
-        is_named = settings.anchor in self._ids
-        self._anchor = self._ids.index(str(settings.anchor)) if is_named else int(self._is_rated.argmax())
-        self.precedence = (not is_named, not self._is_rated.any(), self._numbers[self._anchor])
-
-    def standings(self, group: int, champion: str | None) -> Iterator[tuple[int, Standing]]:
-        strengths = fit(self._pairs, self._anchor)
-        information = self._pairs.information(strengths, self._anchor)
-        rating_margins = POINTS * margins(information, self._anchor)
-        ratings = self._anchor_rating + POINTS * strengths
-        spreads = POINTS / np.sqrt(information.diagonal)
-        # Those that are level share a rank.
-        level = -ratings.round(2)
-        ranks = 1 + np.searchsorted(np.sort(level[self._is_rated]), level)
-        leads: dict[int, tuple[float, float]] = {}
-        if champion in self._ids:
-            at = self._ids.index(champion)
-            z = anytime_z(np.minimum(self._battles, self._battles[at]))
-            lead_margins = POINTS * margins(self._pairs.information(strengths, at), at, z)
-            leads = dict(enumerate(zip(ratings - ratings[at], lead_margins, strict=True)))
-            del leads[at]
-        for index, number in enumerate(self._numbers):
-            lead, lead_margin = leads.get(index, (None, None))
-            standing = Standing(
-                battles=int(self._battles[index]),
-                wins=int(self._wins[index]),
-                rating=ratings[index],
-                margin=rating_margins[index],
-                spread=spreads[index],
-                anchor=self._ids[self._anchor],
-                group=group,
-                rank=int(ranks[index]) if self._is_rated[index] else None,
-                lead=lead,
-                lead_margin=lead_margin,
-            )
-            yield number, standing

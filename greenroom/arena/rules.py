@@ -16,19 +16,15 @@ from greenroom.pipeline.lifecycle.transitions import Retired, retire_if_unused
 from greenroom.serving.metrics import LAST_REQUEST
 from greenroom.settings.arena import ArenaSettings
 from greenroom.storage.records.record import Record, StatusChange, now
-from greenroom.storage.registry.platform import last_used, note_use_at
-from greenroom.storage.registry.registry import Registry
+from greenroom.storage.registry.registry import Registry, last_used, note_use_at
 from greenroom.system.users import AUTOMATIC
 from greenroom.targets.factory import open_target
 
 logger = logging.getLogger(__name__)
 
-
 # Each reason that is given here ends by naming its setting, which tells it from any other in a history.
 _RULE = "(arena.retire_"
-
-
-_SECONDS = 10
+_METRICS_SECONDS = 10
 
 
 def promote_challenger(registry: Registry, settings: ArenaSettings) -> Record | None:
@@ -67,16 +63,18 @@ def retire(registry: Registry, settings: ArenaSettings) -> list[str]:
 
     # Blends go first, since that frees their members.
     for record in sorted(registry.records("deployed"), key=lambda record: record.blend is None):
-        is_use_known = note_direct_use(registry, record)
-        why = _why_outplayed(record, settings) or (is_use_known and _why_idle(registry, record, settings))
+        is_use_known = _note_direct_use(registry, record)
+        why = _why_battles_retire_it(record, settings) or (
+            is_use_known and _why_idle(registry, record, settings)
+        )
         if why and not is_wanted(record):
-            done += _unless_spared(registry, record, "inactive", why)
+            done += _try_to_retire(registry, record, "inactive", why)
     for record in registry.records("inactive"):
         change, grace = record.history[-1], settings.teardown_after_hours
         # What a person, a lost service or a lack of room made inactive stays until a person tears it down.
         if _is_retirement(change) and not is_wanted(record) and 0 < grace <= _hours_since(change.at):
             why = f"it has been inactive for {grace:g} hours (arena.teardown_after_hours)"
-            done += _unless_spared(registry, record, "torndown", why)
+            done += _try_to_retire(registry, record, "torndown", why)
     return done
 
 
@@ -91,7 +89,7 @@ def _is_retirement(change: StatusChange) -> bool:
     return change.by == AUTOMATIC and _RULE in change.why
 
 
-def _was_brought_back(record: Record) -> bool:
+def _was_reactivated(record: Record) -> bool:
     """By a person, who knew of its battles. Its count and its rating would retire it again at once."""
     return any(
         _is_retirement(change)
@@ -102,8 +100,8 @@ def _was_brought_back(record: Record) -> bool:
     )
 
 
-def _why_outplayed(record: Record, settings: ArenaSettings) -> str | None:
-    if (standing := record.standing) is None or _was_brought_back(record):
+def _why_battles_retire_it(record: Record, settings: ArenaSettings) -> str | None:
+    if (standing := record.standing) is None or _was_reactivated(record):
         return None
     if standing.is_rated and standing.against_champion == "behind" and settings.retire_below_champion:
         gap = f"{-(standing.lead or 0):.0f} ± {standing.lead_margin:.0f} points"
@@ -121,7 +119,7 @@ def _why_idle(registry: Registry, record: Record, settings: ArenaSettings) -> st
     return None
 
 
-def _unless_spared(registry: Registry, record: Record, status: Retired, why: str) -> list[str]:
+def _try_to_retire(registry: Registry, record: Record, status: Retired, why: str) -> list[str]:
     try:
         if _is_down(record) or not retire_if_unused(registry, record, status, why):
             return []
@@ -144,13 +142,13 @@ def _hours_since(time: datetime) -> float:
     return (now() - time).total_seconds() / 3600
 
 
-def note_direct_use(registry: Registry, record: Record) -> bool:
+def _note_direct_use(registry: Registry, record: Record) -> bool:
     """Ask the service when it last had a request. False if it runs and does not say, so that it may be busy."""
     if record.service_url is None:
         return True
     endpoint = Endpoint.of_service(record.service_url)
     try:
-        with httpx.Client(headers=endpoint.headers, timeout=_SECONDS, trust_env=False) as client:
+        with httpx.Client(headers=endpoint.headers, timeout=_METRICS_SECONDS, trust_env=False) as client:
             metrics = client.get(f"{endpoint.root}/metrics").raise_for_status().text
         values = [
             f.samples[0].value for f in text_string_to_metric_families(metrics) if f.name == LAST_REQUEST

@@ -1,32 +1,50 @@
-"""Votes from and to files: CSV, or JSON with one battle to a line or all in one array."""
+"""Votes from and to files (CSV, or JSON with one battle to a line or all in one array), each counted once."""
 
 import csv
+import hashlib
 import io
 import json
+import os
 import pickle
+import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO
 
+import sqlalchemy as sa
+
 from greenroom.arena.battles import KEYS, BadBattleError, Battle, add_battles, check_battles, to_battle
-from greenroom.arena.repeats import Repeats
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.formats.conversations.csv_records import header_candidates, rows_below
-from greenroom.formats.conversations.json_records import looks_like_json, streamed_json_records
+from greenroom.formats.conversations.json_records import json_records, looks_like_json
 from greenroom.formats.conversations.records import RecordError
+from greenroom.formats.schema import FrozenModel
 from greenroom.formats.text import read_pieces
+from greenroom.storage.registry import tables
+from greenroom.storage.registry.platform import write_value
 from greenroom.storage.registry.registry import Registry
+from greenroom.system.digests import key_of
 
-MAX_BYTES = 500_000_000
+_MAX_BYTES = 500_000_000
 
 # Roughly what a batch may take in memory, and what a row without texts takes.
 _BATCH_BYTES, _ROW_BYTES = 2_000_000, 200
 
 # A line, and its battle. None stands for a tie.
 _Row = tuple[int, Battle | None]
+
+_NOTE_PREFIX, _ID_PREFIX = "import:", "file-"
+_DIGITS = 16
+# With this many changes from one row to the next, two files do not agree by chance at their ends,
+_TELLING_CHANGES = 20
+# and with this many, not at any of millions of places.
+_ANCHOR_CHANGES = 48
+_LONGEST_ANCHOR = 2000
 
 
 @dataclass(frozen=True)
@@ -38,7 +56,7 @@ class Imported:
 
 def import_battles(registry: Registry, path: Path, *, forced_by: str | None = None) -> Imported:
     """The whole file is checked before any of it counts. Meanwhile it waits on disk, as a pipe is read only once."""
-    repeats, rows, batches, total, counted = Repeats(registry, path), 0, 0, 0, 0
+    repeats, rows, batches, total, counted = _Repeats(registry, path), 0, 0, 0, 0
     with tempfile.TemporaryFile() as checked:
         for batch in _batches(read_battles(path)):
             battles = _checked(registry, path, batch, is_forced=bool(forced_by))
@@ -61,8 +79,24 @@ def import_battles(registry: Registry, path: Path, *, forced_by: str | None = No
     return Imported(counted, total - counted, rows - total)
 
 
+def jsonl_lines(rows: Iterable[Mapping[str, object]]) -> Iterator[str]:
+    return (json.dumps(row) + "\n" for row in rows)
+
+
+def csv_lines(columns: tuple[str, ...], rows: Iterable[Mapping[str, object]]) -> Iterator[str]:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    for row in chain([columns], (map(row.get, columns) for row in rows)):
+        line = io.StringIO()
+        csv.writer(line).writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
+        yield line.getvalue()
+
+
+def _is_formula(cell: object) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+
+
 def read_battles(path: Path) -> Iterator[_Row]:
-    pieces = read_pieces(path, max_bytes=MAX_BYTES)
+    pieces = read_pieces(path, max_bytes=_MAX_BYTES)
     return _rows(path, next(pieces), pieces)
 
 
@@ -70,7 +104,7 @@ def _rows(path: Path, opening: str, rest: Iterator[str]) -> Iterator[_Row]:
     pieces, line, is_empty = chain([opening], rest), 1, True
     try:
         for line, record in (
-            streamed_json_records(pieces) if looks_like_json(opening) else _csv_records(opening, pieces)
+            json_records(pieces) if looks_like_json(opening) else _csv_records(opening, pieces)
         ):
             is_empty = False
             yield line, to_battle(record)
@@ -124,29 +158,123 @@ def _csv_records(opening: str, pieces: Iterator[str]) -> Iterator[tuple[int, obj
     if twice := [key for key in KEYS if columns.count(key) > 1]:
         raise RecordError(f"the column {twice[0]} is there twice. Keep one.", line)
     for row in rows_below(pieces, line, separator, columns):
-        if (battle_id := row.get("battle_id", "")).startswith("'") and is_formula(battle_id[1:]):
+        if (battle_id := row.get("battle_id", "")).startswith("'") and _is_formula(battle_id[1:]):
             row["battle_id"] = battle_id[1:]
         yield row.line, row
 
 
-def jsonl_lines(rows: Iterable[Mapping[str, object]]) -> Iterator[str]:
-    return (json.dumps(row) + "\n" for row in rows)
+class _Import(FrozenModel):
+    path: str
+    battles: int
+    digest: str
+    is_telling: bool
+    # The checksums of its first and of its last battles, by which it is found in another file.
+    head: tuple[int, ...]
+    tail: tuple[int, ...]
 
 
-def csv_lines(columns: tuple[str, ...], rows: Iterable[Mapping[str, object]]) -> Iterator[str]:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    for row in _with_header(columns, rows):
-        line = io.StringIO()
-        csv.writer(line).writerow(f"'{cell}" if is_formula(cell) else cell for cell in row)
-        yield line.getvalue()
+class _Repeats:
+    """Tells which rows of a file an earlier import has counted, where they have no ids.
+
+    It is shown each battle of one file, and can then be asked about them by their index.
+
+    Votes repeat by nature, so no single row can tell. A file holds an earlier one if it has all of that
+    one's battles, in their order: anywhere if they are too many to agree by chance, and else at one of its ends.
+    """
+
+    def __init__(self, registry: Registry, path: Path) -> None:
+        self._registry, self._path = registry, ascii(os.path.normpath(path.absolute()))
+        self._checksums, self._digest, self._lacks_ids = array("I"), hashlib.sha256(), False
+        self._given = self._digests_in_ids()
+        # The number of battles and the digest of each beginning of this file that has given ids before.
+        self._beginnings: list[tuple[int, str]] = []
+
+    def see(self, battle: Battle) -> None:
+        row = f"{battle.winner} {battle.loser} {battle.battle_id} {battle.texts!a}\n".encode()
+        self._checksums.append(zlib.crc32(row))
+        self._digest.update(row)
+        self._lacks_ids |= battle.battle_id is None
+        if self._given and (digest := self._digest.hexdigest()[:_DIGITS]) in self._given:
+            self._beginnings.append((len(self._checksums), digest))
+
+    def counted_before(self) -> bytearray:
+        """For each battle, whether it is part of an earlier import."""
+        notes = sorted(self._notes() if self._lacks_ids else [], key=lambda note: -note.battles)
+        noted = {(note.battles, note.digest) for note in notes}
+        # What is left was imported without a note: in part, or by a release that kept none.
+        self._beginnings = [
+            (n, digest) for n, digest in self._beginnings if (n, self._digest_of(0, n)) not in noted
+        ]
+        counted = bytearray(len(self._checksums))
+        for note in notes:
+            for start in self._places_of(note.head) if note.head else self._ends_for(note, counted):
+                end = start + note.battles
+                if counted.find(0, start, end) >= 0 and self._digest_of(start, end) == note.digest:
+                    counted[start:end] = b"\1" * note.battles
+        self._refuse_parts(notes, counted)
+        return counted
+
+    def id_of(self, index: int) -> str:
+        """The same in every try at one file, so that an import that was cut off can be finished."""
+        earlier = next((digest for size, digest in self._beginnings if index < size), None)
+        return f"{_ID_PREFIX}{earlier or self._digest.hexdigest()[:_DIGITS]}-{index}"
+
+    def note_imported(self) -> None:
+        if not self._lacks_ids:
+            return
+        total = len(self._checksums)
+        note = _Import(
+            path=self._path,
+            battles=total,
+            digest=self._digest_of(0, total),
+            is_telling=sum(a != b for a, b in pairwise(self._checksums)) >= _TELLING_CHANGES,
+            head=_anchor(self._checksums[:_LONGEST_ANCHOR]),
+            tail=_anchor(self._checksums[: -_LONGEST_ANCHOR - 1 : -1])[::-1],
+        )
+        with self._registry.database.writing() as connection:
+            write_value(connection, _NOTE_PREFIX + key_of(note.path, note.digest), note.model_dump())
+
+    def _ends_for(self, note: _Import, counted: bytearray) -> Iterator[int]:
+        """A short file could be at both ends by chance, so the first that matches is the only one."""
+        spare = len(counted) - note.battles
+        if spare == 0 or (spare > 0 and (note.is_telling or note.path == self._path)):
+            yield from (start for start in (0, spare) if not any(counted))
+
+    def _places_of(self, anchor: tuple[int, ...]) -> Iterator[int]:
+        wanted, width = re.escape(array("I", anchor).tobytes()), self._checksums.itemsize
+        found = re.finditer(wanted, memoryview(self._checksums).cast("B")) if anchor else ()
+        return (each.start() // width for each in found if each.start() % width == 0)
+
+    def _refuse_parts(self, notes: list[_Import], counted: bytearray) -> None:
+        for note in notes:
+            for anchor in (note.head, note.tail):
+                if any(0 in counted[start : start + len(anchor)] for start in self._places_of(anchor)):
+                    raise BadInputError(
+                        f"{self._path} has some of the battles that were imported from {note.path}, but "
+                        "not all of them in their order, so its new rows cannot be told from the old. "
+                        "Import a file with only the new rows. Nothing was imported."
+                    )
+
+    def _digest_of(self, start: int, end: int) -> str:
+        return hashlib.sha256(memoryview(self._checksums)[start:end]).hexdigest()
+
+    def _notes(self) -> list[_Import]:
+        query = sa.select(tables.platform.c.value).where(tables.platform.c.name.startswith(_NOTE_PREFIX))
+        with self._registry.database.reading() as connection:
+            return [_Import.model_validate(value) for value in connection.scalars(query)]
+
+    def _digests_in_ids(self) -> set[str]:
+        ids = tables.battles.c.battle_id
+        query = (
+            sa.select(sa.func.substr(ids, len(_ID_PREFIX) + 1, _DIGITS))
+            .where(ids.startswith(_ID_PREFIX))
+            .distinct()
+        )
+        with self._registry.database.reading() as connection:
+            return set(connection.scalars(query))
 
 
-def _with_header(
-    columns: tuple[str, ...], rows: Iterable[Mapping[str, object]]
-) -> Iterator[Iterable[object]]:
-    yield columns
-    yield from (map(row.get, columns) for row in rows)
-
-
-def is_formula(cell: object) -> bool:
-    return isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+def _anchor(checksums: Sequence[int]) -> tuple[int, ...]:
+    """The shortest beginning that no other file has by chance, or nothing."""
+    changes = [index for index, (a, b) in enumerate(pairwise(checksums), 2) if a != b]
+    return tuple(checksums[: changes[_ANCHOR_CHANGES - 1]]) if len(changes) >= _ANCHOR_CHANGES else ()

@@ -1,7 +1,7 @@
 """What we know of model families: which tensors are projections, and which of them share an input."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # Keyed by `model_type`. Each has a test that takes it through transformers and back.
@@ -27,6 +27,8 @@ _IN_BLOCK = re.compile(_DECODER + r"layers\.(\d+)\.(.+)")
 _EMBEDDING = re.compile(_DECODER + r"embed_tokens\.weight")
 _FINAL_NORM = re.compile(_DECODER + r"norm\.weight")
 _HEAD = re.compile(r"(?:language_model\.)?lm_head\.weight")
+_WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer)\.)+|(?<=vision_tower\.)vision_model\.")
+_EMBEDDING = re.compile(r"(?:\w+\.)?(?:embed_tokens|wte|word_embeddings|embed_in)\.weight")
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -72,3 +74,18 @@ def is_head(name: str) -> bool:
 
 def is_final_norm(name: str) -> bool:
     return bool(_FINAL_NORM.fullmatch(name))
+
+
+def canonical_name(name: str) -> str:
+    """A tensor's name differs between a checkpoint and the model in memory, and between versions of transformers."""
+    return _WRAPPERS.sub("", name).replace("block_sparse_moe.", "mlp.")
+
+
+def embedding_in(names: Iterable[str]) -> str | None:
+    return next((name for name in names if _EMBEDDING.fullmatch(canonical_name(name))), None)
+
+
+def head_in(names: Iterable[str]) -> str | None:
+    return next(
+        (name for name in names if canonical_name(name) in ("lm_head.weight", "embed_out.weight")), None
+    )

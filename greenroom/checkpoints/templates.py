@@ -108,7 +108,7 @@ class _Worker:
 
 
 def _start() -> "subprocess.Popen[bytes]":
-    script = Path(__file__).with_name("worker.py")
+    script = Path(__file__).with_name("template_worker.py")
     return subprocess.Popen(
         [sys.executable, "-P", script, str(MAX_SECONDS), str(MAX_MEMORY_BYTES)],
         stdin=subprocess.PIPE,

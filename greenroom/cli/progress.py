@@ -17,6 +17,34 @@ from greenroom.system.progress import Progress, progress_of
 _SECONDS_BETWEEN_LINES = 10
 
 
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    console = Console(stderr=True)
+    live = bars.Progress(
+        bars.SpinnerColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TextColumn("{task.fields[count]}"),
+        bars.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+    )
+    logger = logging.getLogger("greenroom")
+    display = _Display(live)
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    logger.addHandler(display)
+    if console.is_terminal:
+        live.start()
+    try:
+        yield
+    finally:
+        logger.removeHandler(display)
+        if console.is_terminal:
+            live.stop()
+
+
 class _Display(logging.Handler):
     def __init__(self, live: bars.Progress) -> None:
         super().__init__()
@@ -50,31 +78,3 @@ class _Display(logging.Handler):
     def _print(self, line: Text) -> None:
         self._last_line = time.monotonic()
         self._live.console.print(line, soft_wrap=True)
-
-
-@contextmanager
-def showing_progress() -> Iterator[None]:
-    console = Console(stderr=True)
-    live = bars.Progress(
-        bars.SpinnerColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.TextColumn("{task.fields[count]}"),
-        bars.TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-    )
-    logger = logging.getLogger("greenroom")
-    display = _Display(live)
-    logger.setLevel(logging.DEBUG)
-    logger.propagate = False
-    logger.addHandler(display)
-    if console.is_terminal:
-        live.start()
-    try:
-        yield
-    finally:
-        logger.removeHandler(display)
-        if console.is_terminal:
-            live.stop()

@@ -1,21 +1,24 @@
-"""Base classes of our pydantic models, and validation errors put in words for people."""
+"""Base classes of our pydantic models, and what is wrong with people's input, put in words for them."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from greenroom.errors import BadInputError
+from greenroom.errors import BadInputError, IncompleteRepoError
 
 M = TypeVar("M", bound=BaseModel)
+P = ParamSpec("P")
+T = TypeVar("T")
 
+# The keys that lead to a value, as `folded_key` gives them. An item of a list has its index.
 Place = tuple[str, ...]
-"""The keys that lead to a value, as `folded_key` gives them. An item of a list has its index."""
 
 _MOST_LISTED = 50
+_MOST_TOLD = 20
 
 
 class FieldError(NamedTuple):
@@ -24,11 +27,11 @@ class FieldError(NamedTuple):
 
 
 class MistypedError(BadInputError):
-    """It keeps each mistake's place, so that the reader of a file can add the line."""
+    """It keeps each error's place, so that the reader of a file can add the line."""
 
-    def __init__(self, message: str, mistakes: Sequence[FieldError] = ()) -> None:
+    def __init__(self, message: str, field_errors: Sequence[FieldError] = ()) -> None:
         super().__init__(message)
-        self.mistakes = mistakes
+        self.field_errors = field_errors
 
 
 class _BadKeyError(ValueError):
@@ -113,8 +116,8 @@ def parse(model: type[M], data: object, what: str) -> M:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        mistakes = [FieldError(_place(problem), _in_words(problem)) for problem in error.errors()]
-        raise MistypedError(str(refusal(what, [text for _, text in mistakes])), mistakes) from None
+        field_errors = [FieldError(_place(problem), _in_words(problem)) for problem in error.errors()]
+        raise MistypedError(str(refusal(what, [text for _, text in field_errors])), field_errors) from None
 
 
 def refusal(what: str, problems: list[str]) -> BadInputError:
@@ -140,3 +143,39 @@ def _in_words(problem: ErrorDetails) -> str:
     else:
         text = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.80}."
     return f"{place}: {text}" if place else text
+
+
+class Problems:
+    """A repo's faults, gathered so that its author hears all of them at once."""
+
+    def __init__(self) -> None:
+        self.errors: list[BadInputError] = []
+        self.warnings: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self.errors)
+
+    def add(self, *messages: str) -> None:
+        self.errors += map(BadInputError, messages)
+
+    def add_missing_file(self, message: str) -> None:
+        """A file is missing, which a later commit may bring."""
+        self.errors.append(IncompleteRepoError(message))
+
+    def attempt(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+        """The work's result, or None with its refusal noted. An outage is no fault of the repo, and is raised."""
+        try:
+            return work(*args, **kwargs)
+        except BadInputError as error:
+            self.errors.append(error.with_traceback(None))
+            return None
+
+    def raise_any(self, what: str) -> None:
+        if not (messages := list(dict.fromkeys(map(str, self.errors)))):
+            return
+        told = "\n- ".join(str(refusal(what, messages)).split("\n- ")[: _MOST_TOLD + 1])
+        raise BadInputError(told + "\n- and more." * (len(messages) > _MOST_TOLD))
+
+
+def some_of(names: list[str]) -> str:
+    return f"{names[0]:.200}" + f" and {len(names) - 1:,} more" * (len(names) > 1)

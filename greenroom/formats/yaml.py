@@ -13,10 +13,10 @@ from greenroom.errors import BadInputError
 from greenroom.formats.schema import MistypedError, Place, folded_key, refusal
 from greenroom.formats.text import read_text
 
-MAX_BYTES = 1_000_000
-MAX_NESTING = 20
-MAX_ALIASES = 20
-MAX_VALUES = 10_000
+_MAX_BYTES = 1_000_000
+_MAX_NESTING = 20
+_MAX_ALIASES = 20
+_MAX_VALUES = 10_000
 
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.2's scalars. Under PyYAML's own, `no` is false, `1e-3` is text, and `0123456` is octal.
@@ -30,6 +30,60 @@ _HEAD = re.compile(r"(?:[ \t]*+(?:(?:#|//|```).*+)?\n)*+")
 # A first line that opens with a word and has no colon, above a line that opens with a key.
 _TITLE = re.compile(r"\s*+(\w[^:\n]*+)\n")
 _KEY = re.compile(r'^["{]|^[\w -]++:', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class MappingFile:
+    path: Path
+    values: dict[str, Any]
+    # Kept, since a pipe cannot be read again.
+    text: str
+
+    @contextmanager
+    def naming_lines(self, overridden: Collection[Place] = ()) -> Iterator[None]:
+        """Adds the lines to a refusal of its values, but for values that came from elsewhere."""
+        try:
+            yield
+        except MistypedError as error:
+            root = yaml.compose(self.text, _Loader)
+            problems = []
+            for place, text in error.field_errors:
+                is_ours = not any(place[: len(other)] == other[: len(place)] for other in overridden)
+                line = _line_of(place, root) if is_ours else None
+                problems.append(f"line {line}: {text}" if line else text)
+            raise refusal(str(self.path), problems) from None
+
+
+def read_mapping(path: Path) -> MappingFile:
+    """A YAML or JSON file of keys and values."""
+    text = _without_wrapping(read_text(path, max_bytes=_MAX_BYTES))
+    if (title := _TITLE.match(text)) and _KEY.search(text, title.end()):
+        line = text.count("\n", 0, title.start(1)) + 1
+        raise BadInputError(
+            f"{path}, line {line}: {title[1]!r:.60} is not `key: value`. If it is a title, put # before it."
+        )
+    # YAML allows no tab where JSON does, and JSON has no bare tab inside a string.
+    text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
+    document = load_yaml(text, str(path))
+    if not isinstance(document, dict | None):
+        raise BadInputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
+    return MappingFile(path, {folded_key(key): value for key, value in (document or {}).items()}, text)
+
+
+def load_yaml(text: str, what: str) -> Any:
+    try:
+        _check_limits(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "Indent with spaces." if "'\\t'" in str(error.problem) else "Check the quotes and indentation."
+        if "\N{NO-BREAK SPACE}" in text:
+            first = text.count("\n", 0, text.index("\N{NO-BREAK SPACE}")) + 1
+            hint = f"Line {first} has no-break spaces, as from a web page. Replace them with plain ones."
+        hint = f" {hint}" if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError) else ""
+        raise BadInputError(f"{what}{line}: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise BadInputError(f"{what} is not YAML: {str(error).splitlines()[0]}.") from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,44 +114,6 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor(_TAG + "float", _Loader.construct_decimal)
 
 
-def load_yaml(text: str, what: str) -> Any:
-    try:
-        _check_limits(text)
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "Indent with spaces." if "'\\t'" in str(error.problem) else "Check the quotes and indentation."
-        if "\N{NO-BREAK SPACE}" in text:
-            first = text.count("\n", 0, text.index("\N{NO-BREAK SPACE}")) + 1
-            hint = f"Line {first} has no-break spaces, as from a web page. Replace them with plain ones."
-        hint = f" {hint}" if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError) else ""
-        raise BadInputError(f"{what}{line}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise BadInputError(f"{what} is not YAML: {str(error).splitlines()[0]}.") from None
-
-
-@dataclass(frozen=True)
-class MappingFile:
-    path: Path
-    values: dict[str, Any]
-    # Kept, since a pipe cannot be read again.
-    text: str
-
-    @contextmanager
-    def naming_lines(self, overridden: Collection[Place] = ()) -> Iterator[None]:
-        """Adds the lines to a refusal of its values, but for values that came from elsewhere."""
-        try:
-            yield
-        except MistypedError as error:
-            root = yaml.compose(self.text, _Loader)
-            problems = []
-            for place, text in error.mistakes:
-                is_ours = not any(place[: len(other)] == other[: len(place)] for other in overridden)
-                line = _line_of(place, root) if is_ours else None
-                problems.append(f"line {line}: {text}" if line else text)
-            raise refusal(str(self.path), problems) from None
-
-
 def _line_of(place: Place, node: yaml.Node | None) -> int | None:
     """That of the last of its keys that the file has."""
     line = None
@@ -113,22 +129,6 @@ def _line_of(place: Place, node: yaml.Node | None) -> int | None:
         start, node = children[key]
         line = start.start_mark.line + 1
     return line
-
-
-def read_mapping(path: Path) -> MappingFile:
-    """A YAML or JSON file of keys and values."""
-    text = _without_wrapping(read_text(path, max_bytes=MAX_BYTES))
-    if (title := _TITLE.match(text)) and _KEY.search(text, title.end()):
-        line = text.count("\n", 0, title.start(1)) + 1
-        raise BadInputError(
-            f"{path}, line {line}: {title[1]!r:.60} is not `key: value`. If it is a title, put # before it."
-        )
-    # YAML allows no tab where JSON does, and JSON has no bare tab inside a string.
-    text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
-    document = load_yaml(text, str(path))
-    if not isinstance(document, dict | None):
-        raise BadInputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
-    return MappingFile(path, {folded_key(key): value for key, value in (document or {}).items()}, text)
 
 
 def _without_wrapping(text: str) -> str:
@@ -169,16 +169,16 @@ def _check_limits(text: str) -> None:
                     event,
                 )
             aliases, size = aliases + 1, size + anchored[event.anchor]
-            if size > MAX_BYTES:
+            if size > _MAX_BYTES:
                 raise _problem(
-                    f"its aliases make it larger than the limit of {MAX_BYTES:,} characters", event
+                    f"its aliases make it larger than the limit of {_MAX_BYTES:,} characters", event
                 )
-        if len(opened) > MAX_NESTING:
-            raise _problem(f"nested deeper than the limit of {MAX_NESTING} levels", event)
-        if aliases > MAX_ALIASES:
-            raise _problem(f"more aliases than the limit of {MAX_ALIASES}", event)
-        if values > MAX_VALUES:
-            raise _problem(f"more keys and values than the limit of {MAX_VALUES:,}", event)
+        if len(opened) > _MAX_NESTING:
+            raise _problem(f"nested deeper than the limit of {_MAX_NESTING} levels", event)
+        if aliases > _MAX_ALIASES:
+            raise _problem(f"more aliases than the limit of {_MAX_ALIASES}", event)
+        if values > _MAX_VALUES:
+            raise _problem(f"more keys and values than the limit of {_MAX_VALUES:,}", event)
 
 
 def _problem(text: str, where: Any) -> yaml.MarkedYAMLError:

@@ -29,17 +29,17 @@ _DIGESTS = TypeAdapter(dict[str, str])
 
 def with_known_digests(recipe: Recipe, store: Store) -> Recipe:
     """The recipe with every digest that can be had without a download."""
-    for part in recipe.selections:
-        recipe = recipe.with_digests(_known_digests(part, store))
+    for pinned in recipe.source_files:
+        recipe = recipe.with_digests(_known_digests(pinned, store))
     return recipe
 
 
 def remember_digests(recipe: Recipe, store: Store) -> None:
     """For a Hub whose listing has no hashes: what a commit's shards hashed to when downloaded."""
-    for part in recipe.selections:
-        if part.source.commit:
-            digests = {name: part.source.files[name].sha256 for name in part.files.shards}
-            store.write(_digests_key(part), json.dumps(digests).encode())
+    for pinned in recipe.source_files:
+        if pinned.source.commit:
+            digests = {name: pinned.source.files[name].sha256 for name in pinned.files.shards}
+            store.write(_digests_key(pinned), json.dumps(digests).encode())
 
 
 def stored_weights(recipe: Recipe, store: Store) -> Manifest | None:
@@ -74,18 +74,18 @@ def assemble(recipe: Recipe, store: Store) -> None:
             write_manifest(store, prefix, weights.model_copy(update=details))
 
 
-def _known_digests(part: SourceFiles, store: Store) -> dict[str, str]:
-    source = part.source
-    if not (unhashed := [name for name in part.files.all if source.files[name].sha256 is None]):
+def _known_digests(pinned: SourceFiles, store: Store) -> dict[str, str]:
+    source = pinned.source
+    if not (unhashed := [name for name in pinned.files.all if source.files[name].sha256 is None]):
         return {}
     if isinstance(source, FolderSource):
         with ThreadPoolExecutor() as pool:
             return dict(zip(unhashed, pool.map(digest_file, map(source.local_path, unhashed)), strict=True))
     try:
-        return _DIGESTS.validate_json(store.read(_digests_key(part)) or b"{}")
+        return _DIGESTS.validate_json(store.read(_digests_key(pinned)) or b"{}")
     except ValidationError:  # A damaged note is a miss, and is written again.
         return {}
 
 
-def _digests_key(part: SourceFiles) -> str:
-    return f"digests/{key_of(part.identity)}.json"
+def _digests_key(pinned: SourceFiles) -> str:
+    return f"digests/{key_of(pinned.identity)}.json"

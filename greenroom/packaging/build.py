@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from greenroom.errors import TransientError
 from greenroom.formats.profiles import Damage
-from greenroom.models.intake.inspection import read_weights
-from greenroom.models.intake.weights import Weights
+from greenroom.models.intake.weights import Weights, read_weights
 from greenroom.packaging import artifacts
 from greenroom.packaging.recipe import JobSpec, Recipe
 from greenroom.packaging.scratch import Scratch, scratch_folder

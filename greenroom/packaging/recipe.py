@@ -24,7 +24,7 @@ class Recipe(SourceModel):
     @property
     def work_key(self) -> str:
         """The same for two runs that would build the same, whichever digests each has learnt from the Hub."""
-        return key_of([each.identity for each in self.selections], self.profile, QUANTIZER_VERSION)
+        return key_of([each.identity for each in self.source_files], self.profile, QUANTIZER_VERSION)
 
     @property
     def weights_key(self) -> str:

@@ -21,24 +21,24 @@ class RewardQuery:
 @dataclass(frozen=True)
 class ApiFormat:
     path: str
-    # The key of the answer that holds the reply, or a list with one for each question.
+    # The key of the answer that holds the reply, or a list with one for each query.
     replies_key: str
     name_key: str | None
     text_of: Callable[[Any], str]
     # From the request. None: the route is the bare engine's, where nothing chooses among replies.
-    questions: Callable[[Json], list[RewardQuery]] | None
+    reward_queries: Callable[[Json], list[RewardQuery]] | None
 
 
-def _question(conversation: Conversation) -> RewardQuery:
+def _reward_query(conversation: Conversation) -> RewardQuery:
     return RewardQuery(conversation, conversation.transcript)
 
 
-def _openai_questions(body: Json) -> list[RewardQuery]:
+def _openai_reward_queries(body: Json) -> list[RewardQuery]:
     # This brings in FastAPI, which `greenroom chat` has no use for.
     from greenroom.serving.http.openai_bodies import ChatCompletionBody
 
     request = parse(ChatCompletionBody, body, "The request")
-    return [_question(request.conversation())] * request.n
+    return [_reward_query(request.conversation())] * request.n
 
 
 CHAT = ApiFormat(
@@ -46,7 +46,7 @@ CHAT = ApiFormat(
     "model_output",
     "model_name",
     str,
-    lambda body: [_question(parse(Conversation, body, "The request"))],
+    lambda body: [_reward_query(parse(Conversation, body, "The request"))],
 )
 PREDICT = ApiFormat(
     "/v1/models/{}:predict",
@@ -57,7 +57,11 @@ PREDICT = ApiFormat(
 )
 COMPLETIONS = ApiFormat("/v1/completions", "choices", "model", lambda choice: str(choice["text"]), None)
 CHAT_COMPLETIONS = ApiFormat(
-    "/v1/chat/completions", "choices", "model", lambda choice: choice["message"]["content"], _openai_questions
+    "/v1/chat/completions",
+    "choices",
+    "model",
+    lambda choice: choice["message"]["content"],
+    _openai_reward_queries,
 )
 
 
@@ -68,22 +72,19 @@ def as_events(completion: Json, *, with_usage: bool) -> Iterator[bytes]:
     }
     for choice in completion["choices"]:
         rest = {key: value for key, value in choice.items() if key != "message"}
-        yield event(head | {"choices": [rest | {"delta": choice["message"]}]})
+        yield _event(head | {"choices": [rest | {"delta": choice["message"]}]})
     if with_usage:
-        yield event(head | {"choices": [], "usage": completion.get("usage")})
-    yield DONE
+        yield _event(head | {"choices": [], "usage": completion.get("usage")})
+    yield b"data: [DONE]\n\n"
 
 
-def event(data: object) -> bytes:
-    return f"data: {json.dumps(data)}\n\n".encode()
-
-
-def renamed(events: bytes, key: str, name: str) -> bytes:
+def with_model_name(events: bytes, name: str) -> bytes:
     return b"".join(
-        event(json.loads(line[5:]) | {key: name}) if line.startswith(b"data: {") else line + b"\n\n"
+        _event(json.loads(line[5:]) | {"model": name}) if line.startswith(b"data: {") else line + b"\n\n"
         for line in events.split(b"\n\n")
         if line
     )
 
 
-DONE = b"data: [DONE]\n\n"
+def _event(data: object) -> bytes:
+    return f"data: {json.dumps(data)}\n\n".encode()

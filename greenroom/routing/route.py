@@ -5,12 +5,27 @@ from dataclasses import dataclass
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.storage.records.record import Record
-from greenroom.storage.registry.champion_history import read_line
+from greenroom.storage.registry.champion_history import read_champions
 from greenroom.storage.registry.registry import Registry, select_by_id
 from greenroom.system.users import AUTOMATIC
 
 CHAMPION = "champion"
 _RETRY_AFTER = "5"
+
+
+class RouteError(GreenroomError):
+    """`status` is the one that the gateway answers with. The message names the submission and the cause."""
+
+    def __init__(self, status: int, message: str, retry_after: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+        self.exit_status = 1 if self.is_outage else 2
+
+    @property
+    def is_outage(self) -> bool:
+        """The fault is not the request's, so another service may answer it."""
+        return self.status >= 500 or self.status == 429
 
 
 @dataclass(frozen=True)
@@ -32,17 +47,17 @@ def find_route(registry: Registry, name: str) -> Route:
     """While the champion is down, `champion` leads to the previous one."""
     if not _is_champion(name):
         return _route_to(registry, _named(registry, name))
-    if not (line := read_line(registry)):
+    if not (champions := read_champions(registry)):
         raise RouteError(404, "There is no champion yet. Choose one with: greenroom promote ID")
-    champion = _named(registry, line[0].submission_id)
+    champion = _named(registry, champions[0].submission_id)
     try:
         return _route_to(registry, champion)
     except RouteError as error:
         change = champion.history[-1]
         if not error.is_outage and change.by != AUTOMATIC:
             raise  # A person has stopped it.
-        if stand_in := find_stand_in(registry, name):
-            return stand_in
+        if fallback := find_fallback(registry, name):
+            return fallback
         if error.is_outage:
             raise
         remedy = "`greenroom up` starts it again, and so does" if champion.status == "inactive" else "Run"
@@ -54,11 +69,11 @@ def find_route(registry: Registry, name: str) -> Route:
         ) from None
 
 
-def find_stand_in(registry: Registry, name: str) -> Route | None:
+def find_fallback(registry: Registry, name: str) -> Route | None:
     """For `champion`, the previous one, if that is live. No other name has one."""
-    if _is_champion(name) and len(line := read_line(registry)) > 1:
+    if _is_champion(name) and len(champions := read_champions(registry)) > 1:
         with suppress(RouteError):
-            return _route_to(registry, _named(registry, line[1].submission_id))
+            return _route_to(registry, _named(registry, champions[1].submission_id))
     return None
 
 
@@ -95,18 +110,3 @@ def _named(registry: Registry, name: str) -> Record:
 
 def _upstream(record: Record) -> Upstream:
     return Upstream(record.submission_id, str(record.service_url))
-
-
-class RouteError(GreenroomError):
-    """`status` is the one that the gateway answers with. The message names the submission and the cause."""
-
-    def __init__(self, status: int, message: str, retry_after: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.retry_after = retry_after
-        self.exit_status = 1 if self.is_outage else 2
-
-    @property
-    def is_outage(self) -> bool:
-        """The fault is not the request's, so another service may answer it."""
-        return self.status >= 500 or self.status == 429

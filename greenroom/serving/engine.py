@@ -1,4 +1,4 @@
-"""The seam between the routes and whatever generates text. It mirrors OpenAI's completions."""
+"""The interface between the routes and whatever generates text. It mirrors OpenAI's completions."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing

@@ -47,7 +47,7 @@ class ChatFront:
         return PreparedChat(conversation, prompt, conversation.transcript)
 
     async def prepare_text(self, text: str) -> PreparedChat:
-        """A cue whose prompt the caller has formatted."""
+        """For a prompt that the caller has formatted."""
         return PreparedChat(Conversation(), await asyncio.to_thread(self._prompts.from_text, text), text)
 
     def answer(self, prepared: PreparedChat, sampling: Sampling, best_of: int | None = None) -> Deltas:

@@ -14,11 +14,11 @@ import transformers
 from greenroom.errors import GreenroomError, describe
 from greenroom.formats.conversations.conversation import Conversation
 from greenroom.serving.engine import Engine, Sampling, collect
-from greenroom.serving.memory import DozingEngine, DozingReward
+from greenroom.serving.memory import UnloadingEngine, UnloadingReward
 from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.remote.engine import RemoteEngine
 from greenroom.serving.remote.reward import RemoteReward
-from greenroom.serving.reward import RewardModel, is_embedding_model
+from greenroom.serving.reward import RewardModel
 from greenroom.serving.service import Service
 from greenroom.serving.spec import ServiceSpec, find_folder, read_context, weight_bytes
 from greenroom.submission.names import is_reward_url
@@ -26,7 +26,7 @@ from greenroom.system.devices import choose_device
 
 logger = logging.getLogger(__name__)
 
-Tokenizer = transformers.PreTrainedTokenizerBase
+_Tokenizer = transformers.PreTrainedTokenizerBase
 
 
 def load_service(spec: ServiceSpec) -> Service:
@@ -45,7 +45,7 @@ def load_service(spec: ServiceSpec) -> Service:
         else:
             load: Callable[[], Engine] = partial(_load_engine, spec, folder, tokenizer, device, compute)
             if idle := spec.idle_seconds:
-                load = partial(DozingEngine, "the model", load, idle, compute)
+                load = partial(UnloadingEngine, "the model", load, idle, compute)
             engine = compute.submit(load).result()
         asyncio.run(_try_out(prompts, engine, reward))
     except GreenroomError:
@@ -62,23 +62,16 @@ def _load_reward(spec: ServiceSpec, device: torch.device, compute: Executor) -> 
         return None
     if is_reward_url(spec.reward_model):
         return RemoteReward(spec.reward_model)
+    from greenroom.serving.reward_models import load_reward_model  # Model code takes seconds to import.
+
     load = partial(load_reward_model, spec.reward_model, device, compute, spec.reward_revision)
     # Beside another engine, which stays loaded, there is little to give back.
     if spec.idle_seconds and not spec.engine_url:
-        return DozingReward("the reward model", load, spec.idle_seconds, compute)
+        return UnloadingReward("the reward model", load, spec.idle_seconds, compute)
     return load()
 
 
-def load_reward_model(
-    name: str, device: torch.device, compute: Executor, revision: str | None = None
-) -> RewardModel:
-    from greenroom.serving.reward_models import Classifier, Relevance, from_pretrained
-
-    architectures = from_pretrained(transformers.AutoConfig, name, revision=revision).architectures
-    return (Relevance if is_embedding_model(architectures) else Classifier)(name, device, compute, revision)
-
-
-def _await_engine(url: str, model: str, tokenizer: Tokenizer) -> Engine:
+def _await_engine(url: str, model: str, tokenizer: _Tokenizer) -> Engine:
     special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
     engine = RemoteEngine(url, model, special, len(tokenizer))
     asyncio.run(engine.wait_until_ready())
@@ -86,7 +79,7 @@ def _await_engine(url: str, model: str, tokenizer: Tokenizer) -> Engine:
 
 
 def _load_engine(
-    spec: ServiceSpec, folder: Path, tokenizer: Tokenizer, device: torch.device, compute: Executor
+    spec: ServiceSpec, folder: Path, tokenizer: _Tokenizer, device: torch.device, compute: Executor
 ) -> Engine:
     # Model code takes seconds to import, which a front before another engine is spared.
     from greenroom.serving.embedded.engine import EmbeddedEngine, Limits

@@ -1,4 +1,4 @@
-"""Giving memory back: a model that nobody asks is unloaded, and loads again for the next request."""
+"""A service's memory: unloading models that nobody asks, and what the allocator keeps or gives back."""
 
 import asyncio
 import ctypes
@@ -21,32 +21,35 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-
 # Parameters of glibc's mallopt.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 class IdleUnloader(Generic[T]):
+    """Holds a model until it has been idle for long, and loads it again for the next request."""
+
     def __init__(self, what: str, load: Callable[[], T], idle_seconds: float, compute: Executor) -> None:
         self._what, self._load, self._idle_seconds = what, load, idle_seconds
         self._loaded: T | None = load()
         self._users, self._idle_since = 0, time.monotonic()
         self._state = threading.Lock()
-        # Its one thread also does the waking: loading changes torch's default dtype for the whole process.
+        # Its one thread also loads it again: loading changes torch's default dtype for the whole process.
         self._compute = compute
         threading.Thread(target=self._watch, daemon=True).start()
 
     @asynccontextmanager
-    async def awake(self) -> AsyncIterator[T]:
+    async def loaded(self) -> AsyncIterator[T]:
         with self._state:
             self._users += 1
         try:
-            yield self._loaded or await asyncio.get_running_loop().run_in_executor(self._compute, self._wake)
+            yield self._loaded or await asyncio.get_running_loop().run_in_executor(
+                self._compute, self._reload
+            )
         finally:
             with self._state:
                 self._users, self._idle_since = self._users - 1, time.monotonic()
 
-    def _wake(self) -> T:
+    def _reload(self) -> T:
         try:
             self._loaded = loaded = self._loaded or self._load()
         except Exception as error:  # Whatever the cause, it is not the fault of this request.
@@ -57,31 +60,28 @@ class IdleUnloader(Generic[T]):
         while True:
             time.sleep(self._idle_seconds / 10)
             with self._state:
-                if (
-                    self._users
-                    or not self._loaded
-                    or time.monotonic() - self._idle_since < self._idle_seconds
-                ):
+                is_idle = not self._users and time.monotonic() - self._idle_since >= self._idle_seconds
+                if not (is_idle and self._loaded):
                     continue
                 self._loaded = None
             release_freed_memory()
             logger.info("Unloaded %s after %g idle seconds.", self._what, self._idle_seconds)
 
 
-class DozingEngine(IdleUnloader[Engine]):
+class UnloadingEngine(IdleUnloader[Engine]):
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
-        async with self.awake() as engine, aclosing(engine.generate(prompt, sampling)) as deltas:
+        async with self.loaded() as engine, aclosing(engine.generate(prompt, sampling)) as deltas:
             async for delta in deltas:
                 yield delta
 
     async def predict(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Prediction]:
-        async with self.awake() as engine:
+        async with self.loaded() as engine:
             return await engine.predict(prompt, reply)
 
 
-class DozingReward(IdleUnloader[RewardModel]):
+class UnloadingReward(IdleUnloader[RewardModel]):
     async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
-        async with self.awake() as reward:
+        async with self.loaded() as reward:
             return await reward.score(context, candidates)
 
 

@@ -1,4 +1,4 @@
-"""What a service tells Prometheus, whichever engine it has."""
+"""What a service tells Prometheus, whichever engine it has, and noticing from that an engine that is stuck."""
 
 import time
 from collections.abc import Sequence
@@ -9,11 +9,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from greenroom.serving.engine import Deltas, Engine, Prediction, Sampling
 
 LAST_REQUEST = "greenroom_last_request_timestamp_seconds"
-_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
-
-
-# Longer than a model takes to wake and to read a prompt.
+# Longer than a model takes to load again and to read a prompt.
 STALL_SECONDS = 600
+_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
 
 
 class Metrics:
@@ -27,7 +25,7 @@ class Metrics:
         self.first_token = Histogram(
             "greenroom_time_to_first_token_seconds",
             "From a prompt's arrival at the engine to its first token.",
-            buckets=_SECONDS,
+            buckets=_BUCKETS,
             registry=registry,
         )
         self.prompt_tokens = Counter("greenroom_prompt_tokens", "Tokens read.", registry=registry)

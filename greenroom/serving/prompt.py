@@ -14,17 +14,11 @@ from greenroom.submission.formatter import Formatter, fill
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+Turns = list[dict[str, str]]
 
 _ZERO_WIDTH_SPACE = "\u200b"
 _GREETING = Conversation().with_message("Hello.")
 _SOME_REPLY = "Quixotic"
-
-
-Turns = list[dict[str, str]]
-
 # All that strict templates object to: a system turn, the bot speaking first, one role twice in a row.
 _AWKWARD = Conversation(
     memory="alpha",
@@ -53,8 +47,8 @@ class PromptBuilder:
         self._opening = _opening_tokens(tokenizer)
         self._own_template = formatter is None and bool(tokenizer.chat_template)
         formatter = formatter or Formatter()
-        self._render = ChatTemplate(tokenizer).render if self._own_template else partial(_format, formatter)
-        self._truncation = Truncation(
+        self._render = _ChatTemplate(tokenizer).render if self._own_template else partial(_format, formatter)
+        self._truncation = _Truncation(
             self._render,
             lambda text: len(self._encode_rendered(text)),
             max_input_tokens,
@@ -70,18 +64,18 @@ class PromptBuilder:
     def reply_tokens(self, prompt: Prompt, reply: str) -> tuple[int, ...]:
         """The tokens with which the model would give this reply."""
         text = self._space_before_a_reply + self._plain(reply)
-        prepared, whole = self._encode_rendered(prompt.text), self._encode_rendered(prompt.text + text)
-        if whole[: len(prepared)] == prepared:
-            return whole[len(prepared) :]
+        start, whole = self._encode_rendered(prompt.text), self._encode_rendered(prompt.text + text)
+        if whole[: len(start)] == start:
+            return whole[len(start) :]
         # The prompt's end would join the reply's start in one token, which a served model cannot take back.
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return self._encode_bare(text)
 
     @cached_property
     def _space_before_a_reply(self) -> str:
         """A format may leave it to the model, as `Bot:` does."""
-        prepared = self._render(_GREETING)
+        prompt = self._render(_GREETING)
         answered = self._render(_GREETING.with_message(_SOME_REPLY, from_bot=True).with_message("Well."))
-        return " " if f" {_SOME_REPLY}" in answered and not prepared[-1:].isspace() else ""
+        return " " if f" {_SOME_REPLY}" in answered and not prompt[-1:].isspace() else ""
 
     def from_text(self, text: str) -> Prompt:
         """A prompt that the caller has formatted. One that is too long loses its start."""
@@ -89,13 +83,15 @@ class PromptBuilder:
 
     def encode(self, text: str) -> tuple[int, ...]:
         """The tokens of a whole prompt, with the tokenizer's BOS once."""
-        ids = tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        ids = self._encode_bare(text)
         return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
 
     def _encode_rendered(self, text: str) -> tuple[int, ...]:
-        if self._own_template:  # It writes a BOS itself, if the model was trained with one.
-            return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-        return self.encode(text)
+        # A chat template writes a BOS itself, if the model was trained with one.
+        return self._encode_bare(text) if self._own_template else self.encode(text)
+
+    def _encode_bare(self, text: str) -> tuple[int, ...]:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _keep_end(self, text: str, ids: tuple[int, ...]) -> Prompt:
         if len(ids) <= self._max_tokens:
@@ -140,11 +136,11 @@ def _format(formatter: Formatter, conversation: Conversation) -> str:
 
 def _opening_tokens(tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
     """What the tokenizer puts before any text. What it puts after would end the prompt, and is left out."""
-    bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    return tuple(dressed[: dressed.index(bare[0])]) if bare and bare[0] in dressed else ()
+    bare, with_special = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return tuple(with_special[: with_special.index(bare[0])]) if bare and bare[0] in with_special else ()
 
 
-class ChatTemplate:
+class _ChatTemplate:
     """Renders with the least rearranging of turns under which the template loses none of them."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -195,8 +191,8 @@ def _without_system(conversation: Conversation) -> Turns:
 
 
 @dataclass(frozen=True)
-class Truncation:
-    """Cuts only the conversation's own text, so the templates around it stay whole."""
+class _Truncation:
+    """What a conversation gives up, and in which order, to fit. The templates around its text stay whole."""
 
     render: Callable[[Conversation], str]
     count_tokens: Callable[[str], int]

@@ -11,11 +11,15 @@ from greenroom.formats.conversations.conversation import Conversation, is_text
 # A reward model reads this much of the end of conversation and candidate.
 LAST_TOKENS = 256
 
-
 _WORD = re.compile(r"\w+")
 # A copy with a word added or lost is still one: most of its pairs of neighbouring words are the message's.
 _SHARED_PAIRS = 0.75
 _FEWEST_WORDS_OF_A_PARTIAL_COPY = 4
+
+
+class RewardModel(Protocol):
+    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
+        """How good each candidate is as the next message after `context`. Higher is better."""
 
 
 def ending(text: str, tokens: int = LAST_TOKENS) -> str:
@@ -28,11 +32,6 @@ def is_embedding_model(architectures: Sequence[str] | None) -> bool:
     # Many, as all-mpnet-base-v2, still name the head that they were pretrained with.
     bare = ("Model", "ForMaskedLM", "ForPreTraining")
     return any(name.endswith(bare) and "Head" not in name for name in architectures or ())
-
-
-class RewardModel(Protocol):
-    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
-        """How good each candidate is as the next message after `context`. Higher is better."""
 
 
 class Flaw(IntEnum):

@@ -10,23 +10,95 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from greenroom.errors import BadInputError, TransientError, describe
 from greenroom.models.hub.failures import explaining_hub_errors
-from greenroom.serving.column_order import lay_out_for_inference
-from greenroom.serving.reward import LAST_TOKENS, ending
+from greenroom.serving.embedded.kernels import lay_out_for_inference
+from greenroom.serving.reward import LAST_TOKENS, RewardModel, ending, is_embedding_model
 
 # Beyond this cosine a reply says the message again in other words, and an exact echo ends at -1.
 _CLOSEST = 0.8
 _SPEAKER_OR_MARKUP = re.compile(r"<\|im_start\|>\w+|<[^<>\s]+>|^[^:\n]{1,64}:(?= |$)", re.MULTILINE)
 
 
-def load_tokenizer_and_model(
+def load_reward_model(
+    name: str, device: torch.device, compute: Executor, revision: str | None = None
+) -> RewardModel:
+    architectures = _from_pretrained(AutoConfig, name, revision=revision).architectures
+    return (Relevance if is_embedding_model(architectures) else Classifier)(name, device, compute, revision)
+
+
+class Classifier:
+    """Scores by its one output, or by the log-probability of its last label if it has several."""
+
+    def __init__(
+        self, name: str, device: torch.device, compute: Executor, revision: str | None = None
+    ) -> None:
+        self._tokenizer, self._model = _load_tokenizer_and_model(
+            AutoModelForSequenceClassification, name, device, revision
+        )
+        self._compute = compute
+        self._max_tokens = min(
+            LAST_TOKENS,
+            self._tokenizer.model_max_length,
+            getattr(self._model.config, "max_position_embeddings", None) or LAST_TOKENS,
+        )
+
+    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._compute, self._score, context, list(candidates))
+
+    @torch.inference_mode()
+    def _score(self, context: str, candidates: list[str]) -> list[float]:
+        contexts = [ending(context, self._max_tokens)] * len(candidates)
+        inputs = self._tokenizer(
+            contexts,
+            candidates,
+            truncation="longest_first",
+            max_length=self._max_tokens,
+            padding=True,
+            return_tensors="pt",
+        )
+        logits: torch.Tensor = self._model(**inputs.to(self._model.device)).logits.float()
+        return (logits if logits.shape[1] == 1 else logits.log_softmax(-1))[:, -1].tolist()
+
+
+class Relevance:
+    """By a sentence-embedding model: a good reply is about the last message, and is not that message."""
+
+    def __init__(
+        self, name: str, device: torch.device, compute: Executor, revision: str | None = None
+    ) -> None:
+        self._tokenizer, self._model = _load_tokenizer_and_model(AutoModel, name, device, revision)
+        self._compute = compute
+
+    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
+        texts = [last_line_said(context), *candidates]
+        return await asyncio.get_running_loop().run_in_executor(self._compute, self._score, texts)
+
+    @torch.inference_mode()
+    def _score(self, texts: list[str]) -> list[float]:
+        longest = min(LAST_TOKENS, self._tokenizer.model_max_length)
+        inputs = self._tokenizer(
+            texts, truncation=True, max_length=longest, padding=True, return_tensors="pt"
+        )
+        states = self._model(**inputs.to(self._model.device)).last_hidden_state.float()
+        vectors = torch.nn.functional.normalize((states * inputs["attention_mask"][..., None]).sum(1), dim=-1)
+        cosines = vectors[1:] @ vectors[0]
+        return (cosines - 2 / (1 - _CLOSEST) * (cosines - _CLOSEST).clamp(min=0)).tolist()
+
+
+def last_line_said(context: str) -> str:
+    lines = _SPEAKER_OR_MARKUP.sub("", ending(context)).splitlines()
+    return next(filter(None, map(str.strip, reversed(lines))), "")
+
+
+def _load_tokenizer_and_model(
     auto_model: Any, name: str, device: torch.device, revision: str | None
 ) -> tuple[Any, Any]:
     dtype = "auto" if device.type == "cuda" else torch.float32
-    model, report = from_pretrained(
+    model, report = _from_pretrained(
         auto_model, name, revision=revision, dtype=dtype, weights_only=True, output_loading_info=True
     )
     # An embedding model may come without the pooler, which it does not use.
@@ -35,7 +107,7 @@ def load_tokenizer_and_model(
             f"The reward model {name!r} is not a trained sequence classifier: it lacks {min(missing)}. "
             "Name one that is."
         )
-    tokenizer = from_pretrained(
+    tokenizer = _from_pretrained(
         AutoTokenizer, name, revision=revision, truncation_side="left", padding_side="right"
     )
     if tokenizer.pad_token is None:
@@ -46,7 +118,7 @@ def load_tokenizer_and_model(
     return tokenizer, model
 
 
-def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     # Or transformers asks the Hub to open a pull request on a repo that has no safetensors.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     try:
@@ -88,66 +160,3 @@ def _raise_any_outage(name: str, error: BaseException | None) -> None:
             return
         except Exception:
             error = error.__cause__
-
-
-class Classifier:
-    """Scores by its one output, or by the log-probability of its last label if it has several."""
-
-    def __init__(
-        self, name: str, device: torch.device, compute: Executor, revision: str | None = None
-    ) -> None:
-        self._tokenizer, self._model = load_tokenizer_and_model(
-            AutoModelForSequenceClassification, name, device, revision
-        )
-        self._compute = compute
-        self._max_tokens = min(
-            LAST_TOKENS,
-            self._tokenizer.model_max_length,
-            getattr(self._model.config, "max_position_embeddings", None) or LAST_TOKENS,
-        )
-
-    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._compute, self._score, context, list(candidates))
-
-    @torch.inference_mode()
-    def _score(self, context: str, candidates: list[str]) -> list[float]:
-        contexts = [ending(context, self._max_tokens)] * len(candidates)
-        inputs = self._tokenizer(
-            contexts,
-            candidates,
-            truncation="longest_first",
-            max_length=self._max_tokens,
-            padding=True,
-            return_tensors="pt",
-        )
-        logits: torch.Tensor = self._model(**inputs.to(self._model.device)).logits.float()
-        return (logits if logits.shape[1] == 1 else logits.log_softmax(-1))[:, -1].tolist()
-
-
-class Relevance:
-    def __init__(
-        self, name: str, device: torch.device, compute: Executor, revision: str | None = None
-    ) -> None:
-        self._tokenizer, self._model = load_tokenizer_and_model(AutoModel, name, device, revision)
-        self._compute = compute
-
-    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
-        texts = [last_line_said(context), *candidates]
-        return await asyncio.get_running_loop().run_in_executor(self._compute, self._score, texts)
-
-    @torch.inference_mode()
-    def _score(self, texts: list[str]) -> list[float]:
-        longest = min(LAST_TOKENS, self._tokenizer.model_max_length)
-        inputs = self._tokenizer(
-            texts, truncation=True, max_length=longest, padding=True, return_tensors="pt"
-        )
-        states = self._model(**inputs.to(self._model.device)).last_hidden_state.float()
-        vectors = torch.nn.functional.normalize((states * inputs["attention_mask"][..., None]).sum(1), dim=-1)
-        cosines = vectors[1:] @ vectors[0]
-        return (cosines - 2 / (1 - _CLOSEST) * (cosines - _CLOSEST).clamp(min=0)).tolist()
-
-
-def last_line_said(context: str) -> str:
-    lines = _SPEAKER_OR_MARKUP.sub("", ending(context)).splitlines()
-    return next(filter(None, map(str.strip, reversed(lines))), "")

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from greenroom.formats.schema import UserInput, suggestion
 
+DEFAULT_IDLE_SECONDS = 1800.0
 # Memory in GiB that each has at least, as the driver reports it.
 GPU_MEMORY = {
     "T4": 15,
@@ -20,15 +21,12 @@ GPU_MEMORY = {
     "H200": 139,
     "B200": 178,
 }
-# Of KServe's 52 characters for name and namespace, this leaves enough for a mended name with `-profiler`.
+# Of KServe's 52 characters for name and namespace, this leaves enough for a shortened name with `-profiler`.
 _LONGEST_NAMESPACE = 33
 _SECRET_WORDS = {"TOKEN", "SECRET", "PASSWORD", "KEY", "AUTH"}
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s:]*:[^/\s]*@")
 
 _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
-
-
-DEFAULT_IDLE_SECONDS = 1800.0
 
 
 class Toleration(UserInput):
@@ -40,9 +38,7 @@ class Toleration(UserInput):
 
 class ClusterSettings(UserInput):
     namespace: str = Field(
-        "greenroom",
-        max_length=_LONGEST_NAMESPACE,
-        description="Kubernetes: where Jobs and services run.",
+        "greenroom", max_length=_LONGEST_NAMESPACE, description="Kubernetes: where Jobs and services run."
     )
     credentials: str | None = Field(
         None,
@@ -144,10 +140,7 @@ class ClusterSettings(UserInput):
 
 class TargetSettings(ClusterSettings):
     type: Literal["local", "kubernetes"] = Field("local", description="The kind of target.")
-    device: str = Field(
-        "auto",
-        description="auto, cpu, cuda or cuda:N, for jobs and local services.",
-    )
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N, for jobs and local services.")
     slots: int = Field(
         1, ge=1, description="Heavy jobs (packaging and deploying, profiling, scoring) at once."
     )

@@ -7,9 +7,9 @@ from pydantic import Field, field_validator, model_validator
 
 from greenroom.formats.schema import UserInput, suggestion
 
-PLACEHOLDERS = ("bot_name", "user_name", "memory", "prompt", "message")
+_PLACEHOLDERS = ("bot_name", "user_name", "memory", "prompt", "message")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_STRAY_BRACES = re.compile(rf"\{{[{{ ]+({'|'.join(PLACEHOLDERS)})[ }}]+")
+_STRAY_BRACES = re.compile(rf"\{{[{{ ]+({'|'.join(_PLACEHOLDERS)})[ }}]+")
 
 PRESETS: dict[str, dict[str, str]] = {
     "plain": {},
@@ -54,8 +54,8 @@ class Formatter(UserInput):
     @classmethod
     def _refuse_unknown_placeholders(cls, template: Any) -> Any:
         for name in _PLACEHOLDER.findall(template) if isinstance(template, str) else ():
-            if name not in PLACEHOLDERS:
-                raise ValueError(f"unknown placeholder {{{name}}}. {suggestion(name, PLACEHOLDERS)}")
+            if name not in _PLACEHOLDERS:
+                raise ValueError(f"unknown placeholder {{{name}}}. {suggestion(name, _PLACEHOLDERS)}")
         return template
 
     def warnings(self) -> list[str]:

@@ -7,8 +7,8 @@ from pydantic import Field
 from greenroom.errors import BadInputError
 from greenroom.formats.schema import UserInput
 
-DEFAULT_INPUT_TOKENS = 1024
-DEFAULT_OUTPUT_TOKENS = 64
+_DEFAULT_INPUT_TOKENS = 1024
+_DEFAULT_OUTPUT_TOKENS = 64
 # With the curly ones that a word processor puts in, which are no quotes to YAML.
 _QUOTES = "'\"\u2018\u2019\u201c\u201d\u201e"
 
@@ -26,11 +26,11 @@ class GenerationParams(UserInput):
         ("\n",), description="A reply ends before the first of these. The default is a line break."
     )
     max_input_tokens: int | None = Field(
-        None, ge=1, description=f"Longest prompt. Empty: {DEFAULT_INPUT_TOKENS}, or what the model allows."
+        None, ge=1, description=f"Longest prompt. Empty: {_DEFAULT_INPUT_TOKENS}, or what the model allows."
     )
     best_of: int = Field(8, ge=1, le=128, description="Candidates from which the reward model picks one.")
     max_output_tokens: int | None = Field(
-        None, ge=1, description=f"Longest reply. Empty: {DEFAULT_OUTPUT_TOKENS}, or what the model allows."
+        None, ge=1, description=f"Longest reply. Empty: {_DEFAULT_OUTPUT_TOKENS}, or what the model allows."
     )
 
     @property
@@ -41,9 +41,9 @@ class GenerationParams(UserInput):
     def fitted_to(self, context: int | None) -> "Generation":
         """Fill in the token limits: a default shrinks to fit `context`, a given value is refused."""
         inputs, outputs = self.max_input_tokens, self.max_output_tokens
-        room = context or (inputs or DEFAULT_INPUT_TOKENS) + (outputs or DEFAULT_OUTPUT_TOKENS)
-        outputs = outputs or max(1, min(DEFAULT_OUTPUT_TOKENS, room - inputs if inputs else room // 2))
-        inputs = inputs or max(1, min(DEFAULT_INPUT_TOKENS, room - outputs))
+        room = context or (inputs or _DEFAULT_INPUT_TOKENS) + (outputs or _DEFAULT_OUTPUT_TOKENS)
+        outputs = outputs or max(1, min(_DEFAULT_OUTPUT_TOKENS, room - inputs if inputs else room // 2))
+        inputs = inputs or max(1, min(_DEFAULT_INPUT_TOKENS, room - outputs))
         if inputs + outputs > room:
             raise BadInputError(
                 f"max_input_tokens ({inputs}) and max_output_tokens ({outputs}) together exceed "
@@ -71,8 +71,8 @@ class GenerationParams(UserInput):
 class Generation(GenerationParams):
     """Generation parameters fitted to one model, so both token limits are known."""
 
-    max_input_tokens: int = Field(DEFAULT_INPUT_TOKENS, ge=1)
-    max_output_tokens: int = Field(DEFAULT_OUTPUT_TOKENS, ge=1)
+    max_input_tokens: int = Field(_DEFAULT_INPUT_TOKENS, ge=1)
+    max_output_tokens: int = Field(_DEFAULT_OUTPUT_TOKENS, ge=1)
 
     @property
     def tokens_of_one_chat(self) -> int:

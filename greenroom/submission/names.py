@@ -10,10 +10,8 @@ _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(rf"(?:{_NAME}/)?{_NAME}", re.ASCII)
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 
-
 _SLUG_LENGTH = 29
 _GROUP_LENGTH = 24
-
 # KServe allows 52 characters for name and namespace together, and a profiler's name has a suffix.
 _NAME_AND_NAMESPACE = 52
 _LONGEST_SUFFIX = "-profiler"
@@ -89,12 +87,12 @@ def submission_id(repo_id: str, version: int) -> str:
 
 
 def service_name(submission_id: str, namespace: str = "") -> str:
-    """The id with `-` for `_`, mended if Kubernetes would refuse that."""
+    """The id with `-` for `_`, adjusted if Kubernetes would refuse that."""
     name = submission_id.replace("_", "-")
     room = _NAME_AND_NAMESPACE - len(namespace) - len(_LONGEST_SUFFIX)
     if name[0].isalpha() and len(name) <= room:
         return name
-    # A mended name ends in hexadecimal digits and a plain one in `vN`, so the two never meet.
+    # An adjusted name ends in hexadecimal digits and a plain one in `vN`, so the two never meet.
     tail = f"-{_sha256(submission_id)[:8]}"
     lettered = name if name[0].isalpha() else f"m{name}"
     return lettered[: max(1, room - len(tail))] + tail

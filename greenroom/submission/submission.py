@@ -38,7 +38,9 @@ class Submission(UserInput):
                 values[key] = names.anchored(values[key])
         # A URL is split first, so that its revision and subfolder are checked like any other.
         draft = parse(cls, values, what)
-        return parse(cls, _with_url_parts(draft, values["model_repo"]), what)
+        return parse(
+            cls, names.split_location(values["model_repo"]) | draft.model_dump(exclude_none=True), what
+        )
 
     @property
     def repo_id(self) -> str:
@@ -95,11 +97,8 @@ class Submission(UserInput):
         return self
 
 
-def _with_url_parts(submission: Submission, typed_location: str) -> dict[str, Any]:
-    return names.split_location(typed_location) | submission.model_dump(exclude_none=True)
-
-
 def apply_overrides(typed: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
+    """Each `--set key.path=value`, applied over a submission's other settings."""
     values = dict(typed)
     for assignment in assignments:
         path, equals, text = assignment.partition("=")

@@ -1,1 +1,1 @@
-"""The gateway: the HTTP door to the platform. It keeps no state of its own."""
+"""The gateway: the platform's HTTP API and its pages. It keeps no state of its own."""

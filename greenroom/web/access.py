@@ -1,4 +1,4 @@
-"""Who may do what. One kind of token chats and votes, and the other also manages."""
+"""Tokens, and the browser sessions that they open. One kind of token chats and votes, and the other also manages."""
 
 import hashlib
 import hmac
@@ -20,10 +20,8 @@ MANAGE_VARIABLE = "GREENROOM_MANAGE_TOKEN"
 SESSION_COOKIE = "greenroom_session"
 SESSION_SECONDS = 14 * 24 * 3600
 
-_SHORTEST = 16
+_SHORTEST_TOKEN = 16
 _HOW = "Make one with: openssl rand -hex 24"
-
-
 _ENDED = "signed-out:"
 
 
@@ -40,7 +38,7 @@ class Tokens:
     @classmethod
     def for_address(cls, address: str) -> Self:
         """From the environment. Each variable may hold several, between commas, so that one can be replaced."""
-        chat, manage = _read(CHAT_VARIABLE), _read(MANAGE_VARIABLE)
+        chat, manage = _tokens_in(CHAT_VARIABLE), _tokens_in(MANAGE_VARIABLE)
         if not (chat and manage) and not ipaddress.ip_address(address).is_loopback:
             raise BadInputError(
                 f"Other machines can reach {address}. Set {CHAT_VARIABLE} and {MANAGE_VARIABLE}, or serve on "
@@ -71,6 +69,20 @@ def new_session(token: str) -> str:
     return _session(token, f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(16)}")
 
 
+def end_session(registry: Registry, session: str) -> None:
+    names = tables.platform.c.name
+    with registry.database.writing() as connection:
+        # A name goes on with the session's expiry, after which it need not be remembered.
+        expired = names.startswith(_ENDED) & (names < f"{_ENDED}{int(time.time())}")
+        connection.execute(tables.platform.delete().where(expired))
+        write_value(connection, _ended_key(session), True)
+
+
+def has_session_ended(registry: Registry, session: str) -> bool:
+    with registry.database.reading() as connection:
+        return bool(read_value(connection, _ended_key(session)))
+
+
 def _session(token: str, claim: str) -> str:
     return f"{claim}.{hmac.new(token.encode(), claim.encode(errors='replace'), hashlib.sha256).hexdigest()}"
 
@@ -79,27 +91,15 @@ def _same(known: str, given: str) -> bool:
     return hmac.compare_digest(known.encode(), given.encode(errors="replace"))
 
 
-def _read(variable: str) -> set[str]:
+def _tokens_in(variable: str) -> set[str]:
     tokens = {token.strip() for token in os.environ.get(variable, "").split(",")} - {""}
-    if any(len(token) < _SHORTEST or not token.isascii() for token in tokens):
-        raise BadInputError(f"{variable} needs {_SHORTEST} or more ASCII characters for each token. {_HOW}")
+    if any(len(token) < _SHORTEST_TOKEN or not token.isascii() for token in tokens):
+        raise BadInputError(
+            f"{variable} needs {_SHORTEST_TOKEN} or more ASCII characters for each token. {_HOW}"
+        )
     return tokens
 
 
-def end_session(registry: Registry, session: str) -> None:
-    names = tables.platform.c.name
-    with registry.database.writing() as connection:
-        # A name goes on with the session's expiry, after which it need not be remembered.
-        expired = names.startswith(_ENDED) & (names < f"{_ENDED}{int(time.time())}")
-        connection.execute(tables.platform.delete().where(expired))
-        write_value(connection, _name(session), True)
-
-
-def has_ended(registry: Registry, session: str) -> bool:
-    with registry.database.reading() as connection:
-        return bool(read_value(connection, _name(session)))
-
-
-def _name(session: str) -> str:
+def _ended_key(session: str) -> str:
     """Without the signature."""
     return _ENDED + session.rpartition(".")[0]

@@ -1,20 +1,36 @@
-"""What every request passes first: where it comes from, and its token."""
+"""Authentication: what every request passes first, and the pages that trade a token for a browser's session."""
 
 import asyncio
+import re
 
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from greenroom.errors import GreenroomError
 from greenroom.serving.http.admission import FROM_ANOTHER_SITE, is_from_another_site, names_loopback
 from greenroom.storage.registry.registry import Registry
-from greenroom.web.access import CHAT_VARIABLE, MANAGE_VARIABLE, SESSION_COOKIE, Role, Tokens, has_ended
-from greenroom.web.responses import refuse
+from greenroom.web.access import (
+    CHAT_VARIABLE,
+    MANAGE_VARIABLE,
+    SESSION_COOKIE,
+    SESSION_SECONDS,
+    Role,
+    Tokens,
+    end_session,
+    has_session_ended,
+    new_session,
+)
+from greenroom.web.bodies import read_form
+from greenroom.web.context import context_of
+from greenroom.web.responses import refuse, render
 
 # Probes and tunnels reach these under any name. The webhook has a secret of its own.
-_UNGUARDED = ("/health", "/hooks/huggingface")
+_PUBLIC_PATHS = ("/health", "/hooks/huggingface")
 _WITHOUT_TOKEN = ("/login", "/logout")
+# A path of ours. Browsers read `//host` and `/\host` as another site.
+_OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
@@ -24,6 +40,8 @@ _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"same-origin"),
 ]
+
+router = APIRouter()
 
 
 class AuthMiddleware:
@@ -45,7 +63,7 @@ class AuthMiddleware:
         request = Request(scope)
         request.state.role = Role.NONE
         try:
-            if scope["path"] not in _UNGUARDED:
+            if scope["path"] not in _PUBLIC_PATHS:
                 request.state.role = await self._role(request)
                 self._check(request)
         except (HTTPException, GreenroomError) as refusal:
@@ -60,7 +78,11 @@ class AuthMiddleware:
         if scheme.lower() == "bearer":
             return self._tokens.role_of_token(token.strip())
         role = self._tokens.role_of_session(session := request.cookies.get(SESSION_COOKIE, ""))
-        if not role or _is_static(request) or await asyncio.to_thread(has_ended, self._registry, session):
+        if (
+            not role
+            or _is_static(request)
+            or await asyncio.to_thread(has_session_ended, self._registry, session)
+        ):
             return Role.NONE
         return role
 
@@ -84,6 +106,43 @@ async def managers_only(request: Request) -> None:
         raise HTTPException(
             403, f"This needs a token that manages ({MANAGE_VARIABLE}). Yours chats and votes."
         )
+
+
+@router.get("/login")
+async def login_form(request: Request) -> Response:
+    if not request.app.state.tokens.are_needed:
+        return RedirectResponse("/", 303)
+    return render(request, "login.html", next=request.query_params.get("next", "/"), problem=None)
+
+
+@router.post("/login")
+async def login(request: Request) -> Response:
+    fields = await read_form(request)
+    token, wanted = fields.get("token", "").strip(), fields.get("next", "")
+    if not request.app.state.tokens.role_of_token(token):
+        return render(
+            request, "login.html", status=401, next=wanted, problem="That is not one of the tokens."
+        )
+    await _end_own_session(request)
+    response = RedirectResponse(wanted if _OWN_PATH.fullmatch(wanted) else "/", 303)
+    # Behind a proxy that ends TLS, only the browser's Origin tells that the page was secure.
+    is_secure = request.headers.get("origin", str(request.url)).startswith("https:")
+    response.set_cookie(SESSION_COOKIE, new_session(token), SESSION_SECONDS, secure=is_secure, httponly=True)
+    return response
+
+
+@router.post("/logout")
+async def logout(request: Request) -> Response:
+    await _end_own_session(request)
+    response = RedirectResponse("/login", 303)
+    response.delete_cookie(SESSION_COOKIE)
+    return response
+
+
+async def _end_own_session(request: Request) -> None:
+    """So that no copy of the cookie outlives it."""
+    if request.app.state.tokens.role_of_session(session := request.cookies.get(SESSION_COOKIE, "")):
+        await asyncio.to_thread(end_session, context_of(request).registry, session)
 
 
 def _is_static(request: Request) -> bool:

@@ -24,6 +24,8 @@ _REST = 4
 
 
 class Refresher:
+    """Updates the ratings beside the requests, so that no page waits long for a large arena."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._resting_until = 0.0

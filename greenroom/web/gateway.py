@@ -19,11 +19,11 @@ from greenroom.routing.router import Router
 from greenroom.serving.server import KEEP_ALIVE_SECONDS
 from greenroom.storage.registry.registry import Registry
 from greenroom.system.waiting import polling
+from greenroom.web import auth
 from greenroom.web.access import Tokens
 from greenroom.web.api import battles, hooks, models
-from greenroom.web.auth import AuthMiddleware
 from greenroom.web.context import Context, Refresher
-from greenroom.web.pages import battle, chat, leaderboard, login, submission, submit
+from greenroom.web.pages import chat, leaderboard, submission, submit
 from greenroom.web.responses import refuse
 
 # Long enough for a reply at scale, and within the 30 s that Kubernetes gives a pod.
@@ -39,13 +39,13 @@ def create_app(registry: Registry, tokens: Tokens) -> FastAPI:
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     app.state.tokens = tokens
-    for module in (models, battles, hooks, leaderboard, submission, submit, chat, battle, login):
+    for module in (models, battles, hooks, leaderboard, submission, submit, chat, auth):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     for kind in (HTTPException, GreenroomError, Exception):
         app.add_exception_handler(kind, refuse)
-    app.add_exception_handler(ClientDisconnect, _nobody_listens)
-    app.add_middleware(AuthMiddleware, tokens=tokens, registry=registry)
+    app.add_exception_handler(ClientDisconnect, _on_disconnect)
+    app.add_middleware(auth.AuthMiddleware, tokens=tokens, registry=registry)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -54,11 +54,8 @@ def create_app(registry: Registry, tokens: Tokens) -> FastAPI:
     return app
 
 
-async def _nobody_listens(request: Request, error: Exception) -> Response:
-    return Response(status_code=499)
-
-
 def serve_gateway(listener: socket.socket, tokens: Tokens, on_listening: Callable[[], None]) -> None:
+    """In the foreground."""
     server = _server(Registry.open(), tokens)
     # uvicorn drains first, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -69,6 +66,7 @@ def serve_gateway(listener: socket.socket, tokens: Tokens, on_listening: Callabl
 
 @contextmanager
 def serving_gateway(listener: socket.socket, registry: Registry, tokens: Tokens) -> Iterator[None]:
+    """On a thread, beside other work."""
     server = _server(registry, tokens)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
@@ -91,3 +89,7 @@ def _server(registry: Registry, tokens: Tokens) -> uvicorn.Server:
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     return uvicorn.Server(config)
+
+
+async def _on_disconnect(request: Request, error: Exception) -> Response:
+    return Response(status_code=499)

@@ -27,11 +27,7 @@ from greenroom.web.access import Role
 ACTOR = "the web app"
 
 _FOLDER = Path(__file__).parent
-
-
-_API = ("/models/", "/v1/", "/battles", "/hooks/")
-
-
+_API_PATHS = ("/models/", "/v1/", "/battles", "/hooks/")
 # Each chunk costs a trip to a thread.
 _LINES_IN_CHUNK = 500
 
@@ -50,6 +46,38 @@ def render(request: Request, template: str, *, status: int = 200, **values: obje
         )
     )
     return HTMLResponse(page.encode(errors="replace"), status, {"Cache-Control": "no-store"})
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    """An error as its caller expects it: a page for a browser, and JSON in the route's own shape for a program."""
+    status, message, headers = _status_and_message(error)
+    path = request.scope["path"]
+    if path.startswith(_API_PATHS) or "text/html" not in request.headers.get("accept", ""):
+        return error_response(path, status, message, headers)
+    if status == 401:
+        wanted = f"{path}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
+        return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303)
+    return render(request, "error.html", status=status, message=message)
+
+
+def download(name: str, media_type: str, lines: Iterator[str]) -> StreamingResponse:
+    """A long text as a file to save."""
+    chunks = iter(lambda: "".join(islice(lines, _LINES_IN_CHUNK)).encode(errors="replace"), b"")
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return StreamingResponse(chunks, headers=headers, media_type=media_type)
+
+
+def _status_and_message(error: Exception) -> tuple[int, str, dict[str, str]]:
+    """Status, message and headers."""
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail, dict(error.headers or {})
+    if isinstance(error, RouteError):
+        return error.status, str(error), {"Retry-After": error.retry_after} if error.retry_after else {}
+    if isinstance(error, TransientError):
+        return 503, str(error), {"Retry-After": "5"}
+    if isinstance(error, GreenroomError):
+        return 400 if isinstance(error, BadInputError) else 500, str(error), {}
+    return 500, f"The gateway failed ({type(error).__name__}). Its log has the details.", {}
 
 
 @cache
@@ -89,33 +117,3 @@ def _ago(time: datetime) -> str:
     if minutes < 48 * 60:
         return f"{minutes // 60} h ago"
     return f"{minutes // 1440} days ago" if minutes < 30 * 1440 else f"{time:%Y-%m-%d}"
-
-
-async def refuse(request: Request, error: Exception) -> Response:
-    status, message, headers = explain(error)
-    path = request.scope["path"]
-    if path.startswith(_API) or "text/html" not in request.headers.get("accept", ""):
-        return error_response(path, status, message, headers)
-    if status == 401:
-        wanted = f"{path}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
-        return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303)
-    return render(request, "error.html", status=status, message=message)
-
-
-def explain(error: Exception) -> tuple[int, str, dict[str, str]]:
-    """Status, message and headers."""
-    if isinstance(error, HTTPException):
-        return error.status_code, error.detail, dict(error.headers or {})
-    if isinstance(error, RouteError):
-        return error.status, str(error), {"Retry-After": error.retry_after} if error.retry_after else {}
-    if isinstance(error, TransientError):
-        return 503, str(error), {"Retry-After": "5"}
-    if isinstance(error, GreenroomError):
-        return 400 if isinstance(error, BadInputError) else 500, str(error), {}
-    return 500, f"The gateway failed ({type(error).__name__}). Its log has the details.", {}
-
-
-def download(name: str, media_type: str, lines: Iterator[str]) -> StreamingResponse:
-    chunks = iter(lambda: "".join(islice(lines, _LINES_IN_CHUNK)).encode(errors="replace"), b"")
-    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
-    return StreamingResponse(chunks, headers=headers, media_type=media_type)

@@ -2,7 +2,7 @@ import choix
 import numpy as np
 import pytest
 
-from greenroom.arena.rating import POINTS
+from greenroom.arena.rating import POINTS, Laplacian
 from tests.support.tournaments import (
     chances_of_being_found_ahead,
     contemporary_pairs,
@@ -96,3 +96,22 @@ def test_an_equal_is_rarely_found_ahead_however_often_one_looks_and_a_better_one
     equal, better = chances_of_being_found_ahead((0.5, 0.65), battles=300)
     assert equal < 0.025
     assert better > 0.95
+
+
+@pytest.mark.parametrize("pairs", [uniform_pairs, contemporary_pairs])
+@pytest.mark.parametrize("ground", [0, 170])
+def test_it_agrees_with_the_dense_inverse(pairs, ground):
+    rng, size = np.random.default_rng(ground), 400
+    first, second = (
+        np.concatenate([ends, np.arange(size - 1) + shift])
+        for shift, ends in enumerate(pairs(size, 900, rng))
+    )
+    weights, right_side = rng.uniform(0.1, 5, len(first)), rng.normal(size=size)
+    incidence = np.eye(size)[first] - np.eye(size)[second]
+    free = np.arange(size) != ground
+    inverse = np.zeros((size, size))
+    inverse[np.ix_(free, free)] = np.linalg.inv((incidence.T * weights @ incidence)[np.ix_(free, free)])
+
+    laplacian = Laplacian(first, second, weights, ground)
+    assert laplacian.variances() == pytest.approx(inverse.diagonal())
+    assert laplacian.solve(right_side) == pytest.approx(inverse @ right_side)

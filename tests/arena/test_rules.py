@@ -11,7 +11,7 @@ from greenroom.pipeline.lifecycle.capacity import keep_within_limits
 from greenroom.pipeline.lifecycle.champion import current_champion, promote, rollback
 from greenroom.pipeline.lifecycle.transitions import deactivate, note_lost_service
 from greenroom.storage.records.record import now
-from greenroom.storage.registry.platform import note_use
+from greenroom.storage.registry.registry import note_use
 from greenroom.targets.local import LocalTarget
 from tests.support.gateway import fight, set_arena
 from tests.support.records import deployed

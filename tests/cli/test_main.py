@@ -76,6 +76,11 @@ def test_bad_input_is_one_message_and_status_2_and_stores_nothing(run, hub, home
     assert not home.exists()
 
 
+def test_every_verb_has_its_command():
+    for verb in greenroom.list_commands(None):
+        assert greenroom.get_command(None, verb).name == verb
+
+
 def test_a_mistyped_verb_gets_the_nearest(run):
     status, printed = run("sumbit")
     assert (status, "'submit'" in printed.err) == (2, True)

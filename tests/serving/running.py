@@ -84,7 +84,7 @@ def running_service(folder, environment=None, **spec):
 
 
 class RecordingRunner:
-    """The real runner, with a note of each pass's feeds."""
+    """The real runner, with a note of each pass's batch."""
 
     def __init__(self, runner):
         self.real = runner
@@ -93,7 +93,7 @@ class RecordingRunner:
         self.passes = []
 
     def run(self, batch):
-        self.passes.append([feed for feed, _ in batch])
+        self.passes.append([inputs for inputs, _ in batch])
         return self.real.run(batch)
 
 

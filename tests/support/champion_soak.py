@@ -14,7 +14,8 @@ import psutil
 
 from greenroom.storage.artifacts.factory import open_store
 from greenroom.storage.artifacts.upkeep import verify
-from greenroom.storage.registry.champion_history import read_line
+from greenroom.storage.registry.champion_history import read_champions
+from greenroom.system.users import AUTOMATIC
 from tests.support.gateway import HELLO
 from tests.support.platform import eventually
 
@@ -104,7 +105,11 @@ def soak(up, steps, seconds=0):
 
 def check_artifacts_after_a_year(up):
     """Returns how many of those that shipped are in each status by then."""
-    shipped = [r for r in up.registry().records() if r.has_shipped and not r.blend]
+    shipped = [
+        record
+        for record in up.registry().records()
+        if record.has_shipped and (record.status != "torndown" or record.history[-1].by == AUTOMATIC)
+    ]
     year = up.start(command=[sys.executable, "-c", _A_YEAR])
     _, stderr = year.communicate(timeout=300)
     assert year.returncode == 0, stderr
@@ -143,7 +148,7 @@ def _traffic(up):
 
 
 def _champions(registry):
-    return [promotion.submission_id for promotion in read_line(registry)[:2]]
+    return [promotion.submission_id for promotion in read_champions(registry)[:2]]
 
 
 def _pinned(registry):

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from greenroom.arena.battles import exported_battles
-from greenroom.arena.deals import Deal, Hand, store_deal
+from greenroom.arena.deals import Deal, DealtReply, store_deal
 from greenroom.arena.scoreboard import count_battles, update_ratings
 from greenroom.formats.conversations.conversation import Conversation
 from tests.support.gateway import gateway_process
@@ -40,7 +40,7 @@ def check_each_vote_counts_once(registry, *, votes_per_request):
 def _requests(registry, votes, size, rng):
     dealt, reported = votes[:_DEALT], votes[_DEALT:] + rng.choices(votes[_DEALT:], k=_REPEATED)
     for vote in dealt:
-        a, b = (Hand(submission_id=vote[side], reply="") for side in ("winner", "loser"))
+        a, b = (DealtReply(submission_id=vote[side], reply="") for side in ("winner", "loser"))
         store_deal(registry, Deal(battle_id=vote["battle_id"], conversation=Conversation(), a=a, b=b))
     rng.shuffle(reported)
     requests = [("/battles", reported[start : start + size]) for start in range(0, len(reported), size)]

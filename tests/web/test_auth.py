@@ -15,7 +15,7 @@ PAGE = {"Accept": "text/html"}
 
 
 @pytest.fixture
-def guarded(registry):
+def with_tokens(registry):
     deployed(registry)
     with gateway_client(registry, TOKENS) as client:
         yield client
@@ -46,10 +46,10 @@ def test_a_variable_may_hold_several_tokens(monkeypatch):
     assert CHAT not in repr(tokens)
 
 
-def test_each_route_needs_its_kind_of_token(guarded):
+def test_each_route_needs_its_kind_of_token(with_tokens):
     def needed(method, path):
         for role, token in ((Role.NONE, "wrong"), (Role.CHAT, CHAT), (Role.MANAGE, MANAGE)):
-            answer = guarded.request(method, path, headers={"Authorization": f"Bearer {token}"})
+            answer = with_tokens.request(method, path, headers={"Authorization": f"Bearer {token}"})
             if answer.status_code not in (401, 403):
                 return role
         return None
@@ -77,33 +77,36 @@ def test_each_route_needs_its_kind_of_token(guarded):
     assert {route: needed(*route.split()) for route in expected} == expected
 
 
-def test_a_browser_signs_in_once_and_returns_only_to_our_own_pages(guarded):
-    assert guarded.get("/chat?model=x", headers=PAGE).headers["location"] == "/login?next=%2Fchat%3Fmodel%3Dx"
-    assert guarded.post("/login", data={"token": "wrong"}).status_code == 401
+def test_a_browser_signs_in_once_and_returns_only_to_our_own_pages(with_tokens):
+    assert (
+        with_tokens.get("/chat?model=x", headers=PAGE).headers["location"]
+        == "/login?next=%2Fchat%3Fmodel%3Dx"
+    )
+    assert with_tokens.post("/login", data={"token": "wrong"}).status_code == 401
     for wanted, given in (
         ("/chat?model=x", "/chat?model=x"),
         ("//127.0.0.1:1", "/"),
         ("/\\127.0.0.1:1", "/"),
     ):
-        answer = guarded.post("/login", data={"token": CHAT, "next": wanted})
+        answer = with_tokens.post("/login", data={"token": CHAT, "next": wanted})
         assert answer.headers["location"] == given
     assert ("HttpOnly" in answer.headers["set-cookie"], CHAT in answer.headers["set-cookie"]) == (True, False)
-    page = guarded.get("/submissions/org-name_v1").text
+    page = with_tokens.get("/submissions/org-name_v1").text
     assert ("Verdict" in page, "Resubmit" in page, "by a test" in page) == (True, False, False)
-    guarded.post("/logout")
-    assert (SESSION_COOKIE in guarded.cookies, guarded.get("/").status_code) == (False, 401)
+    with_tokens.post("/logout")
+    assert (SESSION_COOKIE in with_tokens.cookies, with_tokens.get("/").status_code) == (False, 401)
 
 
 @pytest.mark.parametrize("ending", ["/logout", "/login"])
-def test_a_copy_of_the_cookie_ends_with_it_on_every_replica(either_database, guarded, registry, ending):
+def test_a_copy_of_the_cookie_ends_with_it_on_every_replica(either_database, with_tokens, registry, ending):
     def sign_in():
-        guarded.cookies.clear()
-        return guarded.post("/login", data={"token": MANAGE}).cookies[SESSION_COOKIE]
+        with_tokens.cookies.clear()
+        return with_tokens.post("/login", data={"token": MANAGE}).cookies[SESSION_COOKIE]
 
     others, own = sign_in(), sign_in()
-    guarded.post(ending, data={"token": CHAT})
+    with_tokens.post(ending, data={"token": CHAT})
     sign_in()
-    guarded.post("/logout")
+    with_tokens.post("/logout")
     with gateway_client(registry, TOKENS) as replica:
         found = [
             replica.get("/battles", headers={"Cookie": f"{SESSION_COOKIE}={each}"}) for each in (own, others)
@@ -111,21 +114,21 @@ def test_a_copy_of_the_cookie_ends_with_it_on_every_replica(either_database, gua
     assert [answer.status_code for answer in found] == [401, 200]
 
 
-def test_only_a_manager_is_shown_the_way_to_prefect(guarded, registry, monkeypatch):
+def test_only_a_manager_is_shown_the_way_to_prefect(with_tokens, registry, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", "http://127.0.0.1:1/api")
     registry.set("org-name_v1", flow_run_id="the-run")
     pages = [
-        guarded.get("/submissions/org-name_v1", headers={"Authorization": f"Bearer {t}"})
+        with_tokens.get("/submissions/org-name_v1", headers={"Authorization": f"Bearer {t}"})
         for t in (CHAT, MANAGE)
     ]
     assert ["the-run" in page.text for page in pages] == [False, True]
 
 
-def test_only_a_manager_is_shown_the_replies_that_health_quotes(guarded, registry):
+def test_only_a_manager_is_shown_the_replies_that_health_quotes(with_tokens, registry):
     gate = GateResult(gate="health", outcome="fail", reason="They echo: our secret.")
     registry.set("org-name_v1", decision=Decision(verdict="reject", gates=[gate]))
     pages = [
-        guarded.get("/submissions/org-name_v1", headers={"Authorization": f"Bearer {t}"})
+        with_tokens.get("/submissions/org-name_v1", headers={"Authorization": f"Bearer {t}"})
         for t in (CHAT, MANAGE)
     ]
     assert ["our secret" in page.text for page in pages] == [False, True]

@@ -1,10 +1,9 @@
 """`battles` and `leaderboard`: votes, and the ratings that follow from them."""
 
-import itertools
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 
 import click
@@ -63,7 +62,7 @@ def export(file: Path, for_training: bool, as_json: bool) -> None:
         raise BadInputError("CSV has the outcomes alone. For training, name a .jsonl file.")
     if is_stdout and as_json:
         raise BadInputError("With --json, name a FILE: stdout is taken.")
-    counter = itertools.count()
+    counter = count()
     battles = exported_battles(Registry.open(create=False), only_with_texts=for_training)
     rows = (row for row, _ in zip(battles, counter, strict=False))
     lines = csv_lines(("battle_id", "winner", "loser", "time"), rows) if is_csv else jsonl_lines(rows)

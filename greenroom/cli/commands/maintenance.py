@@ -47,6 +47,18 @@ def _checks(context: click.Context) -> Iterator[Check]:
     yield from platform_checks(settings, needs="blocks")
 
 
+def platform_checks(settings: Settings, needs: str) -> Iterator[Check]:
+    """`needs` is the check that found the settings."""
+    yield Check("hub", lambda: check_hub(settings.hub), needs)
+    yield Check("store", lambda: check_store(settings), needs)
+    if settings.target.type == "kubernetes":
+        from greenroom.cli.doctor import cluster
+
+        yield from cluster.checks(settings)
+    elif settings.target.engine == "vllm":
+        yield Check("vllm", lambda: describe_vllm(settings.target), needs)
+
+
 def _current_settings(context: click.Context) -> tuple[Settings, str]:
     """Prefect is started only for a secret that it keeps."""
     registry = Registry.open()
@@ -117,15 +129,3 @@ def _print_entries(outcomes: _Outcomes, freed: str) -> None:
         for entry, why in outcomes
     ]
     print_table(("WEIGHTS", "MODEL", "SIZE", "LAST USED", "OUTCOME"), rows)
-
-
-def platform_checks(settings: Settings, needs: str) -> Iterator[Check]:
-    """`needs` is the check that found the settings."""
-    yield Check("hub", lambda: check_hub(settings.hub), needs)
-    yield Check("store", lambda: check_store(settings), needs)
-    if settings.target.type == "kubernetes":
-        from greenroom.cli.doctor import cluster
-
-        yield from cluster.checks(settings)
-    elif settings.target.engine == "vllm":
-        yield Check("vllm", lambda: describe_vllm(settings.target), needs)

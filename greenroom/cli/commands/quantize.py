@@ -18,13 +18,12 @@ from greenroom.cli.progress import showing_progress
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.formats.conversations.files import read_conversations
 from greenroom.formats.profiles import MAX_DAMAGE_KL, Damage, Profile
+from greenroom.formats.schema import Problems
 from greenroom.formats.units import format_bytes, format_seconds
 from greenroom.models.hub.repo import AnySource, pin
 from greenroom.models.hub.source import CONFIG, FolderSource
-from greenroom.models.intake.files import Problems
-from greenroom.models.intake.inspection import inspect_weights
-from greenroom.models.intake.source_model import find_original
-from greenroom.models.intake.weights import Weights
+from greenroom.models.intake.source_model import find_source_model
+from greenroom.models.intake.weights import Weights, inspect_weights
 from greenroom.quantization import plan
 from greenroom.quantization.chats import Chat
 from greenroom.submission.submission import Submission
@@ -71,8 +70,8 @@ def quantize_command(
         chosen = _choose_device(device)
         weights = _check(source, submission, will_run_model=profile == "q4" or not no_damage)
         original = _fetch(weights, downloads)
-        for name in weights.original.companions:
-            weights.original.download(name, built)
+        for name in weights.model.companions:
+            weights.model.download(name, built)
         damage = _quantize(original, built, profile, chosen, chats, no_damage)
     before = sum(weights.file_bytes.values())
     after = sum(path.stat().st_size for path in out.glob("*.safetensors"))
@@ -103,7 +102,7 @@ def _check(source: AnySource, submission: Submission, will_run_model: bool) -> W
     """Preflight. Its checks with transformers take longer than s0 does, so plain rounding goes without."""
     if not will_run_model:
         problems = Problems()
-        weights = inspect_weights(find_original(source, problems), problems)
+        weights = inspect_weights(find_source_model(source, problems), problems)
         is_clean = not (problems or problems.warnings)
         if weights and is_clean and not plan.refusals(weights.config, weights.shapes, submission.profile):
             return weights
@@ -118,7 +117,7 @@ def _check(source: AnySource, submission: Submission, will_run_model: bool) -> W
 
 
 def _fetch(weights: Weights, downloads: Path) -> Path:
-    if isinstance(source := weights.original.source, FolderSource) and weights.is_as_pushed:
+    if isinstance(source := weights.model.source, FolderSource) and weights.is_as_pushed:
         return source.local_path(CONFIG).parent
     weights.fetch_all(downloads)
     return downloads

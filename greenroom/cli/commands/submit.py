@@ -31,6 +31,14 @@ _NO_WORKER = (
 )
 
 
+@dataclass(frozen=True)
+class _RunOptions:
+    refresh: bool
+    no_wait: bool
+    verbose: bool
+    as_json: bool
+
+
 @click.command("submit")
 @click.argument("model", required=False)
 @options.file_option
@@ -48,7 +56,7 @@ def submit_command(
     """Check, quantize, deploy and measure MODEL, a Hub id, a Hub URL or a folder, and give a verdict."""
     with options.typed_submission(model, file, revision, profile, assignments) as typed:
         submission = Submission.from_typed(typed)
-    return run_pipeline(submission, RunOptions(**flags))
+    return _run_pipeline(submission, _RunOptions(**flags))
 
 
 @click.command("resubmit")
@@ -66,7 +74,7 @@ def resubmit_command(
     if record.findings and record.findings.commit:
         earlier["revision"] = record.findings.commit
     typed = options.overridden(earlier, revision, profile, assignments)
-    return run_pipeline(Submission.from_typed(typed), RunOptions(**flags))
+    return _run_pipeline(Submission.from_typed(typed), _RunOptions(**flags))
 
 
 @click.command("check")
@@ -112,33 +120,25 @@ def _in_words(findings: Findings) -> str:
     )
 
 
-@dataclass(frozen=True)
-class RunOptions:
-    refresh: bool
-    no_wait: bool
-    verbose: bool
-    as_json: bool
-
-
-def run_pipeline(submission: Submission, options: RunOptions) -> int:
+def _run_pipeline(submission: Submission, flags: _RunOptions) -> int:
     """Prints the outcome, and returns the exit status."""
-    if options.no_wait and not standing_url():
+    if flags.no_wait and not standing_url():
         raise BadInputError(_NO_WORKER)
     interrupt_once()
     with ExitStack() as stack:
-        if not options.verbose:
+        if not flags.verbose:
             stack.enter_context(showing_progress())
         # Bad input is refused before Prefect starts, unless only Prefect knows the current blocks or token.
         seen = last_seen(Registry.open(create=False))
         is_checked_early = not standing_url() and not seen.has_hub_token
         if is_checked_early:
             _refuse_bad_input(submission, seen.settings)
-        stack.enter_context(prefect_api(verbose=options.verbose))
+        stack.enter_context(prefect_api(verbose=flags.verbose))
         if not is_checked_early:
             _refuse_bad_input(submission, _current_settings())
-        parameters = submission.model_dump(mode="json", exclude_none=True) | {"refresh": options.refresh}
-        record, error = (_hand_over(submission, parameters), None) if options.no_wait else _run(parameters)
-    if options.as_json:
+        parameters = submission.model_dump(mode="json", exclude_none=True) | {"refresh": flags.refresh}
+        record, error = (_schedule(submission, parameters), None) if flags.no_wait else _run(parameters)
+    if flags.as_json:
         print_json(public_record(record))
     else:
         print_summary(record, show_error=False)
@@ -177,7 +177,7 @@ def _run(parameters: dict[str, Any]) -> tuple[Record, GreenroomError | None]:
     return record, error
 
 
-def _hand_over(submission: Submission, parameters: dict[str, Any]) -> Record:
+def _schedule(submission: Submission, parameters: dict[str, Any]) -> Record:
     from greenroom.flows.runtime.registration import schedule_submission
 
     if record := schedule_submission(submission, parameters, by=current_user()):

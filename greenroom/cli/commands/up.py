@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import socket
 from contextlib import ExitStack, suppress
 
 import click
@@ -47,16 +46,12 @@ def up_command(port: int, gateway_port: int, verbose: bool, as_json: bool) -> No
             raise BadInputError(f"`greenroom up` is already running for {home()}.")
         stack.enter_context(showing_progress())
         gateway = stack.enter_context(bind("127.0.0.1", gateway_port))
-        _serve(stack, gateway, tokens)
+        from greenroom.web.gateway import serving_gateway
+
+        # Chats need no Prefect, so the gateway is the first to start and the last to stop.
+        stack.enter_context(serving_gateway(gateway, Registry.open(), tokens))
         api_url = stack.enter_context(prefect_api(verbose=verbose, ui_port=port))
         _run(stack, api_url, address_of(gateway), verbose, as_json)
-
-
-def _serve(stack: ExitStack, gateway: socket.socket, tokens: Tokens) -> None:
-    """Chats need no Prefect, so the gateway is the first to start and the last to stop."""
-    from greenroom.web.gateway import serving_gateway
-
-    stack.enter_context(serving_gateway(gateway, Registry.open(), tokens))
 
 
 def _run(stack: ExitStack, api_url: str, gateway_url: str, verbose: bool, as_json: bool) -> None:
@@ -64,7 +59,6 @@ def _run(stack: ExitStack, api_url: str, gateway_url: str, verbose: bool, as_jso
     from greenroom.cli.hosting.deployments import apply_deployments
     from greenroom.cli.hosting.upkeep import keep_up, start_worker
     from greenroom.flows.runtime.events import emit_outage, open_registry
-    from greenroom.pipeline.lifecycle.supervisor import Supervisor
 
     registry = open_registry()
     settings_or_last_seen(registry)  # A service may need the Hub's token to start.
@@ -127,7 +121,7 @@ def _print_addresses(api_url: str, gateway_url: str, as_json: bool) -> None:
     show_default=True,
     help=f"Off loopback, set {CHAT_VARIABLE} and {MANAGE_VARIABLE}.",
 )
-@click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0: any free.")
+@click.option("--port", type=_PORT, default=8080, show_default=True, help="0: any free.")
 def gateway_command(host: str, port: int) -> None:
     """Serve the pages and the routes to every submission. Any number can share one registry.
 
@@ -141,7 +135,7 @@ def gateway_command(host: str, port: int) -> None:
         from greenroom.web.gateway import serve_gateway
 
         # On a cluster there is no `up`, and this is the one process of ours that is always there.
-        with Supervisor(Registry.open(listener=_publish), _alarm, cluster_only=True).running():
+        with Supervisor(Registry.open(listener=_publish), _emit_outage, cluster_only=True).running():
             serve_gateway(listener, tokens, lambda: print_text(f"The gateway is at {address_of(listener)}"))
 
 
@@ -152,7 +146,7 @@ def _publish(before: Record | None, after: Record) -> None:
         publish(before, after)
 
 
-def _alarm(outage: Outage) -> None:
+def _emit_outage(outage: Outage) -> None:
     if os.environ.get("PREFECT_API_URL"):
         from greenroom.flows.runtime.events import emit_outage
 

@@ -107,7 +107,7 @@ def remove(repo: str, as_json: bool) -> None:
 def _check(watch: Watch) -> None:
     """A mistyped repo, branch or reward model is refused now, rather than at every commit."""
     from greenroom.pipeline.preflight.judges import reward_problems
-    from greenroom.pipeline.triggers.triage import heads
+    from greenroom.pipeline.triggers.triage import watched_heads
 
     seen = last_seen(Registry.open(create=False))
     if seen.settings.hub.is_mirror(watch.name):
@@ -121,7 +121,7 @@ def _check(watch: Watch) -> None:
     try:
         if watch.template.reward_model:
             problems = reward_problems(watch.template.reward_model)
-        if not problems and not heads(watch, seen.settings.hub):
+        if not problems and not watched_heads(watch, seen.settings.hub):
             print_text(f"warning: no repo matches {watch.name} yet.", err=True)
     except (TransientError, BadInputError) as error:
         if isinstance(error, BadInputError) and not watch.is_pattern:

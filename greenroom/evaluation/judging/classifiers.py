@@ -277,8 +277,7 @@ class Rewarder:
 
     def __init__(self, source: JudgeSource) -> None:
         # This brings in the service, which the other judges do without.
-        from greenroom.serving.loading import load_reward_model
-        from greenroom.serving.reward_models import Relevance
+        from greenroom.serving.reward_models import Relevance, load_reward_model
 
         self.name = source.name
         self._model = load_reward_model(str(source.folder), choose_device(), ThreadPoolExecutor(1))

@@ -23,7 +23,7 @@ from greenroom.formats.conversations.records import (
 
 logger = logging.getLogger(__name__)
 
-MAX_CELL_CHARACTERS = 1_000_000
+_MAX_CELL_CHARACTERS = 1_000_000
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _ID_KEYS = (
@@ -41,14 +41,15 @@ _KNOWN = {*HISTORY_KEYS, *SENDER_KEYS, *TEXT_KEYS, *SETTING_KEYS, *_ID_KEYS}
 
 def csv_records(text: str) -> Iterator[tuple[int, object]]:
     if not text.strip():
-        return iter(())
+        return
     header_line, separator, columns = _find_header(text)
     if unknown := [column for column in columns if column and column not in _KNOWN]:
         logger.warning("These CSV columns mean nothing here and are left out: %.200s", ", ".join(unknown))
     rows = rows_below([text], header_line, separator, columns)
     if first_of(SENDER_KEYS, columns) and first_of(TEXT_KEYS, columns):
-        return _from_message_rows(rows, first_of(_ID_KEYS, columns))
-    return ((row.line, _from_conversation_row(row)) for row in rows)
+        yield from _from_message_rows(rows, first_of(_ID_KEYS, columns))
+    else:
+        yield from ((row.line, _from_conversation_row(row)) for row in rows)
 
 
 def header_candidates(text: str) -> list[tuple[int, str, list[str]]]:
@@ -75,7 +76,7 @@ def _find_header(text: str) -> tuple[int, str, list[str]]:
 
 
 def rows_below(pieces: Iterable[str], header_line: int, separator: str, columns: list[str]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
     body = islice(_lines(pieces), header_line, None)
     reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
     line = header_line + 1

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 
 from greenroom.formats.conversations.records import RecordError, is_message
 
-MAX_NESTING = 200
+_MAX_NESTING = 200
 
 # More characters than a literal, an escape or a comment's opening has: one that is cut in two ends within these.
 _SLACK = 16
-_TOO_DEEP = f"this JSON is nested deeper than the limit of {MAX_NESTING} levels."
+_TOO_DEEP = f"this JSON is nested deeper than the limit of {_MAX_NESTING} levels."
 # Between records: comments, Markdown's fences, commas, and the byte-order marks of files joined with `cat`.
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*)*+")
 
@@ -31,11 +31,7 @@ def looks_like_json(text: str) -> bool:
     return text.startswith(("{", "["), _skip_gap(text, 0))
 
 
-def json_records(text: str) -> Iterator[tuple[int, object]]:
-    return streamed_json_records([text])
-
-
-def streamed_json_records(pieces: Iterable[str]) -> Iterator[tuple[int, object]]:
+def json_records(pieces: Iterable[str]) -> Iterator[tuple[int, object]]:
     """It holds little more than one piece of the text at a time."""
     text, in_array, last_line = _Window(pieces), False, 1
     while opening := text.skip_gap():
@@ -99,14 +95,14 @@ class _Window:
 
 
 class _CutOffError(RecordError):
-    """More text might mend it."""
+    """More text might complete it."""
 
 
 def parse_json(text: str, position: int = 0, origin: tuple[int, int] = (1, 1)) -> tuple[object, int]:
     """The value that starts at `position`, and where it ends. `origin` is the text's own line and column."""
     try:
         value, end = _DECODER.raw_decode(text, position)
-        if text.count("[", position, end) + text.count("{", position, end) > MAX_NESTING:
+        if text.count("[", position, end) + text.count("{", position, end) > _MAX_NESTING:
             _check_nesting(value)
         return value, end
     except json.JSONDecodeError as error:
@@ -129,7 +125,7 @@ def _place(text: str, position: int, origin: tuple[int, int]) -> tuple[int, int]
 
 def _check_nesting(value: object) -> None:
     level = [value]
-    for _ in range(MAX_NESTING):
+    for _ in range(_MAX_NESTING):
         inside = (
             each.values() if isinstance(each, dict) else each
             for each in level

@@ -1,4 +1,4 @@
-"""One commit of a repo on the Hub."""
+"""One commit of a repo on the Hub as a source, and `pin`, which gives the source at any location."""
 
 import itertools
 from pathlib import Path

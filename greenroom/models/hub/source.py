@@ -15,8 +15,6 @@ from greenroom.system.digests import digest_file
 MAX_FILES = 50_000
 # The files that mark a folder as a model's.
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-
-
 # Only the top level is used. Deeper files are listed to suggest a subfolder.
 _LISTED_DEPTH = 2
 
@@ -78,6 +76,8 @@ class Source(FrozenModel):
 
 
 class FolderSource(Source):
+    """A model in a folder on this machine. Its symbolic links are followed."""
+
     kind: Literal["folder"] = "folder"
 
     @classmethod

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,22 +12,20 @@ from typing import Any
 import regex
 from pydantic import ConfigDict
 
-from greenroom.checkpoints.families import CONV1D_FAMILIES
+from greenroom.checkpoints.families import CONV1D_FAMILIES, canonical_name, embedding_in, head_in
 from greenroom.checkpoints.headers import TensorSpec
 from greenroom.errors import BadInputError
-from greenroom.formats.schema import FrozenModel, parse
+from greenroom.formats.schema import FrozenModel, parse, some_of
 from greenroom.models.hub.source import ADAPTER_CONFIG
-from greenroom.models.intake.files import some_of
 
 _PREFIX = "base_model.model."
 _LORA_TENSOR = re.compile(
     r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?"
 )
 _PEFT_WRAPPER = re.compile(r"\.(?:base_layer|original_module|modules_to_save(?:\.default)?)\.")
+
 _WRONG_BASE = "Is base_model_name_or_path the model that it was trained on?"
-
-
-MERGE_IT_YOURSELF = "Merge it with peft's merge_and_unload(), and submit the result."
+_MERGE_IT_YOURSELF = "Merge it with peft's merge_and_unload(), and submit the result."
 
 # The others change the base's weights before training, so the adapter no longer fits the base that it names.
 _INITS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -41,12 +39,8 @@ _MAX_PATTERN_SECONDS = 2
 _COUNTED_REPEAT = regex.compile(r"\{[^}]*\d\d|\{[^{]*\{[^{]*\{")
 
 
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer)\.)+|(?<=vision_tower\.)vision_model\.")
-_EMBEDDING = re.compile(r"(?:\w+\.)?(?:embed_tokens|wte|word_embeddings|embed_in)\.weight")
-
-
 class LoraConfig(FrozenModel):
-    """With peft's defaults."""
+    """adapter_config.json, with peft's defaults: which adapters can be merged, and by what factor."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -76,10 +70,12 @@ class LoraConfig(FrozenModel):
             )
         if (init := settings.get("init_lora_weights")) not in _INITS_THAT_KEEP_THE_BASE:
             raise BadInputError(
-                f"The adapter began as {init!s:.40}, which changes the base's weights too. {MERGE_IT_YOURSELF}"
+                f"The adapter began as {init!s:.40}, which changes the base's weights too. {_MERGE_IT_YOURSELF}"
             )
         if variants := [key for key in _UNMERGED_VARIANTS if settings.get(key)]:
-            raise BadInputError(f"The adapter uses {variants[0]}, which we do not merge. {MERGE_IT_YOURSELF}")
+            raise BadInputError(
+                f"The adapter uses {variants[0]}, which we do not merge. {_MERGE_IT_YOURSELF}"
+            )
         return parse(
             cls, {key: value for key, value in settings.items() if value is not None}, ADAPTER_CONFIG
         )
@@ -148,20 +144,20 @@ class _Plan:
         self, config: LoraConfig, adapter: Mapping[str, TensorSpec], base: Mapping[str, TensorSpec]
     ) -> None:
         self._config, self._adapter, self._base = config, adapter, base
-        self._tensors = {bare(name): MergedTensor(spec, name) for name, spec in base.items()}
+        self._tensors = {canonical_name(name): MergedTensor(spec, name) for name, spec in base.items()}
         self._unknown: list[str] = []
         embedding, self._tied = embedding_in(base), tuple[str, ...]()
         if embedding and not head_in(base):
             # An adapter can change either of two tied tensors alone, so each is planned by itself.
             head = "language_model." * embedding.startswith("language_model.") + "lm_head.weight"
-            self._tensors[bare(head)] = MergedTensor(replace(base[embedding], name=head), embedding)
-            self._tied = (bare(embedding), bare(head))
-        self._embedding = bare(embedding or "")
+            self._tensors[canonical_name(head)] = MergedTensor(replace(base[embedding], name=head), embedding)
+            self._tied = (canonical_name(embedding), canonical_name(head))
+        self._embedding = canonical_name(embedding or "")
 
     def replace_tensor(self, name: str) -> None:
         """A tensor that was trained whole, or an embedding that was given more rows."""
         in_memory = _PEFT_WRAPPER.sub(".", name.removeprefix(_PREFIX))
-        if (key := bare(in_memory)) not in self._tensors:
+        if (key := canonical_name(in_memory)) not in self._tensors:
             self._unknown.append(in_memory)
             return
         shape, before = self._adapter[name].shape, self._tensors[key].spec.shape
@@ -180,7 +176,7 @@ class _Plan:
                 )
 
     def update_module(self, module: str, parts: dict[str, str], is_conv1d: bool) -> None:
-        key, bias = bare(f"{module}.weight"), bare(f"{module}.bias")
+        key, bias = canonical_name(f"{module}.weight"), canonical_name(f"{module}.bias")
         if key not in self._tensors:
             self._unknown.append(module)
             return
@@ -189,7 +185,7 @@ class _Plan:
         is_transposed = key == self._embedding or (is_conv1d and not head_in([key]))
         shape, rank = self._tensors[key].spec.shape, self._config.rank(module)
         if len(shape) != 2:
-            raise BadInputError(f"The adapter changes {module}, which is not a matrix. {MERGE_IT_YOURSELF}")
+            raise BadInputError(f"The adapter changes {module}, which is not a matrix. {_MERGE_IT_YOURSELF}")
         outputs, inputs = reversed(shape) if is_transposed else shape
         wanted = {"A": (rank, inputs), "B": (outputs, rank)}
         for part, name in parts.items():
@@ -257,16 +253,3 @@ class _Matcher:
         if time.thread_time() > self._end:
             raise TimeoutError(f"matching takes over {_MAX_PATTERN_SECONDS} s")
         return bool(self._compiled[pattern].search(module, timeout=_MAX_PATTERN_SECONDS))
-
-
-def bare(name: str) -> str:
-    """The same for every spelling of one tensor's name."""
-    return _WRAPPERS.sub("", name).replace("block_sparse_moe.", "mlp.")
-
-
-def embedding_in(names: Iterable[str]) -> str | None:
-    return next((name for name in names if _EMBEDDING.fullmatch(bare(name))), None)
-
-
-def head_in(names: Iterable[str]) -> str | None:
-    return next((name for name in names if bare(name) in ("lm_head.weight", "embed_out.weight")), None)

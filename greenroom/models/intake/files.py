@@ -1,18 +1,16 @@
 """Which of a source's files make the model. Nothing else is ever fetched."""
 
 import re
-from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import ParamSpec, TypeVar
 
 from greenroom.checkpoints.config import json_object
 from greenroom.checkpoints.headers import FORMATS, INDEX_FILE, SINGLE_FILE
 from greenroom.errors import BadInputError, IncompleteRepoError
-from greenroom.formats.schema import FrozenModel, refusal
+from greenroom.formats.schema import FrozenModel, Problems, some_of
 from greenroom.models.hub.source import ADAPTER_CONFIG, CONFIG, Source
 
-MAX_SHARDS = 2000
-MAX_SMALL_FILE_BYTES = 100_000_000
+_MAX_SHARDS = 2000
+_MAX_SMALL_FILE_BYTES = 100_000_000
 MAX_CONFIG_BYTES = 10_000_000
 
 GENERATION_CONFIG = "generation_config.json"
@@ -27,42 +25,6 @@ _COMPANIONS = (*TOKENIZER_FILES, GENERATION_CONFIG, "preprocessor_config.json", 
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _SHARD_STEM = re.compile(r"(?!adapter_model$)\w[\w.+-]{0,200}", re.ASCII)
 _OTHER_FORMATS = ("*.gguf", "*.onnx", "consolidated*", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack")
-
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_MOST_TOLD = 20
-
-
-class Problems:
-    def __init__(self) -> None:
-        self.errors: list[BadInputError] = []
-        self.warnings: list[str] = []
-
-    def __len__(self) -> int:
-        return len(self.errors)
-
-    def add(self, *messages: str) -> None:
-        self.errors += map(BadInputError, messages)
-
-    def add_gap(self, message: str) -> None:
-        """A file is missing, which a later commit may bring."""
-        self.errors.append(IncompleteRepoError(message))
-
-    def attempt(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-        """The work's result, or None with its refusal noted. An outage is no fault of the repo, and is raised."""
-        try:
-            return work(*args, **kwargs)
-        except BadInputError as error:
-            self.errors.append(error.with_traceback(None))
-            return None
-
-    def raise_any(self, what: str) -> None:
-        if not (messages := list(dict.fromkeys(map(str, self.errors)))):
-            return
-        told = "\n- ".join(str(refusal(what, messages)).split("\n- ")[: _MOST_TOLD + 1])
-        raise BadInputError(told + "\n- and more." * (len(messages) > _MOST_TOLD))
 
 
 class ModelFiles(FrozenModel):
@@ -107,9 +69,9 @@ def select_files(source: Source, problems: Problems) -> ModelFiles:
 def _adapter_files(source: Source, problems: Problems) -> tuple[list[str], list[str]]:
     shards = [name for name in _ADAPTERS if name in source.files][:1]
     if not shards:
-        problems.add_gap(f"It has {ADAPTER_CONFIG}, but no {_ADAPTERS[0]}. Upload it.")
+        problems.add_missing_file(f"It has {ADAPTER_CONFIG}, but no {_ADAPTERS[0]}. Upload it.")
     if ADAPTER_CONFIG not in source.files:
-        problems.add_gap(f"It has {shards[0]}, but no {ADAPTER_CONFIG}. Upload it.")
+        problems.add_missing_file(f"It has {shards[0]}, but no {ADAPTER_CONFIG}. Upload it.")
         return [], []
     return shards, [ADAPTER_CONFIG]
 
@@ -122,7 +84,7 @@ def _model_files(
         problems.errors.append(_no_model(source))
         return [], layout
     if not layout:
-        problems.add_gap(f"It has no {CONFIG}. Give a model as save_pretrained() writes it.")
+        problems.add_missing_file(f"It has no {CONFIG}. Give a model as save_pretrained() writes it.")
     if ADAPTER_CONFIG in source.files:
         problems.warnings.append(
             "The repo has both whole weights and an adapter. The weights are used as they are: "
@@ -140,7 +102,7 @@ def _model_files(
         return [], layout
     named = problems.attempt(_named_shards, source, index) or []
     if absent := [shard for shard in named if shard not in source.files]:
-        problems.add_gap(f"{index} names shards that are not there: {some_of(absent)}. Upload them.")
+        problems.add_missing_file(f"{index} names shards that are not there: {some_of(absent)}. Upload them.")
     return [shard for shard in named if shard in source.files], [*layout, index]
 
 
@@ -149,9 +111,9 @@ def _named_shards(source: Source, index: str) -> list[str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise BadInputError(f"{index} has no weight_map. Save the model again.")
     shards, kind = sorted({str(shard) for shard in weight_map.values()}), index.split(".")[1]
-    if len(shards) > MAX_SHARDS:
+    if len(shards) > _MAX_SHARDS:
         raise BadInputError(
-            f"{index} names more than the limit of {MAX_SHARDS:,} shards. Save with a larger max_shard_size."
+            f"{index} names more than the limit of {_MAX_SHARDS:,} shards. Save with a larger max_shard_size."
         )
     for shard in shards:
         stem, _, suffix = shard.rpartition(".")
@@ -164,7 +126,7 @@ def _named_shards(source: Source, index: str) -> list[str]:
 
 def _fits(source: Source, name: str, problems: Problems) -> bool:
     is_config = name in (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG)
-    limit = MAX_CONFIG_BYTES if is_config else MAX_SMALL_FILE_BYTES
+    limit = MAX_CONFIG_BYTES if is_config else _MAX_SMALL_FILE_BYTES
     if is_over := source.files[name].bytes > limit:
         problems.add(f"{name} is larger than the limit of {limit:,} bytes. Is it the right file?")
     return not is_over
@@ -185,7 +147,3 @@ def _no_model(source: Source) -> BadInputError:
             "Give the model as save_pretrained() writes it."
         )
     return IncompleteRepoError(f"{lack}. Give a model as save_pretrained() writes it, with {SINGLE_FILE}.")
-
-
-def some_of(names: list[str]) -> str:
-    return f"{names[0]:.200}" + f" and {len(names) - 1:,} more" * (len(names) > 1)

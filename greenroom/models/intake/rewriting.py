@@ -14,7 +14,7 @@ from greenroom.models.intake.pickles import load_pickle
 _CPU = torch.device("cpu")
 _PIECE_ELEMENTS = 2**22
 
-Reader = Callable[[str, range | None], torch.Tensor]
+_Reader = Callable[[str, range | None], torch.Tensor]
 
 
 def rewrite_shard(shard: Path, out: Path, tensors: Sequence[MergedTensor], adapter: Path | None) -> None:
@@ -28,7 +28,9 @@ def rewrite_shard(shard: Path, out: Path, tensors: Sequence[MergedTensor], adapt
                 writer.write(tensor.spec.name, values.to(DTYPES[tensor.spec.dtype]), rows.start)
 
 
-def _pieces(tensor: MergedTensor, read: Reader, read_adapter: Reader) -> Iterator[tuple[range, torch.Tensor]]:
+def _pieces(
+    tensor: MergedTensor, read: _Reader, read_adapter: _Reader
+) -> Iterator[tuple[range, torch.Tensor]]:
     runs = row_runs(tensor.spec, _PIECE_ELEMENTS) if tensor.spec.nbytes else []
     update, name = tensor.update, tensor.replacement or tensor.anchor
     if update is None:
@@ -52,7 +54,7 @@ def _pieces(tensor: MergedTensor, read: Reader, read_adapter: Reader) -> Iterato
         yield rows, values * (magnitude[rows.start : rows.stop] / values.norm(dim=1))[:, None]
 
 
-def _delta(update: Update, read: Reader) -> Callable[[slice], torch.Tensor]:
+def _delta(update: Update, read: _Reader) -> Callable[[slice], torch.Tensor]:
     up = read(update.up, None).float() * update.scale
     if update.down is None:
         return lambda rows: up[rows]
@@ -61,7 +63,7 @@ def _delta(update: Update, read: Reader) -> Callable[[slice], torch.Tensor]:
     return lambda rows: left[rows] @ right
 
 
-def _reader(path: Path) -> Reader:
+def _reader(path: Path) -> _Reader:
     if not is_pickle(path.name):
         checkpoint = Checkpoint(path.parent)
         checkpoint.add(path)

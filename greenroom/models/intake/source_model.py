@@ -1,11 +1,11 @@
-"""The original: the pinned files that make a model. An adapter's include those of its base."""
+"""The source model: the pinned files that make a model. An adapter's include those of its base."""
 
 from pathlib import Path
 from typing import Self
 
 from greenroom.checkpoints.config import json_object
 from greenroom.errors import BadInputError
-from greenroom.formats.schema import FrozenModel
+from greenroom.formats.schema import FrozenModel, Problems
 from greenroom.models.hub.repo import AnySource, pin
 from greenroom.models.hub.source import ADAPTER_CONFIG, SourceFile
 from greenroom.models.intake.files import (
@@ -14,7 +14,6 @@ from greenroom.models.intake.files import (
     TOKENIZER_FILES,
     VOCABULARIES,
     ModelFiles,
-    Problems,
     is_pickle,
     select_files,
 )
@@ -39,14 +38,14 @@ class SourceFiles(FrozenModel):
 
 
 class SourceModel(SourceFiles):
-    """No file name is in both the adapter's selection and its base's, so a name alone says which file is meant."""
+    """No file name is among both the adapter's files and its base's, so a name alone says which file is meant."""
 
     base: SourceFiles | None = None
     # Tensors that the model has no place for, which only preflight can tell. vLLM would refuse them.
     left_out: tuple[str, ...] = ()
 
     @property
-    def selections(self) -> tuple[SourceFiles, ...]:
+    def source_files(self) -> tuple[SourceFiles, ...]:
         return (self, self.base) if self.base else (self,)
 
     @property
@@ -56,15 +55,15 @@ class SourceModel(SourceFiles):
 
     @property
     def companions(self) -> tuple[str, ...]:
-        return tuple(name for each in self.selections for name in each.files.companions)
+        return tuple(name for each in self.source_files for name in each.files.companions)
 
     @property
     def small(self) -> tuple[str, ...]:
-        return tuple(name for each in self.selections for name in each.files.small)
+        return tuple(name for each in self.source_files for name in each.files.small)
 
     @property
     def inputs(self) -> dict[str, SourceFile]:
-        return {name: each.source.files[name] for each in self.selections for name in each.files.all}
+        return {name: each.source.files[name] for each in self.source_files for name in each.files.all}
 
     @property
     def source_bytes(self) -> int:
@@ -93,15 +92,17 @@ class SourceModel(SourceFiles):
         return self.model_copy(update={"source": self.source.with_digests(sha256), "base": base})
 
 
-def find_original(source: AnySource, problems: Problems) -> SourceModel:
+def find_source_model(source: AnySource, problems: Problems) -> SourceModel:
     """As much of it as is there. Only listings, an index and an adapter's configs are read."""
     files = select_files(source, problems)
     base = problems.attempt(_find_base, source, files, problems) if files.is_adapter else None
-    original = SourceModel(source=source.only(files.all), files=files, base=base)
-    listed = {*source.files, *original.companions}
+    model = SourceModel(source=source.only(files.all), files=files, base=base)
+    listed = {*source.files, *model.companions}
     if (base or (files.layout and not files.is_adapter)) and listed.isdisjoint(VOCABULARIES):
-        problems.add_gap("It has no tokenizer. Add its files, as tokenizer.save_pretrained() writes them.")
-    return original
+        problems.add_missing_file(
+            "It has no tokenizer. Add its files, as tokenizer.save_pretrained() writes them."
+        )
+    return model
 
 
 def _find_base(adapter: AnySource, own: ModelFiles, problems: Problems) -> SourceFiles:

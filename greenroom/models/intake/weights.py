@@ -1,30 +1,58 @@
-"""An original's weights as the rest of Greenroom sees them: config.json and plain safetensors files."""
+"""A source model's weights as the rest of Greenroom sees them: config.json and plain safetensors files.
+
+They are worked out from the config and the headers. Preflight and the job both do that here, so they agree.
+"""
 
 import json
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from greenroom.checkpoints.headers import INDEX_FILE, SINGLE_FILE, TensorSpec, index_of, size_of_file
-from greenroom.models.hub.source import CONFIG
-from greenroom.models.intake.adapter import MergedTensor
+from greenroom.checkpoints.config import is_plain_utf8, json_object, refuse_lfs_pointer
+from greenroom.checkpoints.families import embedding_in, head_in
+from greenroom.checkpoints.headers import (
+    INDEX_FILE,
+    ITEM_BYTES,
+    LENGTH_BYTES,
+    SINGLE_FILE,
+    Header,
+    StoredTensor,
+    TensorSpec,
+    index_of,
+    parse_header,
+    shard_names,
+    size_of_file,
+)
+from greenroom.errors import BadInputError
+from greenroom.formats.schema import Problems, some_of
+from greenroom.models.hub.source import ADAPTER_CONFIG, CONFIG, Source
+from greenroom.models.intake.adapter import LoraConfig, MergedTensor, plan_merge
+from greenroom.models.intake.files import is_pickle
 from greenroom.models.intake.source_model import SourceModel
+
+MAX_HEADER_BYTES = 25_000_000
+MAX_TENSORS = 500_000
+_PARALLEL_READS = 8
+_SAMPLE_BYTES = 512
+_TIE_KEY = "tie_word_embeddings"
 
 
 @dataclass(frozen=True)
 class Weights:
-    original: SourceModel
+    model: SourceModel
     config: dict[str, Any]
     is_config_changed: bool
-    # Of each plain file, in the order of the original's shards.
+    # Of each plain file, in the order of the source model's shards.
     headers: dict[str, list[TensorSpec]]
-    # The tensors that are not simply the original's.
+    # The tensors that are not simply the source model's.
     merged_tensors: dict[str, MergedTensor]
 
     @property
     def is_as_pushed(self) -> bool:
-        return not (self.is_config_changed or self.original.is_rewritten)
+        return not (self.is_config_changed or self.model.is_rewritten)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -33,23 +61,23 @@ class Weights:
     @property
     def lasting(self) -> tuple[str, ...]:
         """The downloads that must be in the folder before the first shard, and stay there."""
-        return self.original.small + (self.original.files.shards if self.original.base else ())
+        return self.model.small + (self.model.files.shards if self.model.base else ())
 
     @property
     def lasting_bytes(self) -> int:
         """The room that is taken beside the plain files."""
-        inputs = self.original.inputs
-        return sum(inputs[name].bytes for name in self.original.small) + self.original.staging_bytes
+        inputs = self.model.inputs
+        return sum(inputs[name].bytes for name in self.model.small) + self.model.staging_bytes
 
     @cached_property
     def shard_of(self) -> dict[str, str]:
-        """The original's file that each plain file is made from."""
-        return dict(zip(self.headers, self.original.shards, strict=True))
+        """The source model's file that each plain file is made from."""
+        return dict(zip(self.headers, self.model.shards, strict=True))
 
     @cached_property
     def file_bytes(self) -> dict[str, int]:
-        if not self.original.is_rewritten:
-            inputs = self.original.inputs
+        if not self.model.is_rewritten:
+            inputs = self.model.inputs
             return {name: inputs[name].bytes for name in self.headers}
         return {name: size_of_file(specs) for name, specs in self.headers.items()}
 
@@ -57,7 +85,7 @@ class Weights:
         """Make the downloaded config and index those of the plain files, and return their names."""
         documents = {CONFIG: self.config} if self.is_config_changed else {}
         has_index = list(self.headers) != [SINGLE_FILE]
-        if has_index and self.original.is_rewritten:
+        if has_index and self.model.is_rewritten:
             documents[INDEX_FILE] = index_of(self.headers)
         for name, document in documents.items():
             (folder / name).write_text(json.dumps(document, indent=2) + "\n")
@@ -65,14 +93,14 @@ class Weights:
 
     def fetch(self, name: str, folder: Path) -> str:
         """Put a plain file beside the lasting ones. Returns the SHA-256 of the shard that it was made from."""
-        original, shard = self.original, self.shard_of[name]
-        sha256 = original.download(shard, folder)
-        if original.is_rewritten:
+        model, shard = self.model, self.shard_of[name]
+        sha256 = model.download(shard, folder)
+        if model.is_rewritten:
             from greenroom.models.intake.rewriting import rewrite_shard
 
             tensors = [self.merged_tensors.get(s.name) or MergedTensor(s, s.name) for s in self.headers[name]]
-            adapter, staged = folder / original.files.shards[0], folder / f".{name}.rewritten"
-            rewrite_shard(folder / shard, staged, tensors, adapter if original.base else None)
+            adapter, staged = folder / model.files.shards[0], folder / f".{name}.rewritten"
+            rewrite_shard(folder / shard, staged, tensors, adapter if model.base else None)
             (folder / shard).unlink()
             staged.replace(folder / name)
         return sha256
@@ -80,9 +108,195 @@ class Weights:
     def fetch_all(self, folder: Path) -> None:
         """The whole model, as transformers loads it."""
         for name in self.lasting:
-            self.original.download(name, folder)
-        kept = {*self.normalize_layout(folder), *self.original.companions}
+            self.model.download(name, folder)
+        kept = {*self.normalize_layout(folder), *self.model.companions}
         for name in self.headers:
             self.fetch(name, folder)
         for name in set(self.lasting) - kept:
             (folder / name).unlink()
+
+
+def read_weights(model: SourceModel) -> Weights:
+    """Of a model that preflight has passed."""
+    problems = Problems()
+    weights = inspect_weights(model, problems)
+    problems.raise_any(model.source.location)
+    assert weights
+    return weights
+
+
+def inspect_weights(model: SourceModel, problems: Problems) -> Weights | None:
+    """None if a fault keeps the weights from being known."""
+    whole, before = model.base or model, len(problems)
+    lora = problems.attempt(_lora_config, model) if model.files.is_adapter else None
+    headers = _read_headers(whole.source, whole.files.shards, problems)
+    adapter = _read_headers(model.source, model.files.shards, problems) if model.base else {}
+    data = problems.attempt(whole.source.read_whole, CONFIG) if CONFIG in whole.files.layout else None
+    found = None if data is None else problems.attempt(json_object, data, CONFIG)
+    if len(problems) > before or not headers or data is None or found is None or bool(lora) != bool(adapter):
+        return None
+    if (stored := problems.attempt(_tensors_of, model, headers)) is None:
+        return None
+    config = _resolve_tying(model, found, stored, problems)
+    merged: dict[str, MergedTensor] | None = {}
+    if lora:
+        own = adapter[model.files.shards[0]]
+        merged = problems.attempt(_plan_adapter, model, lora, own, stored, config)
+    if merged is None:
+        return None
+    config = _after_merge(config, stored, merged)
+    left_out = set(model.left_out)
+    files: dict[str, list[TensorSpec]] = {shard: [] for shard in headers}
+    for name in (name for name in stored | merged if name not in left_out):
+        tensor = merged.get(name)
+        files[stored[tensor.anchor if tensor else name].path.name].append(
+            tensor.spec if tensor else stored[name]
+        )
+    names = shard_names(len(files)) if is_pickle(next(iter(files))) else list(files)
+    named = dict(zip(names, files.values(), strict=True))
+    return Weights(model, config, config != found or not is_plain_utf8(data), named, merged)
+
+
+def _read_headers(source: Source, shards: Sequence[str], problems: Problems) -> dict[str, Header]:
+    """Those of the shards that are sound."""
+    headers: dict[str, Header] = {}
+
+    def read(shard: str) -> Header | BadInputError:
+        try:
+            return read_header(source, shard)
+        except BadInputError as error:
+            return BadInputError(str(error))  # Without its traceback, which holds the header.
+
+    pool, count = ThreadPoolExecutor(_PARALLEL_READS), 0
+    try:
+        for shard, found in zip(shards, pool.map(read, shards), strict=True):
+            if isinstance(found, BadInputError):
+                problems.errors.append(found)
+            elif (count := count + len(found)) > MAX_TENSORS:
+                problems.add(f"It has more than the limit of {MAX_TENSORS:,} tensors. Is it one model?")
+                break
+            else:
+                headers[shard] = found
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return headers
+
+
+def read_header(source: Source, shard: str) -> Header:
+    size, opening = source.files[shard].bytes, source.read(shard, 0, LENGTH_BYTES)
+    refuse_lfs_pointer(opening, shard)
+    if is_pickle(shard):
+        from greenroom.models.intake.pickles import read_pickle_header  # Only pickles wait for torch to load.
+
+        return read_pickle_header(source, shard, opening, MAX_HEADER_BYTES)
+    read_on = partial(source.read, shard, LENGTH_BYTES)
+    return parse_header(Path(shard), size, opening, read_on, MAX_HEADER_BYTES)
+
+
+def _lora_config(model: SourceModel) -> LoraConfig:
+    return LoraConfig.of(json_object(model.source.read_whole(ADAPTER_CONFIG), ADAPTER_CONFIG))
+
+
+def _tensors_of(model: SourceModel, headers: Mapping[str, Header]) -> Header | None:
+    """None if shards are missing, which choosing the files has told."""
+    tensors: Header = {}
+    for shard, header in headers.items():
+        if twice := sorted(header.keys() & tensors.keys()):
+            raise BadInputError(
+                f"{some_of(twice)} is in both {tensors[twice[0]].path} and {shard}, so the shards may be of two "
+                "saves. Save the model again, into an empty folder."
+            )
+        tensors |= header
+    whole = model.base or model
+    for index in set(whole.files.layout) - {CONFIG}:
+        weight_map = json_object(whole.source.read_whole(index), index)["weight_map"]
+        if any(str(shard) not in headers for shard in weight_map.values()):
+            return None
+        if lost := sorted(name for name in weight_map if name not in tensors and not head_in([name])):
+            raise BadInputError(
+                f"{index} lists {some_of(lost)}, which no shard holds. Upload the index and shards of one save."
+            )
+    return tensors
+
+
+def _plan_adapter(
+    model: SourceModel, lora: LoraConfig, adapter: Header, stored: Header, config: dict[str, Any]
+) -> dict[str, MergedTensor]:
+    assert model.base
+    if config.get("quantization_config") or any(t.dtype not in ITEM_BYTES for t in stored.values()):
+        raise BadInputError(
+            f"The base model {model.base.source.location} is quantized, so nothing can be merged into it. "
+            f"Set base_model_name_or_path in {ADAPTER_CONFIG} to the model that it was made from."
+        )
+    return plan_merge(lora, adapter, stored, str(config.get("model_type")))
+
+
+def _after_merge(
+    config: dict[str, Any], stored: Header, merged: Mapping[str, MergedTensor]
+) -> dict[str, Any]:
+    embedding, head = embedding_in(merged), head_in(merged)
+    if embedding and (rows := merged[embedding].spec.rows) != stored[embedding].rows:
+        config = _with_text_setting(config, "vocab_size", rows)
+    if head or (embedding and head_in(stored)):
+        config = _untied(config)
+    return config
+
+
+def _resolve_tying(
+    model: SourceModel, config: dict[str, Any], stored: Header, problems: Problems
+) -> dict[str, Any]:
+    """The config to serve. A head that is only another name for the embedding is taken out of `stored`."""
+    embedding, head = embedding_in(stored), head_in(stored)
+    if not (embedding and head and _says_tied(config)):
+        return config
+    if _is_alias(stored[embedding], stored[head]):
+        del stored[head]
+        return config
+    if _look_alike((model.base or model).source, stored[embedding], stored[head]):
+        return config
+    problems.warnings.append(
+        f"config.json ties the head to the embedding, but the weights have their own {head}. "
+        "As in transformers it is used, so the artifact has tie_word_embeddings false."
+    )
+    return _untied(config)
+
+
+def _says_tied(config: dict[str, Any]) -> bool:
+    if _TIE_KEY in config:
+        return bool(config[_TIE_KEY])
+    import transformers  # Only it knows each family's default, and few configs leave the key out.
+
+    kind = str(config.get("model_type"))
+    return kind in transformers.CONFIG_MAPPING and bool(
+        getattr(transformers.CONFIG_MAPPING[kind], _TIE_KEY, False)
+    )
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers uses a head that differs whatever the config says, but vLLM goes by the config."""
+    return _with_text_setting(config, _TIE_KEY, False) | {_TIE_KEY: False}
+
+
+def _with_text_setting(config: dict[str, Any], key: str, value: object) -> dict[str, Any]:
+    if isinstance(text := config.get("text_config"), dict):
+        return config | {"text_config": text | {key: value}}
+    return config | {key: value}
+
+
+def _is_alias(one: StoredTensor, other: StoredTensor) -> bool:
+    """torch.save stores tied tensors once, under both names."""
+    return (one.path, one.offset, one.shape) == (other.path, other.offset, other.shape)
+
+
+def _look_alike(source: Source, one: StoredTensor, other: StoredTensor) -> bool:
+    """By their start, middle and end: training a head changes every row, and added tokens come last."""
+    if (one.dtype, one.shape) != (other.dtype, other.shape) or one.dtype not in ITEM_BYTES:
+        return False
+    if is_pickle(one.path.name):
+        return False
+    length = min(_SAMPLE_BYTES, one.nbytes)
+    return all(
+        source.read(one.path.name, one.offset + start, length)
+        == source.read(other.path.name, other.offset + start, length)
+        for start in (0, (one.nbytes - length) // 2, one.nbytes - length)
+    )

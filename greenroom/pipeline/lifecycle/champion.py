@@ -3,7 +3,13 @@
 from greenroom.errors import BadInputError
 from greenroom.evaluation.champion import against_champion
 from greenroom.storage.records.record import Crowning, Record
-from greenroom.storage.registry.champion_history import Line, Promotion, champion_id, change_line, read_line
+from greenroom.storage.registry.champion_history import (
+    Champions,
+    Promotion,
+    champion_id,
+    change_champions,
+    read_champions,
+)
 from greenroom.storage.registry.registry import Registry
 
 
@@ -14,7 +20,7 @@ def current_champion(registry: Registry) -> Record | None:
 
 def previous_champion(registry: Registry) -> Record:
     """The one that a rollback would bring back."""
-    return registry.get(_previous(read_line(registry)).submission_id)
+    return registry.get(_previous(read_champions(registry)).submission_id)
 
 
 def objection(registry: Registry, record: Record) -> str | None:
@@ -69,14 +75,14 @@ def promote(
     is_forced = bool(force and (objection(registry, record) or uncompared(registry, record)))
     promotion = Promotion(submission_id=record.submission_id, by=by, why=why, forced=is_forced)
 
-    def with_it_first(line: Line) -> Line:
+    def with_it_first(line: Champions) -> Champions:
         if replacing and [p.submission_id for p in line[:1]] != [replacing]:
             raise BadInputError(f"{replacing} is no longer the champion. Look again before you promote.")
         # It may just have been retired, or another promoted.
         _refuse_unless_fit(registry, registry.get(record.submission_id), force)
         return (promotion, *(p for p in line if p.submission_id != record.submission_id))
 
-    line = change_line(registry, with_it_first)
+    line = change_champions(registry, with_it_first)
     crowning = Crowning(by=by, why=why, replaced=line[1].submission_id if line[1:] else None)
     if promotion.forced:
         registry.set(record.submission_id, forced_by=by)
@@ -85,10 +91,10 @@ def promote(
 
 def rollback(registry: Registry, *, by: str, why: str) -> Record:
     """The previous champion returns, and the present one leaves the line: a second rollback goes further back."""
-    seen = read_line(registry)
+    seen = read_champions(registry)
     previous = _previous(seen).submission_id
 
-    def without_first(line: Line) -> Line:
+    def without_first(line: Champions) -> Champions:
         if line != seen:
             raise BadInputError(
                 "Someone else has just changed the champion. Look again before you roll back."
@@ -96,12 +102,12 @@ def rollback(registry: Registry, *, by: str, why: str) -> Record:
         _refuse_unless_deployed(registry.get(previous))
         return line[1:]
 
-    change_line(registry, without_first)
+    change_champions(registry, without_first)
     crowning = Crowning(by=by, why=why, replaced=seen[0].submission_id)
     return _crown(registry, previous, crowning, ", in a rollback")
 
 
-def _previous(line: Line) -> Promotion:
+def _previous(line: Champions) -> Promotion:
     if len(line) < 2:
         found = f"{line[0].submission_id} is the only champion so far" if line else "There is no champion"
         raise BadInputError(f"{found}, so there is none to roll back to. Use `greenroom promote ID`.")

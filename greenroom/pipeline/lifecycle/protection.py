@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from greenroom.errors import BadInputError
 from greenroom.storage.registry import tables
-from greenroom.storage.registry.champion_history import champion_id, read_line
+from greenroom.storage.registry.champion_history import champion_id, read_champions
 from greenroom.storage.registry.registry import Registry
 
 _LIVE = ("is the champion", "is the previous champion, which stays live for a rollback")
@@ -54,7 +54,8 @@ def needed_stored(registry: Registry) -> dict[str, str]:
 
 def _champions(registry: Registry, reasons: tuple[str, ...]) -> dict[str, str]:
     return {
-        promotion.submission_id: why for promotion, why in zip(read_line(registry), reasons, strict=False)
+        promotion.submission_id: why
+        for promotion, why in zip(read_champions(registry), reasons, strict=False)
     }
 
 

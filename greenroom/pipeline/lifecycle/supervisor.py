@@ -17,7 +17,7 @@ from greenroom.pipeline.lifecycle.capacity import ensure_active
 from greenroom.pipeline.lifecycle.protection import needed_live
 from greenroom.pipeline.lifecycle.transitions import note_lost_service
 from greenroom.storage.records.record import Record
-from greenroom.storage.registry.champion_history import champion_id, read_line
+from greenroom.storage.registry.champion_history import champion_id, read_champions
 from greenroom.storage.registry.registry import Registry
 from greenroom.system.processes import Process
 from greenroom.system.users import AUTOMATIC
@@ -99,7 +99,7 @@ class Supervisor:
             for record in filter(health.is_lost, registry.pinned("inactive")):
                 restarts.note(registry, record.submission_id)
             self._has_searched = True
-        line = [promotion.submission_id for promotion in read_line(registry)[:2]]
+        line = [promotion.submission_id for promotion in read_champions(registry)[:2]]
         pinned = [record.submission_id for record in registry.pinned("deployed")]
         names = dict.fromkeys([*line, *needed_live(registry), *pinned])
         records = [registry.get(name) for name in names]
@@ -141,7 +141,7 @@ class Supervisor:
             return True
         # A rollback makes an earlier champion the previous one, which may have made room since.
         has_made_room = record.status == "inactive" and record.history[-1].by == AUTOMATIC
-        line = [promotion.submission_id for promotion in read_line(self._registry)[:2]]
+        line = [promotion.submission_id for promotion in read_champions(self._registry)[:2]]
         return has_made_room and record.verdict != "reject" and record.submission_id in line
 
     def _start(self, outage: Outage) -> bool:

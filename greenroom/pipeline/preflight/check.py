@@ -1,7 +1,5 @@
 """Preflight for a whole submission: the model, and the settings that it will be served with."""
 
-from collections.abc import Mapping
-from typing import Any
 from uuid import UUID
 
 from greenroom.checkpoints.config import context_length
@@ -25,8 +23,8 @@ from greenroom.system.waiting import within
 from greenroom.targets.factory import open_target
 from greenroom.targets.vllm import Footprint
 
-_REHEARSAL_TOKENS = 256
-_REHEARSAL = Conversation(
+_SAMPLE_TOKENS = 256
+_SAMPLE_CHAT = Conversation(
     memory="A guide.",
     prompt="At the gate.",
     chat_history=(Message(sender="Bot", message="Welcome!"), Message(sender="User", message="Hello.")),
@@ -64,8 +62,8 @@ def _check(submission: Submission, settings: Settings, will_serve: bool) -> Plan
     generation = problems.attempt(submission.generation_params.fitted_to, context)
     formatter = submission.formatter or (None if getattr(tokenizer, "chat_template", None) else Formatter())
     if tokenizer is not None and will_serve:
-        most_tokens = generation.max_input_tokens if generation else _REHEARSAL_TOKENS
-        problems.attempt(lambda: PromptBuilder(tokenizer, formatter, most_tokens).build(_REHEARSAL))
+        most_tokens = generation.max_input_tokens if generation else _SAMPLE_TOKENS
+        problems.attempt(lambda: PromptBuilder(tokenizer, formatter, most_tokens).build(_SAMPLE_CHAT))
     problems.raise_any(submission.repo_id)
 
     recipe, config, skeleton = model.recipe, model.config, model.skeleton
@@ -91,21 +89,21 @@ def _check(submission: Submission, settings: Settings, will_serve: bool) -> Plan
         reward_commit=reward_commit,
         warnings=(*problems.warnings, *generation.warnings(), *(formatter.warnings() if formatter else ())),
     )
-    dry_run(submission.repo_id, config, recipe, findings, settings)
+    _dry_run(submission.repo_id, recipe, findings, footprint, settings)
     return Plan(recipe=recipe, findings=findings)
 
 
-def dry_run(
-    repo_id: str, config: Mapping[str, Any], recipe: Recipe, findings: Findings, settings: Settings
+def _dry_run(
+    repo_id: str, recipe: Recipe, findings: Findings, footprint: Footprint, settings: Settings
 ) -> None:
+    """Ask the target now whether it would run the job and the service, before any weight moves."""
     owner = submission_id(repo_id, version=0)
     job = JobSpec(owner=owner, recipe=recipe, settings=settings, refresh=False, flow_run_id=UUID(int=0))
     service = ServiceSpec(
         model_name=owner,
-        model_path=open_store(settings).uri(artifact_prefix("rehearsal")),
+        model_path=open_store(settings).uri(artifact_prefix("dry-run")),
         generation=findings.generation,
         formatter=findings.formatter,
         reward_model=findings.reward_model,
     )
-    footprint = Footprint.of(config, recipe.estimated_bytes, findings.generation, recipe.profile)
     open_target(settings).dry_run(job, service, footprint)

@@ -17,6 +17,23 @@ from greenroom.settings.evaluation import DEFAULT_FLUENCY_MODEL, EvaluationPolic
 from greenroom.submission.names import is_folder, is_hub_id, is_reward_url
 
 
+def evaluation_problems(policy: EvaluationPolicy) -> list[str]:
+    problems = [] if is_url(policy.judge) else classifier_problems(policy.judge, "judge")
+    if policy.fluency_model and policy.fluency_model != DEFAULT_FLUENCY_MODEL:
+        try:
+            _config_of(policy.fluency_model)
+        except BadInputError as error:
+            problems.append(f"The fluency model: {error}")
+    try:
+        if policy.data:
+            load_probes(policy.data)
+        if is_url(policy.judge):
+            judge_endpoint("judge", policy.judge, policy.judge_model)
+    except BadInputError as error:
+        problems.append(str(error))
+    return problems
+
+
 def reward_problems(location: str) -> list[str]:
     try:
         pin_reward_model(location)
@@ -50,14 +67,6 @@ def classifier_problems(
     return []
 
 
-def language_model_problems(location: str, role: str) -> list[str]:
-    try:
-        _config_of(location)
-    except BadInputError as error:
-        return [f"The {role}: {error}"]
-    return []
-
-
 def _newest_commit(repo: str) -> str:
     """Where the Hub does not tell, the one in the Hub cache."""
     try:
@@ -84,17 +93,3 @@ def _config_of(location: str, commit: str | None = None) -> bytes:
     if CONFIG not in source.files:
         raise BadInputError(f"{location} has no {CONFIG}.")
     return source.read(CONFIG, 0, MAX_CONFIG_BYTES)
-
-
-def evaluation_problems(policy: EvaluationPolicy) -> list[str]:
-    problems = [] if is_url(policy.judge) else classifier_problems(policy.judge, "judge")
-    if policy.fluency_model and policy.fluency_model != DEFAULT_FLUENCY_MODEL:
-        problems += language_model_problems(policy.fluency_model, "fluency model")
-    try:
-        if policy.data:
-            load_probes(policy.data)
-        if is_url(policy.judge):
-            judge_endpoint("judge", policy.judge, policy.judge_model)
-    except BadInputError as error:
-        problems.append(str(error))
-    return problems

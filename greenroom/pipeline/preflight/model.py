@@ -12,25 +12,22 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from greenroom.checkpoints.config import json_object
+from greenroom.checkpoints.families import embedding_in
 from greenroom.errors import BadInputError
 from greenroom.formats.profiles import Profile
+from greenroom.formats.schema import Problems
 from greenroom.models.hub.repo import AnySource
 from greenroom.models.hub.source import CONFIG
-from greenroom.models.intake.adapter import embedding_in
-from greenroom.models.intake.files import Problems
-from greenroom.models.intake.inspection import inspect_weights, read_weights
-from greenroom.models.intake.source_model import SourceModel, find_original
-from greenroom.models.intake.weights import Weights
+from greenroom.models.intake.source_model import SourceModel, find_source_model
+from greenroom.models.intake.weights import Weights, inspect_weights, read_weights
 from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.shards import min_scratch_bytes, shard_plans
 from greenroom.pipeline.preflight.tensors import check_tensors
 from greenroom.pipeline.preflight.tokenizer import Tokenizer, check_vocabulary, load_tokenizer
 from greenroom.quantization.layout import Layout
 
+_MAX_LAYERS = 2000
 _PARALLEL_READS = 8
-
-
-MAX_LAYERS = 2000
 
 
 @dataclass(frozen=True)
@@ -50,58 +47,50 @@ class Inspection:
 
 def inspect_model(source: AnySource, profile: Profile) -> Inspection:
     problems = Problems()
-    original = find_original(source, problems)
-    small = _read_small_files(original, problems)
-    weights = inspect_weights(original, problems)
+    model = find_source_model(source, problems)
+    small = _read_small_files(model, problems)
+    weights = inspect_weights(model, problems)
     config = weights.config if weights else _config_alone(small, problems)
-    skeleton = None if config is None else problems.attempt(build_skeleton, config)
+    skeleton = None if config is None else problems.attempt(_build_skeleton, config)
     is_quantized = bool(config and config.get("quantization_config"))
     if is_quantized and weights and _is_plain(weights):
         problems.add(
             "config.json has a quantization_config, but no tensor is quantized, as after merging a QLoRA adapter. "
             "Delete that key."
         )
-    elif is_quantized and profile != "none" and not original.base:
+    elif is_quantized and profile != "none" and not model.base:
         problems.add("The model is already quantized. Submit the original, or use --profile none.")
 
     layout, before = None, len(problems)
     if weights and skeleton:
         left_out = check_tensors(skeleton, weights.shapes, is_quantized, problems)
         if left_out and len(problems) == before:
-            original = original.model_copy(update={"left_out": tuple(left_out)})
-            weights = read_weights(original)
+            model = model.model_copy(update={"left_out": tuple(left_out)})
+            weights = read_weights(model)
         if profile != "none" and not is_quantized and len(problems) == before:
             layout = problems.attempt(Layout, weights.config, weights.headers, profile)
 
-    companions = {name: small[name] for name in original.companions if name in small}
+    companions = {name: small[name] for name in model.companions if name in small}
     tokenizer = load_tokenizer(companions, json.dumps(config).encode() if skeleton else None, problems)
     # An adapter may have added rows, which only its headers tell.
-    if tokenizer is not None and skeleton and (weights or not original.base):
+    if tokenizer is not None and skeleton and (weights or not model.base):
         check_vocabulary(tokenizer, _embedding_rows(skeleton, weights), problems)
     if problems or not weights:
         return Inspection(problems, config, skeleton, tokenizer, companions, weights)
 
     plans = shard_plans(weights, layout)
-    hashed = original.with_digests({name: hashlib.sha256(data).hexdigest() for name, data in small.items()})
+    hashed = model.with_digests({name: hashlib.sha256(data).hexdigest() for name, data in small.items()})
     recipe = Recipe(**dict(hashed), profile=profile, estimated_bytes=sum(p.bytes_uploaded for p in plans))
-    return Inspection(
-        problems,
-        config,
-        skeleton,
-        tokenizer,
-        companions,
-        weights,
-        recipe,
-        weights.lasting_bytes + min_scratch_bytes(plans),
-    )
+    packaging_bytes = weights.lasting_bytes + min_scratch_bytes(plans)
+    return Inspection(problems, config, skeleton, tokenizer, companions, weights, recipe, packaging_bytes)
 
 
-def _read_small_files(original: SourceModel, problems: Problems) -> dict[str, bytes]:
+def _read_small_files(model: SourceModel, problems: Problems) -> dict[str, bytes]:
     def read(name: str) -> bytes | None:
-        return problems.attempt(original.source_of(name).read_whole, name)
+        return problems.attempt(model.source_of(name).read_whole, name)
 
     with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        contents = zip(original.small, pool.map(read, original.small), strict=True)
+        contents = zip(model.small, pool.map(read, model.small), strict=True)
         return {name: data for name, data in contents if data is not None}
 
 
@@ -117,13 +106,17 @@ def _is_plain(weights: Weights) -> bool:
 def _embedding_rows(skeleton: transformers.PreTrainedModel, weights: Weights | None) -> int:
     shapes = weights.shapes if weights else {}
     stored = shapes.get(embedding_in(shapes) or "", ())
-    return stored[0] if len(stored) == 2 else embedding_rows(skeleton)
+    return (
+        stored[0]
+        if len(stored) == 2
+        else int(skeleton.get_input_embeddings().get_parameter("weight").shape[0])
+    )
 
 
-def build_skeleton(config: dict[str, Any]) -> transformers.PreTrainedModel:
+def _build_skeleton(config: dict[str, Any]) -> transformers.PreTrainedModel:
     """The model on the meta device: every shape, and no weight."""
     _refuse_other_kinds(config)
-    _refuse_endless(config)
+    _refuse_too_many_layers(config)
     settings = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
@@ -139,17 +132,13 @@ def build_skeleton(config: dict[str, Any]) -> transformers.PreTrainedModel:
     return skeleton
 
 
-def embedding_rows(skeleton: transformers.PreTrainedModel) -> int:
-    return int(skeleton.get_input_embeddings().get_parameter("weight").shape[0])
-
-
-def _refuse_endless(config: dict[str, Any]) -> None:
+def _refuse_too_many_layers(config: dict[str, Any]) -> None:
     """Before transformers sees it: some families make a list with an entry for each layer."""
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         for key in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
-            if isinstance(layers := section.get(key), int) and layers > MAX_LAYERS:
+            if isinstance(layers := section.get(key), int) and layers > _MAX_LAYERS:
                 raise BadInputError(
-                    f"config.json describes {layers:,} layers, over the limit of {MAX_LAYERS:,}. Correct {key}."
+                    f"config.json describes {layers:,} layers, over the limit of {_MAX_LAYERS:,}. Correct {key}."
                 )
 
 

@@ -7,8 +7,8 @@ from collections import Counter
 import transformers
 
 from greenroom.checkpoints import families
-from greenroom.models.intake.adapter import bare, embedding_in, head_in
-from greenroom.models.intake.files import Problems, some_of
+from greenroom.checkpoints.families import canonical_name, embedding_in, head_in
+from greenroom.formats.schema import Problems, some_of
 from greenroom.quantization.plan import Shapes
 
 # Older versions of transformers stored these buffers. Every loader passes over them.
@@ -32,9 +32,13 @@ def check_tensors(
     if fault := _wrapped(shapes) or _not_gathered(shapes):
         problems.add(fault)
         return []
-    stored = {bare(name): name for name in shapes if _EXPERT not in name and not _OLD_BUFFER.fullmatch(name)}
+    stored = {
+        canonical_name(name): name
+        for name in shapes
+        if _EXPERT not in name and not _OLD_BUFFER.fullmatch(name)
+    }
     described = {
-        bare(name): tuple(tensor.shape)
+        canonical_name(name): tuple(tensor.shape)
         for name, tensor in skeleton.state_dict().items()
         if _EXPERT not in name
     }
@@ -110,7 +114,7 @@ def _missing(skeleton: transformers.PreTrainedModel, stored: dict[str, str]) -> 
     for name, parameter in skeleton.named_parameters(remove_duplicate=False):
         if _EXPERT not in name:
             names.setdefault(id(parameter), []).append(name)
-    return [tied[0] for tied in names.values() if not any(bare(name) in stored for name in tied)]
+    return [tied[0] for tied in names.values() if not any(canonical_name(name) in stored for name in tied)]
 
 
 def _told_missing(missing: list[str], shapes: Shapes) -> str:

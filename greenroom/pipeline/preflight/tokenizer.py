@@ -9,8 +9,9 @@ import transformers
 from greenroom.checkpoints.config import is_plain_utf8, json_object, refuse_lfs_pointer
 from greenroom.checkpoints.templates import render_chat
 from greenroom.errors import BadInputError
+from greenroom.formats.schema import Problems
 from greenroom.models.hub.source import CONFIG
-from greenroom.models.intake.files import GENERATION_CONFIG, TOKENIZER_CONFIG, VOCABULARIES, Problems
+from greenroom.models.intake.files import GENERATION_CONFIG, TOKENIZER_CONFIG, VOCABULARIES
 from greenroom.packaging.scratch import explaining_full_disk
 
 Tokenizer = transformers.PreTrainedTokenizerBase

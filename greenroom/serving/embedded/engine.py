@@ -23,8 +23,7 @@ from greenroom.serving.engine import TOP_LOGPROBS, Delta, Deltas, Prediction, Sa
 
 logger = logging.getLogger(__name__)
 
-Outcome = list[Delta] | Exception
-
+_Outcome = list[Delta] | Exception
 
 # Each new prompt is compared with all that are kept.
 _MOST_PROMPTS = 256
@@ -49,9 +48,9 @@ class EmbeddedEngine:
         self._vocabulary = vocabulary
         self._limits = limits
         self._compute = compute
-        self._prefixes = PrefixCache(runner, limits.prefix_bytes)
+        self._prefixes = _PrefixCache(runner, limits.prefix_bytes)
         # In order of arrival.
-        self._outcomes: dict[Request, asyncio.Queue[Outcome]] = {}
+        self._outcomes: dict[Request, asyncio.Queue[_Outcome]] = {}
         self._loop: asyncio.Task[None] | None = None
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
@@ -79,15 +78,15 @@ class EmbeddedEngine:
         for start in range(0, len(tokens) - 1, size):
             end = min(start + size, len(tokens) - 1)
             expected = tokens[max(start + 1, len(prompt)) : end + 1]
-            feed = BatchInput(tokens[start:end], start, logits_to_keep=max(1, len(expected)))
+            inputs = BatchInput(tokens[start:end], start, logits_to_keep=max(1, len(expected)))
             predictions += await asyncio.get_running_loop().run_in_executor(
-                self._compute, self._read, feed, cache, expected
+                self._compute, self._read, inputs, cache, expected
             )
         return predictions
 
     @torch.inference_mode()
-    def _read(self, feed: BatchInput, cache: Any, expected: list[int]) -> list[Prediction]:
-        (logits,) = self._runner.run([(feed, cache)])
+    def _read(self, inputs: BatchInput, cache: Any, expected: list[int]) -> list[Prediction]:
+        (logits,) = self._runner.run([(inputs, cache)])
         if not expected:
             return []
         logprobs = logits.float().log_softmax(-1)
@@ -140,24 +139,24 @@ class EmbeddedEngine:
         return batch
 
     @torch.inference_mode()
-    def _step(self, batch: list[Request]) -> dict[Request, Outcome]:
-        feeds = {}
+    def _step(self, batch: list[Request]) -> dict[Request, _Outcome]:
+        scheduled = {}
         budget = self._limits.prompt_tokens_per_pass
         for request in batch:
             if budget and not request.has_begun:
                 self._prefixes.resume(request)
             unread = request.unread
             if budget or not unread:
-                feeds[request] = request.next_feed(budget)
+                scheduled[request] = request.next_input(budget)
                 budget -= unread - request.unread
-        logits = self._runner.run([(feed, request.cache) for request, feed in feeds.items()])
-        for request, feed in feeds.items():
-            if feed.candidates is None and not request.unread:
+        logits = self._runner.run([(inputs, request.cache) for request, inputs in scheduled.items()])
+        for request, inputs in scheduled.items():
+            if inputs.candidates is None and not request.unread:
                 self._prefixes.keep(request)
-        return {request: _advance(request, rows) for request, rows in zip(feeds, logits, strict=True)}
+        return {request: _advance(request, rows) for request, rows in zip(scheduled, logits, strict=True)}
 
 
-def _advance(request: Request, logits: torch.Tensor) -> Outcome:
+def _advance(request: Request, logits: torch.Tensor) -> _Outcome:
     try:
         return request.advance(logits)
     except Exception as error:  # It fails alone; the rest of its batch goes on.
@@ -166,20 +165,23 @@ def _advance(request: Request, logits: torch.Tensor) -> Outcome:
 
 
 @dataclass(frozen=True, eq=False)
-class _Kept:
+class _Prefix:
     salt: str | None
     tokens: NDArray[np.int64]
     cache: Any
 
 
-class PrefixCache:
-    """Prompts with different salts share nothing, so one caller cannot time what another has sent."""
+class _PrefixCache:
+    """Keys and values of recent prompts, for a next turn that begins as one of them did.
+
+    Prompts with different salts share nothing, so one caller cannot time what another has sent.
+    """
 
     def __init__(self, runner: Runner, most_bytes: int) -> None:
         self._runner = runner
         self._most_bytes = most_bytes
         # The one that was needed longest ago comes first.
-        self._kept: list[_Kept] = []
+        self._kept: list[_Prefix] = []
 
     def resume(self, request: Request) -> None:
         # The last token is always read, for its logits.
@@ -198,12 +200,12 @@ class PrefixCache:
             return
         shared = self._shared(request.cache_salt, tokens)
         self._kept = [kept for kept in self._kept if shared.get(kept) != len(kept.tokens)]
-        self._kept = [*self._kept, _Kept(request.cache_salt, tokens, cache)][-_MOST_PROMPTS:]
+        self._kept = [*self._kept, _Prefix(request.cache_salt, tokens, cache)][-_MOST_PROMPTS:]
         excess = sum(kept.cache.nbytes for kept in self._kept) - self._most_bytes
         while excess > 0:
             excess -= self._kept.pop(0).cache.nbytes
 
-    def _shared(self, salt: str | None, tokens: NDArray[np.int64]) -> dict[_Kept, int]:
+    def _shared(self, salt: str | None, tokens: NDArray[np.int64]) -> dict[_Prefix, int]:
         return {kept: _common_length(kept.tokens, tokens) for kept in self._kept if kept.salt == salt}
 
 

@@ -1,12 +1,16 @@
-"""Matrix products on weights of 4, 8 and 16 bits.
+"""Matrix products on weights of 4, 8 and 16 bits, and the choice among them.
 
-Rounding the input to 8 bits too would change replies. So each row is written as two digits, which go
-through one integer product as separate rows. With few rows the cost is reading the weights, so the
+A matrix gets the fastest kernel that this machine has, and that passes a trial on it.
+
+With 8-bit weights, rounding the input to 8 bits too would change replies. So each row is written as two digits,
+which go through one integer product as separate rows. With few rows the cost is reading the weights, so the
 second digit is nearly free.
 """
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,16 +19,16 @@ from torch.nn.functional import linear
 from greenroom.quantization.plan import Scheme
 from greenroom.quantization.rounding import decode
 
+logger = logging.getLogger(__name__)
+
 # Multiplies rows by a matrix that it holds in a form of its own.
-Product = Callable[[torch.Tensor], torch.Tensor]
+Product = Callable[[Tensor], Tensor]
 
-
+_TRIAL_OUTPUTS = 64
 # A CPU multiplies by what it has just decoded while that is still in its cache.
 _WEIGHTS_AT_A_TIME = {"cpu": 2**19, "cuda": 2**26}
 # What float16 may take from a weight: the spacing of its smallest numbers.
 _HALF_SPACING = 2.0**-24
-
-
 # The largest 16-bit number whose high byte stays in range after rounding.
 _LARGEST_OF_TWO_BYTES = 127 * 256
 # Tensors, because torch would wrap a plain number in a new one at each call.
@@ -34,13 +38,15 @@ _TINY = torch.tensor(1e-30)
 
 
 class Stack:
+    """Layers that read the same input, stacked so that it is converted and multiplied once."""
+
     def __init__(self, product: Product, widths: Sequence[int]) -> None:
         self.product = product
         self._widths = list(widths)
-        self._input: torch.Tensor | None = None
-        self._unclaimed: dict[int, torch.Tensor] = {}
+        self._input: Tensor | None = None
+        self._unclaimed: dict[int, Tensor] = {}
 
-    def part(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
+    def part(self, index: int, inputs: Tensor) -> Tensor:
         if inputs is not self._input or index not in self._unclaimed:
             rows = self.product(inputs.flatten(0, -2))
             whole = rows.view(*inputs.shape[:-1], -1).to(inputs.dtype)
@@ -53,13 +59,13 @@ class Stack:
 
 
 class StackedLinear(torch.nn.Module):
-    def __init__(self, stack: Stack, index: int, bias: torch.Tensor | None) -> None:
+    def __init__(self, stack: Stack, index: int, bias: Tensor | None) -> None:
         super().__init__()
         self.stack = stack
         self._index = index
         self._bias = None if bias is None else bias.detach().clone()
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: Tensor) -> Tensor:
         output = self.stack.part(self._index, inputs)
         return output if self._bias is None else output + self._bias
 
@@ -131,16 +137,8 @@ def avx2_product(packed: Tensor, scales: Tensor) -> Product:
     return product
 
 
-def _codes(packed: Tensor) -> Tensor:
-    """Four to an int32, lowest byte first, each stored with 128 added."""
-    return (packed.view(torch.uint8) ^ 128).view(torch.int8)
-
-
-def _peaks(rows: Tensor) -> Tensor:
-    return rows.abs().amax(1, keepdim=True).add_(_TINY)
-
-
 def int4_product(packed: Tensor, scales: Tensor) -> Product:
+    """A scale for each group of columns, on torch's kernel, which computes from bfloat16."""
     # Eight codes to an int32, the first in the lowest bits, each with 8 added, as the kernel has them too.
     pairs = packed.view(torch.uint8)
     codes = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(1).int()
@@ -153,3 +151,82 @@ def int4_product(packed: Tensor, scales: Tensor) -> Product:
         return torch._weight_int4pack_mm_for_cpu(inputs, prepared, group_size, scales_and_zeros)
 
     return product
+
+
+def _codes(packed: Tensor) -> Tensor:
+    """Four to an int32, lowest byte first, each stored with 128 added."""
+    return (packed.view(torch.uint8) ^ 128).view(torch.int8)
+
+
+def _peaks(rows: Tensor) -> Tensor:
+    return rows.abs().amax(1, keepdim=True).add_(_TINY)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    make: Callable[[Tensor, Tensor], Product]
+    bits: int
+    has_groups: bool
+    # Without this CPU feature the kernel is absent, wrong, or slower than float32.
+    needs: str
+    # Of the trial's outputs, relative to their size.
+    most_error: float
+
+
+# The faster comes first.
+KERNELS = (
+    _Kernel(vnni_product, bits=8, has_groups=False, needs="avx512_vnni", most_error=1e-3),
+    _Kernel(vnni_product, bits=8, has_groups=False, needs="avx_vnni", most_error=1e-3),
+    _Kernel(avx2_product, bits=8, has_groups=False, needs="avx2", most_error=1e-3),
+    _Kernel(int4_product, bits=4, has_groups=True, needs="avx2", most_error=1e-2),
+)
+
+
+def integer_product(packed: Tensor, scales: Tensor, scheme: Scheme) -> Product | None:
+    def tried(kernel: _Kernel, packed: Tensor, scales: Tensor) -> Product | None:
+        first_rows = decode(packed[:_TRIAL_OUTPUTS], scales[:_TRIAL_OUTPUTS].float(), scheme)
+        return _tried(kernel.make, (packed, scales), first_rows, kernel.most_error)
+
+    # A kernel that overflows can pass on real weights, few of which are large.
+    # The shift makes each word all zeros or all ones, which are the lowest and the highest codes.
+    extremes = packed[:_TRIAL_OUTPUTS] >> 31, scales[:_TRIAL_OUTPUTS]
+    for kernel in KERNELS:
+        suits = (kernel.bits, kernel.has_groups) == (scheme.bits, bool(scheme.group_size))
+        is_sound = suits and _has(kernel.needs, packed) and tried(kernel, *extremes)
+        if is_sound and (product := tried(kernel, packed, scales)):
+            return product
+    return None
+
+
+def float_product(weight: Tensor) -> Product | None:
+    """For weights that were stored in 16 bits, and that a CPU would widen to 32."""
+    if weight.dtype == torch.float32 and _has("avx2", weight) and fits_in_half(weight):
+        return _tried(half_product, (weight,), weight[:_TRIAL_OUTPUTS], most_error=1e-4)
+    return None
+
+
+def _has(feature: str, weight: Tensor) -> bool:
+    return weight.is_cpu and bool(torch.cpu.get_capabilities().get(feature))
+
+
+def _tried(
+    make: Callable[..., Product], stored: tuple[Tensor, ...], first_rows: Tensor, most_error: float
+) -> Product | None:
+    """These kernels are private to torch: one may vanish or change in a release, or refuse a shape."""
+    rows = torch.randn(2, first_rows.shape[1], generator=torch.Generator().manual_seed(0))
+    try:
+        product = make(*stored)
+        found = product(rows)[:, : len(first_rows)]
+    except (AttributeError, RuntimeError, TypeError) as error:
+        logger.debug("%s cannot be used: %s", make.__name__, error)
+        return None
+    expected = rows @ first_rows.T
+    return product if (found - expected).norm() <= most_error * expected.norm() else None
+
+
+def lay_out_for_inference(model: torch.nn.Module) -> None:
+    """Store float32 matrices column by column. The values stay; a product with 8 rows takes half the time."""
+    model.eval().requires_grad_(False)
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32:
+            module.weight.data = module.weight.data.T.contiguous().T

@@ -1,21 +1,45 @@
-"""Loading a model folder for inference."""
+"""Loading a model folder for inference, with its linear layers on the kernels that suit their weights."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import psutil
 import torch
+from compressed_tensors.compressors.base import decompress_module  # type: ignore[import-untyped]
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from greenroom.errors import BadInputError
-from greenroom.serving.column_order import lay_out_for_inference
-from greenroom.serving.embedded.layers import put_on_kernels
+from greenroom.quantization.plan import Scheme
+from greenroom.serving.embedded.kernels import (
+    Product,
+    Stack,
+    StackedLinear,
+    decoding_product,
+    float_product,
+    integer_product,
+    lay_out_for_inference,
+)
 from greenroom.serving.spec import weight_bytes
 from greenroom.system.devices import fastest_dtype
 
 # Up to this size float32 is affordable, and with it batching does not change a greedy reply.
 _SMALL_MODEL_BYTES = 512 * 2**20
+# Layers that read the same input as a sibling, by that sibling's name.
+_READS_LIKE = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+# Model code only calls these. It may reach into the weights of others.
+_ONLY_CALLED = {
+    *_READS_LIKE,
+    "q_proj",
+    "qkv_proj",
+    "o_proj",
+    "gate_proj",
+    "gate_up_proj",
+    "down_proj",
+    "lm_head",
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +68,7 @@ def load_model(folder: Path, device: torch.device, *, exact: bool = False) -> Pr
             "Serve a complete causal language model."
         )
     loaded: PreTrainedModel = model.to(device)
-    put_on_kernels(loaded, exact=exact)
+    _put_on_kernels(loaded, exact=exact)
     lay_out_for_inference(loaded)
     return loaded
 
@@ -68,3 +92,72 @@ def _dtype(folder: Path, device: torch.device, stored: object) -> torch.dtype | 
         return "auto"
     small = weight_bytes(folder) <= _SMALL_MODEL_BYTES
     return fastest_dtype(device) if stored == torch.bfloat16 and not small else torch.float32
+
+
+@torch.no_grad()
+def _put_on_kernels(model: PreTrainedModel, *, exact: bool) -> None:
+    has_room = _has_room_to_decompress(model)
+    for (*_, scheme), names in _siblings(model).items():
+        layers: list[Any] = [model.get_submodule(name) for name in names]
+        if product := _product(layers, scheme, exact=exact, has_room=has_room):
+            stack = Stack(product, [layer.out_features for layer in layers])
+            for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
+                model.set_submodule(name, StackedLinear(stack, index, layer.bias))
+    if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
+        for layer in model.modules():
+            if declared := cast(Any, getattr(layer, "quantization_scheme", None)):
+                decompress_module(layer, leave_decompressed=declared.input_activations is not None)
+        compressor.remove_decompression_hook(model)
+
+
+def _product(layers: list[Any], scheme: Scheme | None, *, exact: bool, has_room: bool) -> Product | None:
+    if scheme is None:
+        return float_product(
+            torch.cat([layer.weight for layer in layers]) if layers[1:] else layers[0].weight
+        )
+    packed = torch.cat([layer.weight_packed for layer in layers])
+    scales = torch.cat([layer.weight_scale for layer in layers])
+    if not exact and (product := integer_product(packed, scales, scheme)):
+        return product
+    # Decompressing once is faster than decoding for each product.
+    return None if has_room else decoding_product(packed, scales, scheme)
+
+
+def _siblings(model: PreTrainedModel) -> dict[tuple[str, str, int, Scheme | None], list[str]]:
+    """The names of the layers that can be stacked. The scheme is None for weights that are not quantized."""
+    siblings = defaultdict(list)
+    for name, layer in model.named_modules():
+        parent, _, own = name.rpartition(".")
+        if isinstance(layer, torch.nn.Linear):
+            is_plain = type(layer) is torch.nn.Linear and not hasattr(layer, "quantization_scheme")
+            if (scheme := _packed_scheme(layer)) or (is_plain and own in _ONLY_CALLED):
+                siblings[parent, _READS_LIKE.get(own, own), layer.in_features, scheme].append(name)
+    return siblings
+
+
+def _packed_scheme(layer: Any) -> Scheme | None:
+    """Its scheme, if it is packed as our quantizer packs. Others' artifacts can have more in them."""
+    if not hasattr(layer, "weight_packed") or layer.quantization_scheme.input_activations:
+        return None
+    weights = layer.quantization_scheme.weights
+    is_ours = (
+        (weights.type, weights.symmetric) == ("int", True)
+        and weights.num_bits in (4, 8)
+        and weights.strategy in ("channel", "group")
+        and layer.in_features % 8 == 0
+        and getattr(layer, "weight_g_idx", None) is None
+    )
+    return (
+        Scheme(weights.num_bits, weights.group_size if weights.strategy == "group" else None)
+        if is_ours
+        else None
+    )
+
+
+def _has_room_to_decompress(model: PreTrainedModel) -> bool:
+    """The other half of the free memory is left for keys and values, and for other work."""
+    packed: list[Any] = [layer for layer in model.modules() if _packed_scheme(layer)]
+    needed = sum(layer.in_features * layer.out_features for layer in packed) * model.dtype.itemsize
+    is_cuda = model.device.type == "cuda"
+    free = torch.cuda.mem_get_info(model.device)[0] if is_cuda else psutil.virtual_memory().available
+    return bool(needed < free / 2)

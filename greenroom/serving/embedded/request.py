@@ -20,6 +20,8 @@ _BROKEN_CHARACTER = "\ufffd"
 
 
 class Detokenizer:
+    """From a stream of tokens to a stream of whole characters."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         # Some tokenizers garble a whole run of bytes that starts inside a character.
@@ -60,7 +62,7 @@ class Request:
         self.prompt = prompt
         self.cache_salt = sampling.cache_salt
         self._sampling = sampling
-        self._fed = 0
+        self._computed = 0
         self._end_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else vocabulary.end_tokens)}
         self._barred_until_min_tokens = self._end_tokens | vocabulary.end_tokens
         # Special tokens have no text, unless a stop string is waiting for it.
@@ -86,22 +88,22 @@ class Request:
 
     @property
     def unread(self) -> int:
-        return len(self.prompt) - self._fed
+        return len(self.prompt) - self._computed
 
     @property
     def has_begun(self) -> bool:
-        return self._fed > 0
+        return self._computed > 0
 
     def resume_from(self, cache: Any, length: int) -> None:
         """Take over a cache that has read the prompt's first `length` tokens."""
-        self.cache, self._fed = cache, length
+        self.cache, self._computed = cache, length
 
-    def next_feed(self, prompt_budget: int) -> BatchInput:
+    def next_input(self, prompt_budget: int) -> BatchInput:
         if self.unread:
-            feed = BatchInput(self.prompt[self._fed : self._fed + prompt_budget], self._fed)
-            self._fed += len(feed.tokens)
-            return feed
-        position = self._fed + len(self.live[0].tokens) - 1
+            inputs = BatchInput(self.prompt[self._computed : self._computed + prompt_budget], self._computed)
+            self._computed += len(inputs.tokens)
+            return inputs
+        position = self._computed + len(self.live[0].tokens) - 1
         return BatchInput([c.tokens[-1] for c in self.live], position, [c.index for c in self.live])
 
     def advance(self, logits: torch.Tensor) -> list[Delta]:

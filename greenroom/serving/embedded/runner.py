@@ -1,9 +1,4 @@
-"""One forward pass for a batch: packed into one row where the model allows, so that weights are read once.
-
-The prompt comes first, then each step's token of each live candidate. A mask lets a token see the
-prompt and its own candidate. So the prompt's keys and values are never copied, and a candidate
-leaves by adding no more.
-"""
+"""One forward pass for a batch: packed into one row where the model allows, so that weights are read once."""
 
 import logging
 from collections.abc import Sequence
@@ -19,8 +14,6 @@ from greenroom.errors import describe
 logger = logging.getLogger(__name__)
 
 _IMPLEMENTATION = "greenroom_packed"
-
-
 _PROMPT = -1
 _SPARE_TOKENS = 256
 # No token sees one stored after it, so a prompt that is read in blocks skips nearly half of the products.
@@ -44,7 +37,75 @@ class BatchInput:
         return self.logits_to_keep if self.candidates is None else len(self.candidates)
 
 
+class Runner(Protocol):
+    def new_cache(self) -> Any:
+        """Where one request's keys and values are kept between passes."""
+
+    def copy_prefix(self, cache: Any, length: int) -> Any | None:
+        """A new cache that has read the first `length` tokens of this one's prompt, if that can be done."""
+
+    def run(self, batch: Sequence[tuple[BatchInput, Any]]) -> Sequence[torch.Tensor]:
+        """For each input and its cache, the next logits, in `inputs.rows` rows."""
+
+
+def choose_runner(model: PreTrainedModel) -> Runner:
+    """The packed runner if a trial shows that the model can take it, and else the plain one."""
+    original = model.config._attn_implementation
+    try:
+        runner = PackedRunner(model)
+        with torch.inference_mode():
+            runner.run([(BatchInput([0, 0], position=0), runner.new_cache())])
+    except Exception as error:  # Model code that was not written for this fails in its own ways.
+        logger.info("This model runs one request a pass, which is slower (%s).", describe(error))
+        model.set_attn_implementation(original)
+        return PlainRunner(model)
+    return runner
+
+
+@dataclass
+class _OwnCache:
+    state: Any = None
+    candidates: list[int] = field(default_factory=list)
+
+
+class PlainRunner:
+    """A pass for each request, on the model's own attention and cache."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+
+    def new_cache(self) -> _OwnCache:
+        return _OwnCache()
+
+    def copy_prefix(self, cache: _OwnCache, length: int) -> None:
+        """A recurrent state, or a sliding window, has forgotten what an earlier token saw."""
+
+    def run(self, batch: Sequence[tuple[BatchInput, _OwnCache]]) -> Sequence[torch.Tensor]:
+        return [self._run_one(inputs, cache) for inputs, cache in batch]
+
+    def _run_one(self, inputs: BatchInput, cache: _OwnCache) -> torch.Tensor:
+        tokens = torch.tensor([inputs.tokens], device=self._model.device)
+        if inputs.candidates is not None:
+            tokens = tokens.T
+            if list(inputs.candidates) != cache.candidates:
+                rows = [cache.candidates.index(c) if cache.candidates else 0 for c in inputs.candidates]
+                cache.state.reorder_cache(tokens.new_tensor(rows))
+                cache.candidates = list(inputs.candidates)
+        output = self._model(
+            input_ids=tokens, cache=cache.state, use_cache=True, logits_to_keep=inputs.logits_to_keep
+        )
+        cache.state = output.cache
+        logits: torch.Tensor = output.logits[:, -inputs.logits_to_keep :].flatten(0, 1)
+        return logits
+
+
 class SharedCache:
+    """One request's keys and values: the prompt comes first, then each step's token of each live candidate.
+
+    A mask lets a token see the prompt and its own candidate. So the prompt's keys and values are never copied,
+    and a candidate leaves by adding no more.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self._owners = torch.empty(0, dtype=torch.long, device=device)
         self._positions = torch.empty(0, dtype=torch.long, device=device)
@@ -65,13 +126,13 @@ class SharedCache:
         copy._values = {layer: buffer[:, :, :length].clone() for layer, buffer in self._values.items()}
         return copy
 
-    def begin(self, feed: BatchInput) -> torch.Tensor:
-        """Make the feed's tokens the ones that attend in this pass. Returns their positions."""
-        count = len(feed.tokens)
-        if feed.candidates is None:
-            owners, positions = [_PROMPT] * count, list(range(feed.position, feed.position + count))
+    def begin(self, inputs: BatchInput) -> torch.Tensor:
+        """Make the input's tokens the ones that attend in this pass. Returns their positions."""
+        count = len(inputs.tokens)
+        if inputs.candidates is None:
+            owners, positions = [_PROMPT] * count, list(range(inputs.position, inputs.position + count))
         else:
-            owners, positions = list(feed.candidates), [feed.position] * count
+            owners, positions = list(inputs.candidates), [inputs.position] * count
         self._start = len(self._owners)
         self._owners = torch.cat([self._owners, self._owners.new_tensor(owners)])
         self._positions = torch.cat([self._positions, self._positions.new_tensor(positions)])
@@ -127,54 +188,6 @@ class SharedCache:
         return self._masks[start, window, group]
 
 
-class Runner(Protocol):
-    def new_cache(self) -> Any:
-        """Where one request's keys and values are kept between passes."""
-
-    def copy_prefix(self, cache: Any, length: int) -> Any | None:
-        """A new cache that has read the first `length` tokens of this one's prompt, if that can be done."""
-
-    def run(self, batch: Sequence[tuple[BatchInput, Any]]) -> Sequence[torch.Tensor]:
-        """For each feed and its cache, the next logits, in `feed.rows` rows."""
-
-
-@dataclass
-class _OwnCache:
-    state: Any = None
-    candidates: list[int] = field(default_factory=list)
-
-
-class PlainRunner:
-    """A pass for each request, on the model's own attention and cache."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
-
-    def new_cache(self) -> _OwnCache:
-        return _OwnCache()
-
-    def copy_prefix(self, cache: _OwnCache, length: int) -> None:
-        """A recurrent state, or a sliding window, has forgotten what an earlier token saw."""
-
-    def run(self, batch: Sequence[tuple[BatchInput, _OwnCache]]) -> Sequence[torch.Tensor]:
-        return [self._run_one(feed, cache) for feed, cache in batch]
-
-    def _run_one(self, feed: BatchInput, cache: _OwnCache) -> torch.Tensor:
-        tokens = torch.tensor([feed.tokens], device=self._model.device)
-        if feed.candidates is not None:
-            tokens = tokens.T
-            if list(feed.candidates) != cache.candidates:
-                rows = [cache.candidates.index(c) if cache.candidates else 0 for c in feed.candidates]
-                cache.state.reorder_cache(tokens.new_tensor(rows))
-                cache.candidates = list(feed.candidates)
-        output = self._model(
-            input_ids=tokens, cache=cache.state, use_cache=True, logits_to_keep=feed.logits_to_keep
-        )
-        cache.state = output.cache
-        logits: torch.Tensor = output.logits[:, -feed.logits_to_keep :].flatten(0, 1)
-        return logits
-
-
 @dataclass
 class _Pass:
     caches: list[SharedCache]
@@ -199,11 +212,13 @@ class PackedRunner:
     def run(self, batch: Sequence[tuple[BatchInput, SharedCache]]) -> Sequence[torch.Tensor]:
         tokens: list[int] = []
         wanted: list[range] = []
-        for feed, _ in batch:
-            tokens += feed.tokens
-            wanted.append(range(len(tokens) - feed.rows, len(tokens)))
-        positions = torch.cat([cache.begin(feed) for feed, cache in batch])
-        packed = _Pass([cache for _, cache in batch], [len(feed.tokens) for feed, _ in batch], self._windows)
+        for inputs, _ in batch:
+            tokens += inputs.tokens
+            wanted.append(range(len(tokens) - inputs.rows, len(tokens)))
+        positions = torch.cat([cache.begin(inputs) for inputs, cache in batch])
+        packed = _Pass(
+            [cache for _, cache in batch], [len(inputs.tokens) for inputs, _ in batch], self._windows
+        )
         logits: torch.Tensor = self._model(
             input_ids=positions.new_tensor([tokens]),
             position_ids=positions[None],
@@ -214,20 +229,6 @@ class PackedRunner:
         if packed.layer != len(self._windows):
             raise NotImplementedError("layers that do not use transformers' attention interface")
         return logits.split_with_sizes([len(rows) for rows in wanted])
-
-
-def choose_runner(model: PreTrainedModel) -> Runner:
-    """The packed runner if a trial shows that the model can take it, and else the plain one."""
-    original = model.config._attn_implementation
-    try:
-        runner = PackedRunner(model)
-        with torch.inference_mode():
-            runner.run([(BatchInput([0, 0], position=0), runner.new_cache())])
-    except Exception as error:  # Model code that was not written for this fails in its own ways.
-        logger.info("This model runs one request a pass, which is slower (%s).", describe(error))
-        model.set_attn_implementation(original)
-        return PlainRunner(model)
-    return runner
 
 
 def _windows(model: PreTrainedModel) -> list[int | None]:

@@ -1,4 +1,4 @@
-"""What every request passes first: its key or origin, the size limit, the bounded queue, a watch for leavers."""
+"""What every request passes first: its key or origin, the size limit, the bounded queue, a watch for disconnects."""
 
 import asyncio
 import hmac
@@ -14,10 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from greenroom.serving.http.bodies import error_response, failed_stream_end, read_bytes
 from greenroom.serving.metrics import Metrics
 
-_RETRY_AFTER_SECONDS = 2
-
-
 FROM_ANOTHER_SITE = "This request comes from another site's page, so it is refused."
+_RETRY_AFTER_SECONDS = 2
 
 
 class AdmissionMiddleware:
@@ -34,7 +32,7 @@ class AdmissionMiddleware:
         self._open_paths = open_paths
         self._max_requests = max_requests
         self._metrics = metrics
-        self._inside = 0
+        self._in_flight = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -70,12 +68,12 @@ class AdmissionMiddleware:
 
     async def _admit(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         self._metrics.last_request.set_to_current_time()
-        if self._inside >= self._max_requests:
+        if self._in_flight >= self._max_requests:
             message = f"The service already holds {self._max_requests} requests. Try again shortly."
             raise HTTPException(429, message, {"Retry-After": str(_RETRY_AFTER_SECONDS)})
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
-        self._inside += 1
+        self._in_flight += 1
         work = asyncio.ensure_future(self._app(scope, replay.get, send))
         # After the body, the only thing left to receive is that the client has gone.
         gone = asyncio.ensure_future(receive())
@@ -87,7 +85,7 @@ class AdmissionMiddleware:
             message = "The service stopped before it could finish this request. Send it again."
             raise HTTPException(503, message, {"Retry-After": str(_RETRY_AFTER_SECONDS)}) from None
         finally:
-            self._inside -= 1
+            self._in_flight -= 1
             work.cancel()
             gone.cancel()
 
@@ -103,7 +101,7 @@ def _check_key(headers: Headers, api_key: str) -> None:
 def _refuse_web_pages(scope: Scope) -> None:
     """With no key to keep them out, any page that is open on this machine could reach loopback."""
     headers = Headers(scope=scope)
-    if is_loopback(scope["server"][0]) and not names_loopback(headers):
+    if _is_loopback(scope["server"][0]) and not names_loopback(headers):
         raise HTTPException(
             403,
             "Without a key, a service answers only as localhost or 127.0.0.1. To reach it by another name, "
@@ -124,12 +122,12 @@ def is_from_another_site(headers: Headers) -> bool:
 def names_loopback(headers: Headers) -> bool:
     """Any site can point a name of its own at 127.0.0.1, and is then of the same origin."""
     try:
-        return is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or "")
+        return _is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or "")
     except ValueError:
         return False
 
 
-def is_loopback(name: str) -> bool:
+def _is_loopback(name: str) -> bool:
     try:
         return name == "localhost" or ipaddress.ip_address(name).is_loopback
     except ValueError:

@@ -27,11 +27,31 @@ from greenroom.serving.metrics import STALL_SECONDS, StallWatch
 from greenroom.serving.service import Service
 
 
+class _ChatBody(Conversation):
+    # Needed here, so that a body meant for another route is refused and not taken for an empty chat.
+    chat_history: tuple[Message, ...] = Field(fail_fast=True)
+    seed: int | None = None
+    cache_salt: CacheSalt | None = None
+
+
+class _LogprobsBody(Conversation):
+    reply: str = Field(min_length=1, max_length=4096)
+
+
+class _PredictBody(FrozenModel):
+    instances: list[str] = Field(max_length=MAX_PROMPTS)
+
+
+class _RewardBody(FrozenModel):
+    context: str
+    candidates: list[str] = Field(min_length=1, max_length=128)
+
+
 def create_app(
     service: Service, api_key: str | None, *, has_open_metrics: bool = False
 ) -> AdmissionMiddleware:
     app = FastAPI(openapi_url=None)
-    app.include_router(chat_routes(service))
+    app.include_router(_chat_routes(service))
     app.include_router(openai_routes(service))
     for kind in (HTTPException, GreenroomError, Exception):
         app.add_exception_handler(kind, _refuse)
@@ -54,34 +74,7 @@ def create_app(
     return AdmissionMiddleware(app, api_key, service.spec.max_requests, service.metrics, open_paths)
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
-    if isinstance(error, HTTPException):
-        return error_response(path, error.status_code, error.detail, error.headers)
-    return error_response(path, status_of(error), describe(error))
-
-
-class _ChatBody(Conversation):
-    # Needed here, so that a body meant for another route is refused and not taken for an empty chat.
-    chat_history: tuple[Message, ...] = Field(fail_fast=True)
-    seed: int | None = None
-    cache_salt: CacheSalt | None = None
-
-
-class _LogprobsBody(Conversation):
-    reply: str = Field(min_length=1, max_length=4096)
-
-
-class _PredictBody(FrozenModel):
-    instances: list[str] = Field(max_length=MAX_PROMPTS)
-
-
-class _RewardBody(FrozenModel):
-    context: str
-    candidates: list[str] = Field(min_length=1, max_length=128)
-
-
-def chat_routes(service: Service) -> APIRouter:
+def _chat_routes(service: Service) -> APIRouter:
     router, front, spec = APIRouter(), service.front, service.spec
 
     async def reply(prepared: PreparedChat, seed: int | None = None, cache_salt: str | None = None) -> Delta:
@@ -122,8 +115,8 @@ def chat_routes(service: Service) -> APIRouter:
     async def predict(name: str, request: Request) -> dict[str, list[str]]:
         check_model(spec, name)
         body = await read_body(request, _PredictBody)
-        cues = [await front.prepare_text(text) for text in body.instances]
-        replies = [asyncio.create_task(reply(prepared)) for prepared in cues]
+        chats = [await front.prepare_text(text) for text in body.instances]
+        replies = [asyncio.create_task(reply(prepared)) for prepared in chats]
         try:
             return {"predictions": [best.text for best in await asyncio.gather(*replies)]}
         finally:  # If one has failed, nobody is waiting for the rest.
@@ -131,3 +124,10 @@ def chat_routes(service: Service) -> APIRouter:
                 task.cancel()
 
     return router
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        return error_response(path, error.status_code, error.detail, error.headers)
+    return error_response(path, status_of(error), describe(error))

@@ -18,7 +18,29 @@ from greenroom.serving.http.bodies import check_model, failed_stream_end, read_b
 from greenroom.serving.http.openai_bodies import Body, ChatCompletionBody, CompletionBody
 from greenroom.serving.service import Service
 
-Json = dict[str, object]
+_Json = dict[str, object]
+
+
+@dataclass(frozen=True)
+class _ResponseFormat:
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    whole: Callable[[str], _Json]
+    # From a piece of text, and whether it is its choice's first.
+    chunk: Callable[[str, bool], _Json]
+
+
+_COMPLETION = _ResponseFormat(
+    "cmpl", "text_completion", "text_completion", lambda text: {"text": text}, lambda text, _: {"text": text}
+)
+_CHAT_COMPLETION = _ResponseFormat(
+    "chatcmpl",
+    "chat.completion",
+    "chat.completion.chunk",
+    lambda text: {"message": {"role": "assistant", "content": text}},
+    lambda text, first: {"delta": {"role": "assistant", "content": text} if first else {"content": text}},
+)
 
 
 def openai_routes(service: Service) -> APIRouter:
@@ -26,11 +48,11 @@ def openai_routes(service: Service) -> APIRouter:
     card = {"id": spec.model_name, "object": "model", "created": int(time.time()), "owned_by": "greenroom"}
 
     @router.get("/v1/models")
-    async def models() -> Json:
+    async def models() -> _Json:
         return {"object": "list", "data": [card]}
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
+    async def model(name: str) -> _Json:
         """OpenAI's model card and KServe's model status share this path."""
         check_model(spec, name)
         return {**card, "name": name, "ready": True}
@@ -44,7 +66,7 @@ def openai_routes(service: Service) -> APIRouter:
             for prompt in body.prompt
         ]
         deltas = _in_turn(service.engine, prompts, body.sampling(Sampling()))
-        return await respond(COMPLETION, body, spec.model_name, sum(map(len, prompts)), deltas)
+        return await _respond(_COMPLETION, body, spec.model_name, sum(map(len, prompts)), deltas)
 
     @router.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
@@ -52,7 +74,7 @@ def openai_routes(service: Service) -> APIRouter:
         check_model(spec, body.model)
         prepared = await front.prepare(body.conversation())
         deltas = front.answer(prepared, body.sampling(front.sampling), body.best_of)
-        return await respond(CHAT_COMPLETION, body, spec.model_name, len(prepared.prompt.token_ids), deltas)
+        return await _respond(_CHAT_COMPLETION, body, spec.model_name, len(prepared.prompt.token_ids), deltas)
 
     return router
 
@@ -64,68 +86,46 @@ async def _in_turn(engine: Engine, prompts: Sequence[Sequence[int]], sampling: S
                 yield replace(delta, index=number * sampling.n + delta.index)
 
 
-@dataclass(frozen=True)
-class ResponseFormat:
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-    whole: Callable[[str], Json]
-    # From a piece of text, and whether it is its choice's first.
-    chunk: Callable[[str, bool], Json]
-
-
-COMPLETION = ResponseFormat(
-    "cmpl", "text_completion", "text_completion", lambda text: {"text": text}, lambda text, _: {"text": text}
-)
-CHAT_COMPLETION = ResponseFormat(
-    "chatcmpl",
-    "chat.completion",
-    "chat.completion.chunk",
-    lambda text: {"message": {"role": "assistant", "content": text}},
-    lambda text, first: {"delta": {"role": "assistant", "content": text} if first else {"content": text}},
-)
-
-
-async def respond(
-    shape: ResponseFormat, body: Body, model: str, prompt_tokens: int, deltas: Deltas
+async def _respond(
+    form: _ResponseFormat, body: Body, model: str, prompt_tokens: int, deltas: Deltas
 ) -> Response:
-    head: Json = {"id": f"{shape.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    head: _Json = {"id": f"{form.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
     if body.stream:
-        head["object"] = shape.chunk_object
-        return _EventStream(_chunks(shape, head, prompt_tokens, deltas, body.stream_options.include_usage))
+        head["object"] = form.chunk_object
+        return _EventStream(_chunks(form, head, prompt_tokens, deltas, body.stream_options.include_usage))
     wholes = await collect(deltas)
-    choices = [_choice(whole, shape.whole(whole.text)) for whole in wholes]
+    choices = [_choice(whole, form.whole(whole.text)) for whole in wholes]
     usage = _usage(prompt_tokens, sum(whole.tokens for whole in wholes))
-    return JSONResponse({**head, "object": shape.whole_object, "choices": choices, "usage": usage})
+    return JSONResponse({**head, "object": form.whole_object, "choices": choices, "usage": usage})
 
 
 async def _chunks(
-    shape: ResponseFormat, head: Json, prompt_tokens: int, deltas: Deltas, with_usage: bool | None
-) -> AsyncGenerator[Json, None]:
+    form: _ResponseFormat, head: _Json, prompt_tokens: int, deltas: Deltas, with_usage: bool | None
+) -> AsyncGenerator[_Json, None]:
     tokens = 0
     begun: set[int] = set()
     async with aclosing(deltas):
         async for delta in deltas:
             tokens += delta.tokens
             if delta.text or delta.finish_reason:
-                yield {**head, "choices": [_choice(delta, shape.chunk(delta.text, delta.index not in begun))]}
+                yield {**head, "choices": [_choice(delta, form.chunk(delta.text, delta.index not in begun))]}
                 begun.add(delta.index)
     if with_usage:
         yield {**head, "choices": [], "usage": _usage(prompt_tokens, tokens)}
 
 
-def _choice(delta: Delta, content: Json) -> Json:
+def _choice(delta: Delta, content: _Json) -> _Json:
     return {"index": delta.index, **content, "logprobs": None, "finish_reason": delta.finish_reason}
 
 
-def _usage(prompt: int, completion: int) -> Json:
+def _usage(prompt: int, completion: int) -> _Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
 class _EventStream(Response):
     """Sends its status with the first event, so that a request which the engine refuses still gets a 4xx."""
 
-    def __init__(self, events: AsyncGenerator[Json, None]) -> None:
+    def __init__(self, events: AsyncGenerator[_Json, None]) -> None:
         super().__init__()
         self._events = events
 

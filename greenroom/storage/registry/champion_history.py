@@ -1,4 +1,4 @@
-"""The line of champions, as the registry stores it."""
+"""The champion and those before it, as the registry stores it."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -29,28 +29,32 @@ class Promotion(FrozenModel):
 
 
 # The champion comes first, then the one before it, and so on.
-Line = tuple[Promotion, ...]
+Champions = tuple[Promotion, ...]
 
 
-def read_line(registry: Registry) -> Line:
+def read_champions(registry: Registry) -> Champions:
     with registry.database.reading() as connection:
         return _read(connection)
 
 
 def champion_id(registry: Registry) -> str | None:
-    return next((promotion.submission_id for promotion in read_line(registry)), None)
+    return next((promotion.submission_id for promotion in read_champions(registry)), None)
 
 
-def change_line(registry: Registry, change: Callable[[Line], Line]) -> Line:
-    """Apply `change` to the line as it is now. No other change comes in between."""
+def change_champions(registry: Registry, change: Callable[[Champions], Champions]) -> Champions:
+    """Apply `change` to the history as it is now. No other change comes in between."""
     with registry.database.writing() as connection:
-        line = change(_read(connection))
-        write_value(connection, _NAME, [promotion.model_dump(mode="json") for promotion in line])
-    return line
+        champions = change(_read(connection))
+        write_value(connection, _NAME, [promotion.model_dump(mode="json") for promotion in champions])
+    return champions
 
 
-def _read(connection: sa.Connection) -> Line:
-    """A submission that has been torn down can never serve again, so it has left the line."""
-    line = [Promotion.model_validate(promotion) for promotion in read_value(connection, _NAME) or []]
-    ids = set(connection.scalars(_NOT_TORN_DOWN, {"ids": [p.submission_id for p in line]})) if line else set()
-    return tuple(promotion for promotion in line if promotion.submission_id in ids)
+def _read(connection: sa.Connection) -> Champions:
+    """A submission that has been torn down can never serve again, so it has left the history."""
+    champions = [Promotion.model_validate(promotion) for promotion in read_value(connection, _NAME) or []]
+    ids = (
+        set(connection.scalars(_NOT_TORN_DOWN, {"ids": [p.submission_id for p in champions]}))
+        if champions
+        else set()
+    )
+    return tuple(promotion for promotion in champions if promotion.submission_id in ids)

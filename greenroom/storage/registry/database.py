@@ -1,4 +1,7 @@
-"""Connections to the registry's database, which is brought up to date when it is opened."""
+"""The registry's database, SQLite or PostgreSQL: many readers, one writer at a time, and errors in words.
+
+Its schema is brought up to date when it is opened.
+"""
 
 import functools
 import os
@@ -18,16 +21,13 @@ from greenroom.storage.registry.tables import SCHEMA_VERSION, metadata
 from greenroom.system.home import home, make_folder
 
 _LOCK_SECONDS = 30
-
+# Any number that is the same in every process. An advisory lock belongs to one database.
+_WRITER = 0x6772_6565_6E72
 
 # Any driver's URL will do, such as the asyncpg one that Prefect's own database has.
 _SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?://", re.IGNORECASE)
 # A password may hold `@` as it is, so it ends at the first one after which the rest makes sense.
 _PASSWORD = re.compile(r"^([\w+]+://[^:/]*:)(.*?)(@[^@/?]*(?:/[^@?]*)?(?:\?\w+=.*)?)$")
-
-
-# Any number that is the same in every process. An advisory lock belongs to one database.
-_WRITER = 0x6772_6565_6E72
 
 _REMEDIES = {
     "password authentication failed|no password supplied|role .* does not exist": (
@@ -54,9 +54,9 @@ class Database:
         file = Path(str(parsed.database)) if backend == "sqlite" else None
         is_absent = file is not None and not create and not file.exists()
         if file is None:
-            self._engine = shared_engine(parsed)
+            self._engine = _postgres_engine(parsed)
         else:
-            self._engine = new_engine(sa.make_url("sqlite://") if is_absent else parsed, _LOCK_SECONDS)
+            self._engine = _sqlite_engine(sa.make_url("sqlite://") if is_absent else parsed)
         if is_absent:
             metadata.create_all(self._engine)
             return
@@ -79,7 +79,7 @@ class Database:
         try:
             with self._engine.connect() as connection:
                 if connection.dialect.name == "postgresql":
-                    limit_waiting(connection, _LOCK_SECONDS)
+                    _limit_lock_wait(connection)
                 yield connection
         except sa.exc.IntegrityError:
             raise
@@ -99,7 +99,7 @@ class Database:
                 failure = TransientError(f"{what} Check that it is up, and has room.")
             else:
                 failure = GreenroomError(what)
-            raise refusal(what) or failure from error
+            raise _permanent_error(what) or failure from error
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
@@ -108,7 +108,7 @@ class Database:
             if connection.dialect.name == "sqlite":
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
-                begin_writing(connection, _LOCK_SECONDS)
+                _take_writer_lock(connection)
             try:
                 self._this_thread.transaction = connection
                 yield connection
@@ -148,6 +148,7 @@ class Database:
 
 
 def parse_url(typed: str) -> sa.URL:
+    """GREENROOM_DATABASE_URL, as people paste it."""
     text = typed.strip()
     if _SCHEME.match(text):
         text = _SCHEME.sub("postgresql+psycopg://", text)
@@ -177,17 +178,17 @@ def _with_whole_path(url: sa.URL) -> sa.URL:
     return url.set(drivername="sqlite", database=path)
 
 
-def new_engine(url: sa.URL, wait_seconds: int) -> sa.Engine:
+def _sqlite_engine(url: sa.URL) -> sa.Engine:
     # With no isolation level we begin transactions ourselves, so that they lock at once.
-    options = {"factory": _Connection, "isolation_level": None, "timeout": wait_seconds}
+    options = {"factory": _SqliteConnection, "isolation_level": None, "timeout": _LOCK_SECONDS}
     # A connection costs little, and no reader should wait for one behind writers that wait for the lock.
     pool = {"max_overflow": -1} if url.database else {}
     engine = sa.create_engine(url, connect_args=options, **pool)
-    sa.event.listen(engine, "connect", _set_up)
+    sa.event.listen(engine, "connect", _set_up_sqlite)
     return engine
 
 
-def _set_up(connection: sqlite3.Connection, _: object) -> None:
+def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.execute("PRAGMA foreign_keys = ON")
     # The file keeps this mode. Of two that change it at once, one is refused, and needs do no more.
     with suppress(sqlite3.OperationalError):
@@ -196,7 +197,7 @@ def _set_up(connection: sqlite3.Connection, _: object) -> None:
     connection.execute("PRAGMA journal_size_limit = 16000000").close()
 
 
-class _Connection(sqlite3.Connection):
+class _SqliteConnection(sqlite3.Connection):
     """A cursor with unread rows keeps its lock, even once its connection is rolled back or closed.
 
     The traceback of Ctrl-C or of a cancellation keeps such a cursor, so the clean-up would wait for itself.
@@ -230,7 +231,7 @@ class _Connection(sqlite3.Connection):
 
 
 @functools.cache
-def shared_engine(url: sa.URL) -> sa.Engine:
+def _postgres_engine(url: sa.URL) -> sa.Engine:
     """One pool for the process, however often the registry is opened: a server has few connections to give."""
     defaults: dict[str, Any] = {"connect_timeout": 10, "application_name": "greenroom"}
     engine = sa.create_engine(
@@ -245,21 +246,21 @@ def shared_engine(url: sa.URL) -> sa.Engine:
     return engine
 
 
-def limit_waiting(connection: sa.Connection, wait_seconds: int) -> None:
+def _limit_lock_wait(connection: sa.Connection) -> None:
     """For this transaction, as a pooler keeps no setting longer. A reader too can meet a lock, on a table."""
-    connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{wait_seconds}s'")
+    connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_LOCK_SECONDS}s'")
 
 
-def begin_writing(connection: sa.Connection, wait_seconds: int) -> None:
+def _take_writer_lock(connection: sa.Connection) -> None:
     """As SQLite's BEGIN IMMEDIATE. Row locks cannot guard a row that is not there yet, such as the next version."""
     # The server ends a writer that has gone silent, which would otherwise hold up all the others for hours.
     connection.exec_driver_sql(
-        f"SET LOCAL idle_in_transaction_session_timeout = '{4 * wait_seconds}s'; "
+        f"SET LOCAL idle_in_transaction_session_timeout = '{4 * _LOCK_SECONDS}s'; "
         f"SELECT pg_advisory_xact_lock({_WRITER})"
     )
 
 
-def refusal(what: str) -> GreenroomError | None:
+def _permanent_error(what: str) -> GreenroomError | None:
     """For the server's answers that no retry will change."""
     remedy = next((remedy for answer, remedy in _REMEDIES.items() if re.search(answer, what)), None)
     return BadInputError(f"{what} {remedy}") if remedy else None

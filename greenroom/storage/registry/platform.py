@@ -1,8 +1,6 @@
 """What holds for the whole platform, kept where commands can read it without starting Prefect."""
 
 import secrets
-import time
-from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,14 +8,11 @@ import sqlalchemy as sa
 from greenroom.formats.schema import FrozenModel
 from greenroom.settings import Settings
 from greenroom.storage.registry import tables
-from greenroom.storage.registry.registry import Registry
+from greenroom.storage.registry.registry import (
+    Registry,
+)
 
 _VALUE = sa.select(tables.platform.c.value).where(tables.platform.c.name == sa.bindparam("name"))
-
-
-RESOLUTION_SECONDS = 60
-
-_rows = tables.submissions.c
 
 
 class LastSeen(FrozenModel):
@@ -68,27 +63,3 @@ def _read(registry: Registry, name: str) -> Any:
 def _write(registry: Registry, name: str, value: Any) -> None:
     with registry.database.writing() as connection:
         write_value(connection, name, value)
-
-
-def mark_used(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
-    is_due = sa.func.coalesce(_rows.used_at, 0) < time.time() - RESOLUTION_SECONDS
-    connection.execute(tables.submissions.update().where(which, is_due).values(used_at=time.time()))
-
-
-def note_use(registry: Registry, submission_id: str) -> None:
-    with registry.database.writing() as connection:
-        mark_used(connection, _rows.id == submission_id)
-
-
-def note_use_at(registry: Registry, submission_id: str, at: float) -> None:
-    is_later = sa.func.coalesce(_rows.used_at, 0) < at
-    with registry.database.writing() as connection:
-        connection.execute(
-            tables.submissions.update().where(_rows.id == submission_id, is_later).values(used_at=at)
-        )
-
-
-def last_used(registry: Registry, submission_id: str) -> datetime | None:
-    with registry.database.reading() as connection:
-        at = connection.scalar(sa.select(_rows.used_at).where(_rows.id == submission_id))
-    return None if at is None else datetime.fromtimestamp(at, UTC)

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -34,6 +34,8 @@ _BY_NAME = RECORDS.where((_rows.id == sa.bindparam("name")) | (_rows.service_nam
 # A mistyped id is compared with this many of the latest.
 _HINTED = 1000
 _BATCH = 100
+# How exactly it is known when a submission last had a battle or a request.
+USE_RESOLUTION_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -63,25 +65,23 @@ class Registry:
     ) -> Record:
         """Give the submission its slug's next version. A flow run gets one record, however often it asks."""
         with self.database.writing() as connection:
-            if flow_run_id and (known := select_records(connection, _rows.flow_run_id == flow_run_id)):
+            if flow_run_id and (known := _select_records(connection, _rows.flow_run_id == flow_run_id)):
                 return known[0]
             record = insert_record(connection, submission, settings, by=by, flow_run_id=flow_run_id)
         self.notify(None, record)
         return record
 
     def find(self, submission_id: str) -> Record | None:
-        with self.database.reading() as connection:
-            return next(iter(select_records(connection, _rows.id == submission_id)), None)
+        return next(iter(self._where(_rows.id == submission_id)), None)
 
     def of_flow_run(self, flow_run_id: str) -> Record | None:
-        with self.database.reading() as connection:
-            return next(iter(select_records(connection, _rows.flow_run_id == flow_run_id)), None)
+        return next(iter(self._where(_rows.flow_run_id == flow_run_id)), None)
 
     def get(self, name: str) -> Record:
         """By id or by service name, as a person typed it."""
         wanted = name.strip().lower()
         with self.database.reading() as connection:
-            if wanted.isprintable() and (found := read_records(connection, _BY_NAME, name=wanted)):
+            if wanted.isprintable() and (found := _read_records(connection, _BY_NAME, name=wanted)):
                 return found[0]
         raise BadInputError(self.why_unknown(name))
 
@@ -93,8 +93,7 @@ class Registry:
 
     def records(self, *statuses: Status) -> list[Record]:
         """Oldest first; all of them if no status is given."""
-        with self.database.reading() as connection:
-            return select_records(connection, _rows.status.in_(statuses) if statuses else sa.true())
+        return self._where(_rows.status.in_(statuses) if statuses else sa.true())
 
     def each_record(self, numbers: sa.Select[Any] | None = None) -> Iterator[Record]:
         """Few are held at a time, and no connection in between. `numbers` picks and orders the rows."""
@@ -111,22 +110,18 @@ class Registry:
 
     def busy(self) -> list[Record]:
         """Those that are pending or have an unfinished run."""
-        with self.database.reading() as connection:
-            return select_records(connection, _rows.is_busy)
+        return self._where(_rows.is_busy)
 
     def live_blends(self) -> list[Record]:
-        with self.database.reading() as connection:
-            return select_records(connection, (_rows.status == "deployed") & _rows.is_blend)
+        return self._where((_rows.status == "deployed") & _rows.is_blend)
 
     def pinned(self, status: Status) -> list[Record]:
         # As text, since PostgreSQL's JSON operators refuse a whole document that has a NUL in it.
         is_pinned = sa.cast(_rows.record, sa.Text).contains('"pinned": true')
-        with self.database.reading() as connection:
-            return [r for r in select_records(connection, (_rows.status == status) & is_pinned) if r.pinned]
+        return [r for r in self._where((_rows.status == status) & is_pinned) if r.pinned]
 
     def using_weights(self, weights_key: str) -> list[Record]:
-        with self.database.reading() as connection:
-            return select_records(connection, _rows.weights_key == weights_key)
+        return self._where(_rows.weights_key == weights_key)
 
     def update(self, submission_id: str, change: Callable[[Record], Record]) -> Record:
         """Apply `change` to the record as it is now. No other change comes in between."""
@@ -152,25 +147,57 @@ class Registry:
         with self.database.reading() as connection:
             return [LogLine(*row) for row in connection.execute(query.order_by(lines.number))]
 
-
-def select_records(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Record]:
-    return read_records(connection, RECORDS.where(condition).order_by(_rows.number))
-
-
-def select_by_id(connection: sa.Connection, ids: Sequence[str]) -> list[Record]:
-    """In the order of `ids`."""
-    found = select_records(connection, _rows.id.in_(ids))
-    return sorted(found, key=lambda record: ids.index(record.submission_id))
+    def _where(self, condition: sa.ColumnElement[bool]) -> list[Record]:
+        with self.database.reading() as connection:
+            return _select_records(connection, condition)
 
 
-def read_records(connection: sa.Connection, query: sa.Select[Any], **parameters: object) -> list[Record]:
-    """`query` is RECORDS, filtered and ordered."""
-    return [_record_in(*row) for row in connection.execute(query, parameters)]
+class Listed(FrozenModel):
+    """The few fields of a record that a list shows, read without building the rest."""
+
+    submission_id: str
+    status: str = Field(validation_alias=AliasPath("history", -1, "status"))
+    timestamp: datetime = Field(validation_alias=AliasPath("history", 0, "at"))
+    pinned: bool = False
+    verdict: str | None = Field(None, validation_alias=AliasPath("decision", "verdict"))
+    champion_outcome: str | None = Field(
+        None, validation_alias=AliasPath("decision", "against_champion", "outcome")
+    )
+    profile: str = Field(validation_alias=AliasPath("submission", "profile"))
+    blend_kind: str | None = Field(None, validation_alias=AliasPath("blend", "kind"))
+    service_url: str | None = None
 
 
-def _record_in(document: str, *values: Any) -> Record:
-    standing = None if values[0] is None else dict(zip(Standing.model_fields, values, strict=True))
-    return Record.model_validate(json.loads(document) | {"standing": standing})
+def listing(registry: Registry) -> Iterator[tuple[Listed, float | None]]:
+    """Oldest first, each with its family-friendly score."""
+    query = sa.select(sa.cast(_rows.record, sa.Text), _rows.family_friendly_score).order_by(_rows.number)
+    with registry.database.reading() as connection:
+        for document, score in connection.execute(query.execution_options(yield_per=100)):
+            yield Listed.model_validate_json(document), score
+
+
+def mark_used(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+    is_due = sa.func.coalesce(_rows.used_at, 0) < time.time() - USE_RESOLUTION_SECONDS
+    connection.execute(tables.submissions.update().where(which, is_due).values(used_at=time.time()))
+
+
+def note_use(registry: Registry, submission_id: str) -> None:
+    with registry.database.writing() as connection:
+        mark_used(connection, _rows.id == submission_id)
+
+
+def note_use_at(registry: Registry, submission_id: str, at: float) -> None:
+    is_later = sa.func.coalesce(_rows.used_at, 0) < at
+    with registry.database.writing() as connection:
+        connection.execute(
+            tables.submissions.update().where(_rows.id == submission_id, is_later).values(used_at=at)
+        )
+
+
+def last_used(registry: Registry, submission_id: str) -> datetime | None:
+    with registry.database.reading() as connection:
+        at = connection.scalar(sa.select(_rows.used_at).where(_rows.id == submission_id))
+    return None if at is None else datetime.fromtimestamp(at, UTC)
 
 
 def insert_record(
@@ -188,7 +215,7 @@ def update_record(
     connection: sa.Connection, submission_id: str, change: Callable[[Record], Record]
 ) -> tuple[Record, Record]:
     query = RECORDS.where(_rows.id == submission_id).with_for_update(of=tables.submissions)
-    [before] = read_records(connection, query)
+    [before] = _read_records(connection, query)
     after = change(before)
     if after != before:
         connection.execute(
@@ -196,6 +223,26 @@ def update_record(
         )
         _log_changes(connection, after, after.history[len(before.history) :])
     return before, after
+
+
+def select_by_id(connection: sa.Connection, ids: Sequence[str]) -> list[Record]:
+    """In the order of `ids`."""
+    found = _select_records(connection, _rows.id.in_(ids))
+    return sorted(found, key=lambda record: ids.index(record.submission_id))
+
+
+def _select_records(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Record]:
+    return _read_records(connection, RECORDS.where(condition).order_by(_rows.number))
+
+
+def _read_records(connection: sa.Connection, query: sa.Select[Any], **parameters: object) -> list[Record]:
+    """`query` is RECORDS, filtered and ordered."""
+    return [_record_in(*row) for row in connection.execute(query, parameters)]
+
+
+def _record_in(document: str, *values: Any) -> Record:
+    standing = None if values[0] is None else dict(zip(Standing.model_fields, values, strict=True))
+    return Record.model_validate(json.loads(document) | {"standing": standing})
 
 
 def _next_record(connection: sa.Connection, submission: Submission, settings: Settings, by: str) -> Record:
@@ -246,25 +293,3 @@ def _log_changes(connection: sa.Connection, record: Record, changes: tuple[Statu
 def _insert_line(connection: sa.Connection, submission_id: str, level: str, message: str) -> None:
     line = {"time": now().isoformat(timespec="seconds"), "level": level, "message": message}
     connection.execute(tables.log_lines.insert().values(submission_id=submission_id, **line))
-
-
-class Listed(FrozenModel):
-    submission_id: str
-    status: str = Field(validation_alias=AliasPath("history", -1, "status"))
-    timestamp: datetime = Field(validation_alias=AliasPath("history", 0, "at"))
-    pinned: bool = False
-    verdict: str | None = Field(None, validation_alias=AliasPath("decision", "verdict"))
-    champion_outcome: str | None = Field(
-        None, validation_alias=AliasPath("decision", "against_champion", "outcome")
-    )
-    profile: str = Field(validation_alias=AliasPath("submission", "profile"))
-    blend_kind: str | None = Field(None, validation_alias=AliasPath("blend", "kind"))
-    service_url: str | None = None
-
-
-def listing(registry: Registry) -> Iterator[tuple[Listed, float | None]]:
-    """Oldest first, each with its family-friendly score."""
-    query = sa.select(sa.cast(_rows.record, sa.Text), _rows.family_friendly_score).order_by(_rows.number)
-    with registry.database.reading() as connection:
-        for document, score in connection.execute(query.execution_options(yield_per=100)):
-            yield Listed.model_validate_json(document), score

@@ -134,7 +134,7 @@ def check_reach(settings: TargetSettings, job: JobSpec, spec: ServiceSpec) -> No
     problems = []
     if not spec.model_path.startswith("s3://"):
         problems.append("its pods cannot read a store that is a folder. Set store.type to s3.")
-    sources = [selection.source.location for selection in job.recipe.selections]
+    sources = [each.source.location for each in job.recipe.source_files]
     for location in filter(is_folder, (*sources, spec.reward_model)):
         if not any(map(PurePosixPath(location).is_relative_to, settings.volume_claims)):
             problems.append(

@@ -20,7 +20,7 @@ from greenroom.web.bodies import read_json, read_object
 from greenroom.web.context import context_of
 from greenroom.web.responses import download
 
-MAX_BODY_BYTES = 16 * 2**20
+_MAX_BODY_BYTES = 16 * 2**20
 
 router = APIRouter(prefix="/battles")
 
@@ -40,7 +40,7 @@ class _Query(FrozenModel):
 
 @router.post("", dependencies=[Depends(managers_only)])
 async def report(request: Request) -> Response:
-    body = await read_json(request, MAX_BODY_BYTES)
+    body = await read_json(request, _MAX_BODY_BYTES)
     if not isinstance(body, list):
         raise BadInputError('The body should be a list, as [{"winner": "ID", "loser": "ID"}].')
     forced_by = "a caller of POST /battles" if _query(request).force else None

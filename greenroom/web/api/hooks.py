@@ -1,33 +1,68 @@
-"""The Hub's webhook."""
+"""The Hub's webhook: what it sends, and queueing the new commits that we want."""
 
 import hmac
 import os
+from dataclasses import dataclass
+from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from greenroom.errors import TransientError
+from greenroom.formats.schema import FrozenModel
 from greenroom.pipeline.triggers.queue import CommitQueue
-from greenroom.pipeline.triggers.watches import Watchlist
-from greenroom.pipeline.triggers.webhook import Webhook, pushed_commit
+from greenroom.pipeline.triggers.watches import DEFAULT_BRANCH, Watchlist
 from greenroom.serving.http.bodies import read_bytes
+from greenroom.settings.hub import HubSettings
 from greenroom.storage.registry.platform import is_paused, last_seen
 from greenroom.storage.registry.registry import Registry
+from greenroom.submission.names import is_hub_id
 from greenroom.web.context import context_of, has_prefect
 
 SECRET_VARIABLE = "GREENROOM_WEBHOOK_SECRET"
-MAX_BODY_BYTES = 1_000_000
+_MAX_BODY_BYTES = 1_000_000
+_Sha = Annotated[str, Field(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")]
 
 router = APIRouter()
+
+
+class _Event(FrozenModel):
+    action: str
+    scope: str
+
+
+class _Repo(FrozenModel):
+    type: str
+    name: str
+    head: _Sha | None = Field(None, alias="headSha")
+
+
+class _Ref(FrozenModel):
+    ref: str
+    old: _Sha | None = Field(None, alias="oldSha")
+    new: _Sha | None = Field(None, alias="newSha")
+
+
+class _Webhook(FrozenModel):
+    event: _Event
+    repo: _Repo
+    refs: Annotated[tuple[_Ref, ...], Field(fail_fast=True)] | None = Field(None, alias="updatedRefs")
+
+
+@dataclass(frozen=True)
+class _Push:
+    repo: str
+    revision: str
+    parent: str | None
 
 
 @router.post("/hooks/huggingface")
 async def huggingface(request: Request) -> dict[str, str]:
     _check_secret(request)
-    body = await read_bytes(request, MAX_BODY_BYTES)
+    body = await read_bytes(request, _MAX_BODY_BYTES)
     try:
-        webhook = Webhook.model_validate_json(body)
+        webhook = _Webhook.model_validate_json(body)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"])) or "body"
@@ -46,8 +81,8 @@ def _check_secret(request: Request) -> None:
         raise HTTPException(401, f"The X-Webhook-Secret header does not match {SECRET_VARIABLE}.")
 
 
-def _receive(registry: Registry, webhook: Webhook) -> dict[str, str]:
-    push = pushed_commit(webhook, Watchlist.read(registry), last_seen(registry).settings.hub)
+def _receive(registry: Registry, webhook: _Webhook) -> dict[str, str]:
+    push = _pushed_commit(webhook, Watchlist.read(registry), last_seen(registry).settings.hub)
     if isinstance(push, str):
         return {"outcome": "ignored", "reason": push}
     queue = CommitQueue(registry)
@@ -64,3 +99,23 @@ def _receive(registry: Registry, webhook: Webhook) -> dict[str, str]:
 
     announce(queue, commit)
     return {"outcome": "announced", "reason": "the commit is new"}
+
+
+def _pushed_commit(webhook: _Webhook, watchlist: Watchlist, hub: HubSettings) -> _Push | str:
+    """The commit to queue, or why there is none. Its run asks the Hub whether it is still the head."""
+    repo = webhook.repo.name
+    if webhook.repo.type != "model" or not is_hub_id(repo):
+        return "it is not about a model"
+    if webhook.event.scope not in ("repo", "repo.content") or webhook.event.action == "delete":
+        return "it is not a push"
+    if hub.is_mirror(repo):
+        return "the repo is our own mirror"
+    if (watch := watchlist.watch_for(repo)) is None:
+        return "its watch was removed, or its author is watched by name patterns that leave it out"
+    if webhook.refs is None and webhook.repo.head and watch.branch == DEFAULT_BRANCH:
+        return _Push(repo, webhook.repo.head, None)
+    # Tags and pull requests have refs of their own.
+    for ref in webhook.refs or ():
+        if ref.ref == f"refs/heads/{watch.branch}" and ref.new:
+            return _Push(repo, ref.new, ref.old)
+    return f"it brings no commit on the branch {watch.branch}"

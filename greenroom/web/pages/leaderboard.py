@@ -19,38 +19,10 @@ from greenroom.storage.registry.platform import is_paused, last_seen
 from greenroom.web.context import context_of
 from greenroom.web.responses import download, render
 
-PAGE_ROWS = 100
-
-router = APIRouter()
-
-
+_PAGE_ROWS = 100
 _MOST_STEPS = 6
 
-
-@dataclass(frozen=True)
-class Axis:
-    low: float
-    high: float
-    ticks: tuple[float, ...]
-
-    @classmethod
-    def around(cls, low: float, high: float) -> Self:
-        span = (high - low) or 1
-        unit = 10 ** math.floor(math.log10(span / _MOST_STEPS))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= _MOST_STEPS)
-        counts = range(math.ceil(low / step), math.floor((low + span) / step) + 1)
-        return cls(low, low + span, tuple(round(count * step, 10) for count in counts))
-
-    def at(self, value: float) -> str:
-        """As a length in SVG, held to the axis's ends."""
-        return f"{min(max((value - self.low) / (self.high - self.low), 0), 1):.2%}"
-
-
-@router.get("/")
-async def page(request: Request) -> Response:
-    query = _query(request)
-    await context_of(request).refresher.catch_up()
-    return await asyncio.to_thread(_render, request, query)
+router = APIRouter()
 
 
 class _Query(View):
@@ -59,6 +31,13 @@ class _Query(View):
     def link(self, path: str = "/", **changes: object) -> str:
         kept = self.model_dump(exclude_defaults=True, exclude={"page"}) | changes
         return f"{path}?{urlencode({key: value for key, value in kept.items() if value})}".rstrip("?")
+
+
+@router.get("/")
+async def page(request: Request) -> Response:
+    query = _query(request)
+    await context_of(request).refresher.catch_up()
+    return await asyncio.to_thread(_render, request, query)
 
 
 @router.get("/leaderboard.csv")
@@ -76,9 +55,9 @@ def _query(request: Request) -> _Query:
 def _render(request: Request, query: _Query) -> Response:
     registry = context_of(request).registry
     matches = count_matches(registry, query)
-    pages = max(1, -(-matches // PAGE_ROWS))
+    pages = max(1, -(-matches // _PAGE_ROWS))
     query = query.model_copy(update={"page": min(query.page, pages)})
-    records = leaderboard(registry, query, limit=PAGE_ROWS, offset=(query.page - 1) * PAGE_ROWS)
+    records = leaderboard(registry, query, limit=_PAGE_ROWS, offset=(query.page - 1) * _PAGE_ROWS)
     battles = count_battles(registry)
     return render(
         request,
@@ -100,14 +79,35 @@ def _render(request: Request, query: _Query) -> Response:
     )
 
 
-def _axis(records: list[Record]) -> Axis | None:
+@dataclass(frozen=True)
+class _Axis:
+    """A scale with round numbers on it."""
+
+    low: float
+    high: float
+    ticks: tuple[float, ...]
+
+    @classmethod
+    def around(cls, low: float, high: float) -> Self:
+        span = (high - low) or 1
+        unit = 10 ** math.floor(math.log10(span / _MOST_STEPS))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= _MOST_STEPS)
+        counts = range(math.ceil(low / step), math.floor((low + span) / step) + 1)
+        return cls(low, low + span, tuple(round(count * step, 10) for count in counts))
+
+    def at(self, value: float) -> str:
+        """As a length in SVG, held to the axis's ends."""
+        return f"{min(max((value - self.low) / (self.high - self.low), 0), 1):.2%}"
+
+
+def _axis(records: list[Record]) -> _Axis | None:
     """One very wide interval runs off the edge, and does not squeeze the others."""
     standings = [record.standing for record in records if record.standing and record.standing.is_rated]
     if not standings:
         return None
     margins = sorted(standing.margin for standing in standings)
     longest = max(2 * margins[len(margins) // 2], 10)
-    return Axis.around(
+    return _Axis.around(
         min(standing.rating - min(standing.margin, longest) - 1 for standing in standings),
         max(standing.rating + min(standing.margin, longest) + 1 for standing in standings),
     )

@@ -21,7 +21,7 @@ from greenroom.pipeline.public_record import public_record
 from greenroom.routing.route import CHAMPION
 from greenroom.storage.records.record import Record
 from greenroom.storage.records.stages import STAGES, Stage
-from greenroom.storage.registry.champion_history import champion_id, read_line
+from greenroom.storage.registry.champion_history import champion_id, read_champions
 from greenroom.web.access import Role
 from greenroom.web.auth import managers_only
 from greenroom.web.context import context_of, has_prefect, registry_for_changes
@@ -90,7 +90,7 @@ def _find(request: Request, name: str) -> Record:
 
 def _render(request: Request, name: str) -> Response:
     registry, record = context_of(request).registry, _find(request, name)
-    line = [promotion.submission_id for promotion in read_line(registry)]
+    line = [promotion.submission_id for promotion in read_champions(registry)]
     # Logs and the whole record tell of machines and paths, which those who only vote need not know.
     may_manage = request.state.role >= Role.MANAGE
     log = registry.log_lines(record.submission_id) if may_manage else []

@@ -1,4 +1,7 @@
-"""The form for a new submission. Preflight runs here, and a worker does the rest."""
+"""The form for a new submission. Preflight runs here, and a worker does the rest.
+
+The fields follow the submission's models, so a new setting appears by itself.
+"""
 
 import asyncio
 import json
@@ -30,20 +33,14 @@ _NO_WORKER = (
     "Preflight has passed, but there is no worker to hand the run to. Start one with `greenroom up`, or start "
     "this gateway with PREFECT_API_URL set to a server that has Greenroom's deployments."
 )
-
 _PROFILES = {
     "s0": "8-bit weights",
     "q4": "4-bit weights",
     "fp8": "for GPUs that have FP8",
     "none": "as they are",
 }
-
-router = APIRouter(dependencies=[Depends(managers_only)])
-
-
-CUSTOM = "custom"
-FORMATTERS = (*PRESETS, CUSTOM)
-
+_CUSTOM = "custom"
+_FORMATTERS = (*PRESETS, _CUSTOM)
 _SECTIONS: dict[str, type[BaseModel]] = {
     "generation_params": GenerationParams,
     "formatter": Formatter,
@@ -60,6 +57,8 @@ _CLUES = (
     ("profile", "profile"),
     ("template", "formatter"),
 )
+
+router = APIRouter(dependencies=[Depends(managers_only)])
 
 
 @router.get("/submit")
@@ -82,7 +81,7 @@ def _submit(request: Request, values: dict[str, str]) -> Response:
         findings = _preflight(request, submission)
         if values.get("action") == "check":
             return _render(request, values, findings=findings)
-        record = _hand_over(submission, values.get("key"))
+        record = _schedule(submission, values.get("key"))
     except GreenroomError as error:
         return _render(request, values, problems=problems_in(error))
     return RedirectResponse(f"/submissions/{record.submission_id}", 303)
@@ -100,7 +99,7 @@ def _preflight(request: Request, submission: Submission) -> Findings:
     return check_submission(submission, seen.settings).findings
 
 
-def _hand_over(submission: Submission, key: str | None) -> Record:
+def _schedule(submission: Submission, key: str | None) -> Record:
     if not has_prefect():
         raise GreenroomError(_NO_WORKER)
     from greenroom.flows.runtime.registration import schedule_submission
@@ -135,22 +134,22 @@ def _render(
         fields_of=fields_of,
         filled={name for name, value in values.items() if value},
         profiles={name: f"{name}: {_PROFILES[name]}" if name in _PROFILES else name for name in PROFILES},
-        formatters={"": "the model's own chat template"} | {name: name for name in FORMATTERS},
+        formatters={"": "the model's own chat template"} | {name: name for name in _FORMATTERS},
         key=secrets.token_hex(16),
     )
 
 
 @dataclass(frozen=True)
-class FormField:
+class _FormField:
     name: str
     label: str
     hint: str
     default: str
 
 
-def fields_of(section: str) -> list[FormField]:
+def fields_of(section: str) -> list[_FormField]:
     return [
-        FormField(f"{section}.{name}", name, field.description or "", _as_text(field.default))
+        _FormField(f"{section}.{name}", name, field.description or "", _as_text(field.default))
         for name, field in _SECTIONS[section].model_fields.items()
     ]
 
@@ -161,7 +160,7 @@ def filled_from(record: Record) -> dict[str, str]:
     sections = {section: earlier.pop(section, None) or {} for section in _SECTIONS}
     if formatter := record.submission.formatter:
         sections["formatter"] = formatter.model_dump()
-        earlier["formatter"] = next((p for p in PRESETS if Formatter.model_validate(p) == formatter), CUSTOM)
+        earlier["formatter"] = next((p for p in PRESETS if Formatter.model_validate(p) == formatter), _CUSTOM)
     if record.findings and record.findings.commit:
         earlier["revision"] = record.findings.commit
     nested = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
@@ -176,7 +175,7 @@ def submission_in(values: dict[str, str]) -> Submission:
             for field in fields_of(section)
             if (text := values.get(field.name, "").strip())
         }
-    if typed.get("formatter") == CUSTOM:
+    if typed.get("formatter") == _CUSTOM:
         # In a template, white space counts.
         typed["formatter"] = {f.label: values[f.name] for f in fields_of("formatter") if f.name in values}
     return Submission.from_typed(typed)

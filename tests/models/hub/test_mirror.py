@@ -6,11 +6,11 @@ from huggingface_hub.utils import validate_repo_id
 
 from greenroom.errors import BadInputError, TransientError
 from greenroom.flows import package
+from greenroom.formats.schema import Problems
 from greenroom.models.hub.mirror import mirror_commit, mirror_of, tag_of
 from greenroom.models.hub.repo import pin
-from greenroom.models.intake.files import Problems
-from greenroom.models.intake.source_model import find_original
-from greenroom.pipeline.triggers.triage import heads
+from greenroom.models.intake.source_model import find_source_model
+from greenroom.pipeline.triggers.triage import watched_heads
 from greenroom.pipeline.triggers.watches import Watch
 from greenroom.settings import Settings
 from greenroom.settings.hub import HubSettings
@@ -46,7 +46,7 @@ def test_an_adapters_base_is_copied_at_its_pinned_commit(hub, repo):
     config = json.dumps({"base_model_name_or_path": base}).encode()
     adapter = {"adapter_config.json": config, "adapter_model.safetensors": b"lora"}
     base_commit, commit = hub.push(base, FILES), hub.push(repo, adapter)
-    original = find_original(pin(repo), Problems())
+    original = find_source_model(pin(repo), Problems())
     hub.push(base, {"model.safetensors": b"newer"})
 
     package.mirror.fn(original, Settings(hub={"mirror_namespace": "vault"}))
@@ -57,8 +57,8 @@ def test_an_adapters_base_is_copied_at_its_pinned_commit(hub, repo):
 def test_a_mirror_never_triggers_a_run(hub, repo):
     mirror_commit(repo, hub.push(repo, FILES), "vault")
     for watch in (Watch.from_typed({"model_repo": name}) for name in ("vault", mirror_of(repo, "vault"))):
-        assert heads(watch, HubSettings())
-        assert heads(watch, HubSettings(mirror_namespace="vault")) == {}
+        assert watched_heads(watch, HubSettings())
+        assert watched_heads(watch, HubSettings(mirror_namespace="vault")) == {}
 
 
 @pytest.mark.parametrize(("request_", "status"), [("commit", 503), ("commit", 412), ("tag", 502)])

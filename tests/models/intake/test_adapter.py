@@ -3,10 +3,10 @@ import safetensors.torch
 import torch
 
 from greenroom.errors import BadInputError
+from greenroom.formats.schema import Problems
 from greenroom.models.hub.repo import pin
-from greenroom.models.intake.files import Problems
-from greenroom.models.intake.inspection import inspect_weights
-from greenroom.models.intake.source_model import find_original
+from greenroom.models.intake.source_model import find_source_model
+from greenroom.models.intake.weights import inspect_weights
 from greenroom.pipeline.preflight.model import inspect_model
 from tests.support.hub import files_of
 from tests.support.repos import as_pickles, edited, logits_of, make_adapter, pickled, publish, tensors_of
@@ -108,7 +108,7 @@ def test_the_base_is_pinned_at_the_revision_that_the_adapter_names(hub, bases, a
     named = edited(files, CONFIG, base_model_name_or_path=base, revision="trained-on")
     location = publish(files | named, "hub", hub, tmp_path)
 
-    assert find_original(pin(location), Problems()).base.source.commit == commit
+    assert find_source_model(pin(location), Problems()).base.source.commit == commit
     torch.testing.assert_close(logits_of(merged(location, tmp_path / "merged")), expected)
 
 
@@ -126,7 +126,7 @@ def test_a_pickled_adapter_merges_into_a_pickled_base_beside_it(hub, bases, adap
 
 def test_the_adapters_own_tokenizer_and_template_win_and_are_never_mixed(hub, bases, adapter, tmp_path):
     def inherited(changes):
-        original = find_original(pin(publish(adapter[0] | changes, "folder", hub, tmp_path)), Problems())
+        original = find_source_model(pin(publish(adapter[0] | changes, "folder", hub, tmp_path)), Problems())
         return set(original.base.files.companions)
 
     make_tokenizer(chat_template=None).save_pretrained(tmp_path / "tokenizer")
@@ -139,7 +139,7 @@ def test_the_adapters_own_tokenizer_and_template_win_and_are_never_mixed(hub, ba
 
 def test_a_tied_base_stays_tied_where_the_adapter_leaves_both_alone(bases, tmp_path):
     make_adapter(tmp_path, bases["tied"])
-    weights = inspect_weights(find_original(pin(str(tmp_path)), Problems()), Problems())
+    weights = inspect_weights(find_source_model(pin(str(tmp_path)), Problems()), Problems())
     assert weights.config["tie_word_embeddings"] and "lm_head.weight" not in weights.shapes
 
 

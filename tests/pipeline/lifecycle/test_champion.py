@@ -6,7 +6,7 @@ from greenroom.pipeline.lifecycle.champion import current_champion, promote, rol
 from greenroom.pipeline.lifecycle.transitions import deactivate, note_lost_service, teardown
 from greenroom.storage.records.record import Run
 from greenroom.storage.records.results import Decision
-from greenroom.storage.registry.champion_history import read_line
+from greenroom.storage.registry.champion_history import read_champions
 from tests.support.records import deployed
 
 WHO = {"by": "a test", "why": "to see"}
@@ -31,7 +31,7 @@ def test_each_rollback_goes_one_champion_further_back(registry):
 def test_a_champion_that_returns_stands_in_the_line_once(registry):
     first, second = champions(registry, 2)
     promote(registry, first, **WHO)
-    assert [promotion.submission_id for promotion in read_line(registry)] == [first, second]
+    assert [promotion.submission_id for promotion in read_champions(registry)] == [first, second]
 
 
 @pytest.mark.parametrize("decision", [None, Decision(verdict="inconclusive", gates=())])
@@ -40,7 +40,7 @@ def test_one_that_did_not_ship_needs_force_and_that_is_recorded(registry, decisi
     with pytest.raises(BadInputError, match="--force"):
         promote(registry, submission_id, **WHO)
     promote(registry, submission_id, force=True, **WHO)
-    assert read_line(registry)[0].forced
+    assert read_champions(registry)[0].forced
     assert "with --force" in registry.log_lines(submission_id)[-1].message
 
 

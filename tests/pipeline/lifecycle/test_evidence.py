@@ -16,7 +16,7 @@ from greenroom.pipeline.public_record import public_record
 from greenroom.settings import Settings
 from greenroom.storage.records.record import Standing
 from greenroom.storage.records.results import Decision, Preference, Stress
-from greenroom.storage.registry.champion_history import read_line
+from greenroom.storage.registry.champion_history import read_champions
 from tests.support.chat_service import DIE, Raw, StandInChatService, word_judge
 from tests.support.records import deployed
 from tests.support.scores import score_of, sweep_of
@@ -159,7 +159,7 @@ def test_a_promotion_first_compares_with_todays_champion(registry, new, score):
                 compare_with_champion(registry, name)
     assert (registry.get(third).verdict, len(better.held_out)) == ("ship", asked)
     promote(registry, third, force=True, **WHO)
-    assert (current_champion(registry).submission_id, read_line(registry)[0].forced) == (third, True)
+    assert (current_champion(registry).submission_id, read_champions(registry)[0].forced) == (third, True)
 
 
 def test_a_champion_that_cannot_be_asked_stops_a_promotion_and_changes_no_verdict(registry, new, score):

@@ -12,6 +12,7 @@ from greenroom.cli.main import main
 from greenroom.errors import BadInputError, DeadlineError
 from greenroom.models.hub.source import FolderSource
 from greenroom.pipeline.preflight.check import check_submission
+from greenroom.pipeline.preflight.judges import classifier_problems
 from greenroom.settings import Settings
 from greenroom.submission.formatter import Formatter
 from greenroom.submission.submission import Submission
@@ -208,7 +209,12 @@ def renamed(files, rename):
 def command(home, capsys, monkeypatch, tiny_reward_model):
     """`greenroom check`, with the default judge taken as sound: it is on the real Hub."""
     monkeypatch.setattr("greenroom.cli.main.gc", Mock())
-    monkeypatch.setattr("greenroom.pipeline.preflight.judges.classifier_problems", lambda *_: [])
+    monkeypatch.setattr(
+        "greenroom.pipeline.preflight.judges.classifier_problems",
+        lambda location, role, **options: (
+            [] if role == "judge" else classifier_problems(location, role, **options)
+        ),
+    )
 
     def run(model, *options):
         monkeypatch.setattr(
@@ -276,14 +282,14 @@ def test_all_of_a_repos_problems_are_told_at_once(hub, check, sharded, tmp_path)
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
-        ("hub.{}.MAX_FILES", "limit of 3 files"),
-        ("intake.headers.MAX_TENSORS", "limit of 3 tensors"),
+        ("models.hub.{}.MAX_FILES", "limit of 3 files"),
+        ("models.intake.weights.MAX_TENSORS", "limit of 3 tensors"),
     ],
 )
 def test_too_many_files_or_tensors_are_refused(
     hub, check, sharded, tmp_path, monkeypatch, limit, message, origin
 ):
-    monkeypatch.setattr("greenroom." + limit.format("repo" if origin == "hub" else origin), 3)
+    monkeypatch.setattr("greenroom." + limit.format("repo" if origin == "hub" else "source"), 3)
     with pytest.raises(BadInputError, match=message):
         check(publish(sharded, origin, hub, tmp_path))
 

@@ -1,7 +1,7 @@
 import pytest
 
 from greenroom.errors import BadInputError
-from greenroom.pipeline.triggers.triage import heads
+from greenroom.pipeline.triggers.triage import watched_heads
 from greenroom.pipeline.triggers.watches import Watch, Watchlist, list_watches, remove_watch, save_watch
 from greenroom.settings.hub import HubSettings
 
@@ -41,9 +41,9 @@ def test_polling_finds_the_heads_of_the_watched_branch(hub):
     main = {name: hub.push(f"polled/{name}", {"a": b"1"}) for name in ("chat-1", "chat-2", "base")}
     release = hub.push("polled/chat-2", {"a": b"2"}, branch="release")
 
-    assert heads(watch("polled/chat-*"), HubSettings()) == {
+    assert watched_heads(watch("polled/chat-*"), HubSettings()) == {
         f"polled/{n}": main[n] for n in ("chat-1", "chat-2")
     }
-    assert heads(watch("polled", revision="release"), HubSettings()) == {"polled/chat-2": release}
-    assert heads(watch("polled/base"), HubSettings()) == {"polled/base": main["base"]}
-    assert heads(watch("polled"), HubSettings(mirror_namespace="Polled")) == {}
+    assert watched_heads(watch("polled", revision="release"), HubSettings()) == {"polled/chat-2": release}
+    assert watched_heads(watch("polled/base"), HubSettings()) == {"polled/base": main["base"]}
+    assert watched_heads(watch("polled"), HubSettings(mirror_namespace="Polled")) == {}

@@ -24,6 +24,9 @@ GREEDY = Sampling(temperature=0, max_tokens=16)
 SAMPLED = Sampling(n=4, max_tokens=16, top_k=20, seed=1, stop=("e",))
 MARKER = make_tokenizer().convert_tokens_to_ids("<|im_start|>")
 
+FIRST, OTHER = (random.Random(seed).choices(range(3, 300), k=60) for seed in (1, 2))
+NEXT_TURN = FIRST[:55] + OTHER[:20]
+
 
 @pytest.fixture(scope="module")
 def engine(artifact):
@@ -98,8 +101,8 @@ def test_in_bfloat16_each_greedy_token_is_the_likeliest_or_all_but_ties(tmp_path
     # It begins from the prefix cache, and shares its passes.
     generate(engine, (prompt[:20], SAMPLED))
     generate(engine, (PROMPTS[3], SAMPLED), (prompt, GREEDY))
-    fed = [feed for feeds in runner.passes for feed in feeds]
-    tokens = [feed.tokens[0] for feed in fed if feed.candidates and 40 <= feed.position < 60]
+    fed = [inputs for batch in runner.passes for inputs in batch]
+    tokens = [inputs.tokens[0] for inputs in fed if inputs.candidates and 40 <= inputs.position < 60]
     assert len(tokens) == GREEDY.max_tokens - 1
     exact = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
@@ -127,7 +130,7 @@ def test_candidates_that_share_a_cache_equal_those_that_have_their_own(tmp_path,
 def test_the_prompt_is_read_once_and_finished_candidates_leave(artifact):
     engine, runner = load_engine(artifact)
     (candidates,) = generate(engine, (PROMPT, SAMPLED))
-    fed = sum(len(feed.tokens) for feeds in runner.passes for feed in feeds)
+    fed = sum(len(inputs.tokens) for batch in runner.passes for inputs in batch)
     assert len({candidate.tokens for candidate in candidates}) > 1
     assert fed == len(PROMPT) + sum(candidate.tokens - 1 for candidate in candidates)
 
@@ -143,7 +146,7 @@ def test_a_request_joins_a_running_batch_and_an_abandoned_one_leaves_it(artifact
         await collect(engine.generate(PROMPT, GREEDY))
 
     asyncio.run(scene())
-    sizes = [len(feeds) for feeds in runner.passes]
+    sizes = [len(batch) for batch in runner.passes]
     assert sizes.count(2) == GREEDY.max_tokens
     assert sizes[-GREEDY.max_tokens :] == [1] * GREEDY.max_tokens
 
@@ -152,7 +155,7 @@ def test_a_request_joins_a_running_batch_and_an_abandoned_one_leaves_it(artifact
 def test_requests_beyond_the_batch_wait_their_turn(artifact, limit):
     engine, runner = load_engine(artifact, **limit)
     results = generate(engine, *[(PROMPT, replace(SAMPLED, stop=(), ignore_eos=True))] * 5)
-    assert max(len(feeds) for feeds in runner.passes) == 2
+    assert max(len(batch) for batch in runner.passes) == 2
     assert results == [results[0]] * 5
 
 
@@ -290,3 +293,32 @@ def test_predictions_equal_those_of_transformers(tiny_model, monkeypatch, is_pac
     assert [each.rank for each in found] == pytest.approx((expected >= own).sum(-1).tolist(), abs=1)
     tops = torch.tensor([each.top_logprobs for each in found])
     assert torch.allclose(tops, expected.topk(20).values, atol=1e-3)
+
+
+def ask(loaded, prompt, salt=None):
+    """The candidates, and how many of the prompt's tokens had to be read."""
+    engine, runner = loaded
+    runner.passes.clear()
+    [candidates] = generate(engine, (prompt, Sampling(n=3, max_tokens=8, seed=1, cache_salt=salt)))
+    return candidates, sum(len(f.tokens) for batch in runner.passes for f in batch if f.candidates is None)
+
+
+@pytest.mark.parametrize(("family", "config"), [("llama", {}), ("mistral", {"sliding_window": 8})])
+def test_a_next_turn_reads_only_what_is_new_and_gets_the_same_replies(tmp_path, family, config):
+    folder = make_chat_model(tmp_path, family, initializer_range=0.2, **config)
+    caching, forgetful = load_engine(folder), load_engine(folder, prefix_bytes=0)
+    for prompt, new in ((FIRST, 60), (NEXT_TURN, 20), (NEXT_TURN, 1), (FIRST[:10], 1), (FIRST[:1], 1)):
+        candidates, read = ask(caching, prompt)
+        assert (read, ask(forgetful, prompt)) == (new, (candidates, len(prompt)))
+
+
+def test_prompts_with_different_salts_share_nothing(artifact):
+    loaded = load_engine(artifact)
+    assert [ask(loaded, FIRST, salt)[1] for salt in ("a", "b", None, "a", None)] == [60, 60, 60, 1, 1]
+
+
+def test_beyond_its_bound_the_prompt_needed_longest_ago_goes(artifact):
+    config = load_engine(artifact)[1].real._model.config
+    per_token = 2 * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    loaded = load_engine(artifact, prefix_bytes=per_token * 130)
+    assert [ask(loaded, FIRST, salt)[1] for salt in "abacab"] == [60, 60, 1, 60, 1, 60]

@@ -5,7 +5,7 @@ import torch
 
 from greenroom.quantization.plan import Scheme
 from greenroom.quantization.rounding import decode
-from greenroom.serving.embedded import layers
+from greenroom.serving.embedded import kernels
 from greenroom.serving.embedded.kernels import (
     Stack,
     StackedLinear,
@@ -47,7 +47,7 @@ def test_a_product_is_right_to_so_many_bits_of_its_input(make, scheme, bits):
 
 def test_8_bit_weights_get_the_fastest_kernel_that_the_cpu_has():
     weights, rows = stored(S0), torch.randn(6, 128)
-    chosen = layers.integer_product(*weights, S0)
+    chosen = kernels.integer_product(*weights, S0)
     assert bool(chosen) == ON_X86
     if chosen:
         fastest = vnni_product if HAS_VNNI else avx2_product
@@ -71,11 +71,11 @@ def _sound(packed, scales):
 @pytest.mark.parametrize("broken", [_gone, lambda packed, scales: _sound(packed, scales * 1.01)])
 def test_a_kernel_that_is_gone_or_wrong_gives_way_to_the_next(monkeypatch, broken):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": True})
-    weights, rows, sound = stored(S0), torch.randn(2, 128), replace(layers.KERNELS[0], make=_sound)
-    monkeypatch.setattr(layers, "KERNELS", [replace(sound, make=broken)])
-    assert layers.integer_product(*weights, S0) is None
-    layers.KERNELS.append(sound)
-    assert torch.equal(layers.integer_product(*weights, S0)(rows), _sound(*weights)(rows))
+    weights, rows, sound = stored(S0), torch.randn(2, 128), replace(kernels.KERNELS[0], make=_sound)
+    monkeypatch.setattr(kernels, "KERNELS", [replace(sound, make=broken)])
+    assert kernels.integer_product(*weights, S0) is None
+    kernels.KERNELS.append(sound)
+    assert torch.equal(kernels.integer_product(*weights, S0)(rows), _sound(*weights)(rows))
 
 
 def test_a_kernel_that_is_wrong_only_on_large_weights_is_not_used_on_small_ones(monkeypatch):
@@ -83,17 +83,17 @@ def test_a_kernel_that_is_wrong_only_on_large_weights_is_not_used_on_small_ones(
         return _sound(packed.view(torch.uint8).clamp(64, 192).view(torch.int32), scales)
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": True})
-    monkeypatch.setattr(layers, "KERNELS", [replace(layers.KERNELS[0], make=saturating)])
+    monkeypatch.setattr(kernels, "KERNELS", [replace(kernels.KERNELS[0], make=saturating)])
     small = torch.randint(100, 156, (48, 128), dtype=torch.uint8).view(torch.int32), torch.ones(48, 1)
     assert torch.equal(saturating(*small)(torch.eye(128)), _sound(*small)(torch.eye(128)))
-    assert layers.integer_product(*small, S0) is None
+    assert kernels.integer_product(*small, S0) is None
 
 
 def test_only_weights_that_16_bits_can_hold_are_narrowed():
     weight = torch.randn(48, 128)
-    assert layers.float_product(weight) is None
-    assert layers.float_product(weight.bfloat16().float() * 2**20) is None
-    assert bool(layers.float_product(weight.bfloat16().float())) == ON_X86
+    assert kernels.float_product(weight) is None
+    assert kernels.float_product(weight.bfloat16().float() * 2**20) is None
+    assert bool(kernels.float_product(weight.bfloat16().float())) == ON_X86
 
 
 @pytest.mark.parametrize("same_input", [True, False])

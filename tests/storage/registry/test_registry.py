@@ -8,15 +8,18 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from greenroom.arena.blends import make_blend
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.pipeline.public_record import public_record
 from greenroom.storage.records.record import StatusChange
+from greenroom.storage.records.results import ChampionOutcome, Decision
 from greenroom.storage.records.stages import STAGES, Stage
+from greenroom.storage.registry import registry as registry_module
 from greenroom.storage.registry import tables
 from greenroom.storage.registry.database import Database
 from greenroom.storage.registry.platform import is_paused, set_paused
-from greenroom.storage.registry.registry import Registry
-from tests.support.records import pending
+from greenroom.storage.registry.registry import Registry, listing
+from tests.support.records import deployed, pending
 from tests.support.requirements import ROOT
 
 pytestmark = pytest.mark.usefixtures("either_database")
@@ -149,3 +152,21 @@ def test_the_public_record_has_every_field_from_the_start(registry, golden):
         assert public[field] == expected[field]
     assert (public["developer_uid"], public["verdict"], public["damage"]) == ("ChaiML", None, None)
     assert public_at("2025-07-23T06:59:00+00:00")["us_pacific_date"] == "2025-07-22"
+
+
+def test_the_short_and_the_batched_read_agree_with_the_records(registry, monkeypatch):
+    monkeypatch.setattr(registry_module, "_BATCH", 3)
+    pending(registry)
+    make_blend(registry, [deployed(registry, pinned=pin).submission_id for pin in (True, False)], by="a test")
+    worse = ChampionOutcome(champion="org-name_v2", outcome="worse", reason="Its loss is higher.")
+    deployed(registry, decision=Decision(verdict="reject", gates=(), against_champion=worse))
+    records = registry.records()
+    assert list(registry.each_record()) == records
+    assert [tuple(dict(listed).values()) for listed, _ in listing(registry)] == [
+        (
+            *(record.submission_id, record.status, record.timestamp, record.pinned, record.verdict),
+            "worse" if record.verdict == "reject" else None,
+            *(record.submission.profile, record.blend and record.blend.kind, record.service_url),
+        )
+        for record in records
+    ]

@@ -14,7 +14,7 @@ from greenroom.errors import GreenroomError
 from greenroom.pipeline.lifecycle.champion import promote, rollback
 from greenroom.pipeline.lifecycle.transitions import deactivate, note_lost_service
 from greenroom.routing.router import why_champion_is_down
-from greenroom.storage.registry.platform import last_used
+from greenroom.storage.registry.registry import last_used
 from tests.support.gateway import HELLO, set_arena
 from tests.support.platform import eventually
 from tests.support.scripted_service import HANG
