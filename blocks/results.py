@@ -2,10 +2,12 @@
 
 from prefect.filesystems import WritableFileSystem
 
+from greenroom.blocks.sections import block_client
 from greenroom.settings import Settings
 from greenroom.settings.store import StoreSettings
 from greenroom.storage.artifacts.factory import open_store
 from greenroom.storage.artifacts.store import Store
+from greenroom.system import clients
 from greenroom.system.digests import key_of
 
 
@@ -27,6 +29,7 @@ class ResultsBlock(WritableFileSystem):
         self._open().write(f"results/{path}", content)
 
     def _open(self) -> Store:
+        clients.set_supplier(block_client)  # Prefect may read a result outside any flow of ours.
         return open_store(Settings(store=self.store))
 
 

@@ -22,33 +22,28 @@ from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.settings.hub import HubSettings
 from greenroom.settings.store import StoreSettings
 from greenroom.settings.target import TargetSettings
-from greenroom.system import clients
 
 if TYPE_CHECKING:
     from prefect_aws import AwsCredentials, MinIOCredentials
     from types_boto3_s3 import S3Client
 
-
 S = TypeVar("S", bound=UserInput)
 B = TypeVar("B", bound=Block)
 
-BLOCK_NAME = "default"
-
-# A block takes its fields from the library's settings, but Prefect needs to write to it and add keys.
-EDITABLE = ConfigDict(frozen=False, extra="allow", defer_build=False)
-
-
+_BLOCK_NAME = "default"
 _TEARDOWN = "teardown_after_hours"
+# A block takes its fields from the library's settings, but Prefect needs to write to it and add keys.
+_EDITABLE = ConfigDict(frozen=False, extra="allow", defer_build=False)
 
 
 class SettingsBlock(Block):
     @classmethod
     def saved_or_default(cls) -> Self:
         try:
-            return cls.load(BLOCK_NAME, _sync=True)  # type: ignore[call-arg,return-value]
+            return cls.load(_BLOCK_NAME, _sync=True)  # type: ignore[call-arg,return-value]
         except RuntimeError as error:
             raise BadInputError(
-                f"The block {cls.get_block_type_slug()}/{BLOCK_NAME} cannot be used. Correct it in Prefect's UI, "
+                f"The block {cls.get_block_type_slug()}/{_BLOCK_NAME} cannot be used. Correct it in Prefect's UI, "
                 f"or save it again with `greenroom configure`. {error.__cause__ or error}"
             ) from error
         except ValueError as error:
@@ -61,7 +56,7 @@ class SettingsBlock(Block):
         """Without loading the block, so that one which is not valid can still be read and replaced."""
         with get_client(sync_client=True) as client:
             try:
-                return client.read_block_document_by_name(BLOCK_NAME, cls.get_block_type_slug())
+                return client.read_block_document_by_name(_BLOCK_NAME, cls.get_block_type_slug())
             except ObjectNotFound:
                 return None
 
@@ -69,33 +64,17 @@ class SettingsBlock(Block):
     def settings(self) -> UserInput: ...
 
     def save_as_default(self) -> None:
-        self.save(BLOCK_NAME, overwrite=True, _sync=True)  # type: ignore[call-arg]
+        self.save(_BLOCK_NAME, overwrite=True, _sync=True)  # type: ignore[call-arg]
 
     def _build(self, settings: type[S]) -> S:
         values = {name: getattr(self, name) for name in settings.model_fields}
         return parse(settings, values, f"The block {self.get_block_type_slug()}")
 
 
-def named_block(kind: type[B], name: str, setting: str) -> B:
-    """The block that a setting names."""
-    try:
-        return kind.load(name, _sync=True)  # type: ignore[call-arg,return-value]
-    except httpx.HTTPError as error:
-        raise TransientError(
-            f"Could not read the block that {setting} names from Prefect: {error}"
-        ) from error
-    except (ValueError, RuntimeError) as error:
-        is_absent = isinstance(error.__cause__, ObjectNotFound)
-        trouble = "Prefect does not have. Create" if is_absent else "cannot be used. Correct"
-        raise BadInputError(
-            f"{setting} names the block {kind.get_block_type_slug()}/{name}, which {trouble} it in Prefect's UI."
-        ) from None
-
-
 class HubBlock(SettingsBlock, HubSettings):
     """How Greenroom uses the Hugging Face Hub. The block named `default` applies."""
 
-    model_config = EDITABLE
+    model_config = _EDITABLE
     _block_type_name = "Greenroom Hub"
 
     token: SecretStr | None = Field(None, description="For private and gated models. Empty: HF_TOKEN.")
@@ -112,7 +91,7 @@ class HubBlock(SettingsBlock, HubSettings):
 class StoreBlock(SettingsBlock, StoreSettings):
     """Where Greenroom keeps artifacts. The block named `default` applies."""
 
-    model_config = EDITABLE
+    model_config = _EDITABLE
     _block_type_name = "Greenroom Store"
 
     def settings(self) -> StoreSettings:
@@ -122,7 +101,7 @@ class StoreBlock(SettingsBlock, StoreSettings):
         if own.bucket_block:
             from prefect_aws import S3Bucket
 
-            bucket = named_block(S3Bucket, own.bucket_block, "store.bucket_block")
+            bucket = _named_block(S3Bucket, own.bucket_block, "store.bucket_block")
             values |= {
                 "bucket": bucket.bucket_name,
                 "prefix": f"{bucket.bucket_folder.strip('/')}/{own.prefix}",
@@ -136,55 +115,20 @@ class StoreBlock(SettingsBlock, StoreSettings):
         return parse(StoreSettings, values, "The store, with the blocks that it names")
 
 
-@clients.supplies(StoreSettings)
-def s3_client(settings: StoreSettings) -> "S3Client":
-    from greenroom.storage.artifacts.s3.bucket import client_of
-
-    credentials = _credentials(str(settings.credentials))
-    options = credentials.aws_client_parameters.get_params_override()
-    return client_of(credentials.get_boto3_session(), settings, **options)
-
-
-def _credentials(reference: str) -> "AwsCredentials | MinIOCredentials":
-    from prefect_aws import AwsCredentials, MinIOCredentials, S3Bucket
-
-    kind, _, name = reference.partition("/")
-    if kind == "s3-bucket":
-        return named_block(S3Bucket, name, "store.bucket_block").credentials
-    if kind == "minio-credentials":
-        return named_block(MinIOCredentials, name, "store.credentials")
-    return named_block(AwsCredentials, name, "store.credentials")
-
-
 class TargetBlock(SettingsBlock, TargetSettings):
     """Where Greenroom runs jobs and services. The block named `default` applies."""
 
-    model_config = EDITABLE
+    model_config = _EDITABLE
     _block_type_name = "Greenroom Target"
 
     def settings(self) -> TargetSettings:
         return self._build(TargetSettings)
 
 
-@clients.supplies(TargetSettings)
-def _kubernetes_client(settings: TargetSettings) -> AbstractAsyncContextManager[Any]:
-    # This import takes seconds, which only those who name such a block should pay.
-    from prefect_kubernetes import KubernetesCredentials
-
-    credentials = named_block(KubernetesCredentials, str(settings.credentials), "target.credentials")
-
-    @asynccontextmanager
-    async def session() -> AsyncIterator[Any]:
-        async with credentials.get_client("core") as core:
-            yield core.api_client
-
-    return session()
-
-
 class EvaluationBlock(SettingsBlock, EvaluationPolicy):
     """Greenroom's budgets, gates and judge. The block named `default` applies."""
 
-    model_config = EDITABLE
+    model_config = _EDITABLE
     _block_type_name = "Greenroom Evaluation"
 
     def settings(self) -> EvaluationPolicy:
@@ -194,7 +138,7 @@ class EvaluationBlock(SettingsBlock, EvaluationPolicy):
 class ArenaBlock(SettingsBlock, ArenaSettings):
     """How Greenroom rates, promotes and retires submissions. The block named `default` applies."""
 
-    model_config = EDITABLE
+    model_config = _EDITABLE
     _block_type_name = "Greenroom Arena"
 
     @classmethod
@@ -210,3 +154,57 @@ class ArenaBlock(SettingsBlock, ArenaSettings):
 
     def settings(self) -> ArenaSettings:
         return self._build(ArenaSettings)
+
+
+def block_client(settings: StoreSettings | TargetSettings) -> Any:
+    """The supplier for `system.clients`: a client with the credentials of the block that the settings name."""
+    return _s3_client(settings) if isinstance(settings, StoreSettings) else _kubernetes_client(settings)
+
+
+def _kubernetes_client(settings: TargetSettings) -> AbstractAsyncContextManager[Any]:
+    # This import takes seconds, which only those who name such a block should pay.
+    from prefect_kubernetes import KubernetesCredentials
+
+    credentials = _named_block(KubernetesCredentials, str(settings.credentials), "target.credentials")
+
+    @asynccontextmanager
+    async def session() -> AsyncIterator[Any]:
+        async with credentials.get_client("core") as core:
+            yield core.api_client
+
+    return session()
+
+
+def _s3_client(settings: StoreSettings) -> "S3Client":
+    from greenroom.storage.artifacts.s3.bucket import client_of
+
+    credentials = _credentials(str(settings.credentials))
+    options = credentials.aws_client_parameters.get_params_override()
+    return client_of(credentials.get_boto3_session(), settings, **options)
+
+
+def _credentials(reference: str) -> "AwsCredentials | MinIOCredentials":
+    from prefect_aws import AwsCredentials, MinIOCredentials, S3Bucket
+
+    kind, _, name = reference.partition("/")
+    if kind == "s3-bucket":
+        return _named_block(S3Bucket, name, "store.bucket_block").credentials
+    if kind == "minio-credentials":
+        return _named_block(MinIOCredentials, name, "store.credentials")
+    return _named_block(AwsCredentials, name, "store.credentials")
+
+
+def _named_block(kind: type[B], name: str, setting: str) -> B:
+    """The block that a setting names."""
+    try:
+        return kind.load(name, _sync=True)  # type: ignore[call-arg,return-value]
+    except httpx.HTTPError as error:
+        raise TransientError(
+            f"Could not read the block that {setting} names from Prefect: {error}"
+        ) from error
+    except (ValueError, RuntimeError) as error:
+        is_absent = isinstance(error.__cause__, ObjectNotFound)
+        trouble = "Prefect does not have. Create" if is_absent else "cannot be used. Correct"
+        raise BadInputError(
+            f"{setting} names the block {kind.get_block_type_slug()}/{name}, which {trouble} it in Prefect's UI."
+        ) from None

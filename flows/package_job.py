@@ -16,11 +16,13 @@ from prefect.client.orchestration import get_client
 from prefect.flow_engine import run_flow
 
 from greenroom.blocks import HubBlock
+from greenroom.blocks.sections import block_client
 from greenroom.flows.runtime.retries import ON_OUTAGE, UNCACHED
 from greenroom.packaging.build import Build
 from greenroom.packaging.recipe import JobSpec
 from greenroom.packaging.scratch import SharedMemoryFullError
 from greenroom.storage.artifacts.factory import open_store
+from greenroom.system import clients
 from greenroom.system.processes import speed_up_imports
 from greenroom.targets import logs
 
@@ -95,6 +97,7 @@ def main(spec_file: str) -> int:
     speed_up_imports()
     spec = JobSpec.model_validate_json(Path(spec_file).read_bytes())
     logs.send_logs()
+    clients.set_supplier(block_client)
     try:
         with get_client(sync_client=True) as client:
             run = client.read_flow_run(spec.flow_run_id)

@@ -4,15 +4,21 @@ import functools
 
 from prefect.events import emit_event
 
+from greenroom.blocks.sections import block_client
 from greenroom.pipeline.lifecycle.supervisor import Outage
 from greenroom.pipeline.triggers.queue import Commit, CommitQueue
 from greenroom.storage.records.record import Record
 from greenroom.storage.registry.database import Database, database_url
 from greenroom.storage.registry.registry import Registry
+from greenroom.system import clients
 
 
 def open_registry() -> Registry:
-    """The registry, with every change of status or verdict published as an event."""
+    """The registry, with every change of status or verdict published as an event.
+
+    Every flow begins here, so this also lets the library read the credentials that a record's settings name.
+    """
+    clients.set_supplier(block_client)
     return _registry_at(database_url())
 
 

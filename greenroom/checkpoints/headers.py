@@ -19,7 +19,6 @@ ITEM_BYTES = {
 }  # fmt: skip
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
-
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 # One file, or else an index of several, in the order in which transformers looks for them.
@@ -94,21 +93,6 @@ def parse_header(
     return header
 
 
-def _placed(entries: dict[str, dict[str, list[int]]], path: Path, start: int) -> tuple[Header, int]:
-    """The tensors, and where the last one ends. The format allows neither a gap nor an overlap."""
-    header, end = {}, 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
-        first, last = entry["data_offsets"]
-        tensor = StoredTensor(name, str(entry["dtype"]), tuple(entry["shape"]), path, start + end)
-        if len(tensor.shape) > 8 or any(type(n) is not int or n < 0 for n in (*tensor.shape, last)):
-            raise ValueError(name)
-        # An already quantized model may have dtypes that we only pass on.
-        if first != end or (tensor.dtype in ITEM_BYTES and tensor.nbytes != last - first):
-            raise ValueError(name)
-        header[name], end = tensor, last
-    return header, start + end
-
-
 def lay_out(path: Path, specs: Iterable[TensorSpec]) -> tuple[bytes, dict[str, StoredTensor]]:
     """The bytes that a file of these tensors starts with, and each tensor's place in it."""
     # Wide types first keep every tensor aligned, as the format allows no padding.
@@ -157,6 +141,21 @@ def index_of(files: Mapping[str, Sequence[TensorSpec]]) -> dict[str, Any]:
         "metadata": {"total_size": sum(spec.nbytes for specs in files.values() for spec in specs)},
         "weight_map": {spec.name: file for file, specs in files.items() for spec in specs},
     }
+
+
+def _placed(entries: dict[str, dict[str, list[int]]], path: Path, start: int) -> tuple[Header, int]:
+    """The tensors, and where the last one ends. The format allows neither a gap nor an overlap."""
+    header, end = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        first, last = entry["data_offsets"]
+        tensor = StoredTensor(name, str(entry["dtype"]), tuple(entry["shape"]), path, start + end)
+        if len(tensor.shape) > 8 or any(type(n) is not int or n < 0 for n in (*tensor.shape, last)):
+            raise ValueError(name)
+        # An already quantized model may have dtypes that we only pass on.
+        if first != end or (tensor.dtype in ITEM_BYTES and tensor.nbytes != last - first):
+            raise ValueError(name)
+        header[name], end = tensor, last
+    return header, start + end
 
 
 def _listed_in(index: Path) -> list[Path]:

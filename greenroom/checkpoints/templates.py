@@ -4,29 +4,26 @@ import atexit
 import json
 import os
 import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from greenroom.errors import BadInputError, GreenroomError
+from greenroom.system.child import Child
 
 MAX_SECONDS = 1
 MAX_MEMORY_BYTES = 512 * 2**20
-MAX_TEMPLATE_CHARACTERS = 200_000
+_MAX_TEMPLATE_CHARACTERS = 200_000
 # Beyond a few times the length of the conversation itself.
-MAX_ADDED_CHARACTERS = 200_000
+_MAX_ADDED_CHARACTERS = 200_000
 
 _ADVICE = "Fix the template, or give a formatter such as chatml."
 _LIMITS = {
-    "size": f"is longer than the limit of {MAX_TEMPLATE_CHARACTERS:,} characters",
+    "size": f"is longer than the limit of {_MAX_TEMPLATE_CHARACTERS:,} characters",
     "time": f"runs longer than the limit of {MAX_SECONDS} s",
     "memory": f"needs more memory than the limit of {MAX_MEMORY_BYTES >> 20} MiB",
-    "output": f"adds more than the limit of {MAX_ADDED_CHARACTERS:,} characters to a conversation",
+    "output": f"adds more than the limit of {_MAX_ADDED_CHARACTERS:,} characters to a conversation",
 }
 # What Python needs in order to start. The worker sees no token.
 _INHERITED = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
@@ -54,10 +51,10 @@ def render_chat(
         "add_generation_prompt": False,
         **options,
     }
-    most = MAX_ADDED_CHARACTERS + 4 * len(json.dumps(variables["messages"]))
+    most = _MAX_ADDED_CHARACTERS + 4 * len(json.dumps(variables["messages"]))
     moment = (now or datetime.now()).isoformat()  # noqa: DTZ005  As in transformers.
     request = {"template": template, "variables": variables, "moment": moment, "max_characters": most}
-    answer = {"limit": "size"} if len(template) > MAX_TEMPLATE_CHARACTERS else _WORKER.ask(request)
+    answer = {"limit": "size"} if len(template) > _MAX_TEMPLATE_CHARACTERS else _WORKER.ask(request)
     if "limit" in answer:
         raise BadInputError(f"The model's chat template {_LIMITS[answer['limit']]}. {_ADVICE}")
     if "error" in answer:
@@ -71,50 +68,30 @@ class _Worker:
     """One for this whole process, started on first use. It ends with this process, however that ends."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._lock = threading.Lock()
         atexit.register(self._stop)
 
     def ask(self, request: dict[str, Any]) -> dict[str, str]:
-        line = json.dumps(request, default=str).encode() + b"\n"
         with self._lock:
-            for _ in range(2):  # A signal to our process group may have ended it meanwhile.
+            for _ in range(2):  # Someone may have ended it since the last request.
+                if self._child is None:
+                    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+                    self._child = Child("greenroom.checkpoints.template_worker", environment=environment)
                 try:
-                    reply = self._exchange(line)
+                    self._child.send(**request)
+                    if answer := self._child.receive():
+                        return dict(answer)
                 except BaseException:
                     self._stop()  # Or its answer would be taken for the next one.
                     raise
-                if reply.endswith(b"\n"):
-                    return dict(json.loads(reply))
                 if (status := self._stop()) == -signal.SIGPROF:
                     return {"limit": "time"}
         raise GreenroomError(f"The process that renders the chat template ended with status {status}.")
 
-    def _exchange(self, line: bytes) -> bytes:
-        self._process = process = self._process or _start()
-        assert process.stdin and process.stdout
-        with suppress(BrokenPipeError):
-            process.stdin.write(line)
-            process.stdin.flush()
-        return process.stdout.readline()
-
     def _stop(self) -> int | None:
-        process, self._process = self._process, None
-        if process is None:
-            return None
-        with suppress(BrokenPipeError), process:
-            process.kill()
-        return process.wait()
-
-
-def _start() -> "subprocess.Popen[bytes]":
-    script = Path(__file__).with_name("template_worker.py")
-    return subprocess.Popen(
-        [sys.executable, "-P", script, str(MAX_SECONDS), str(MAX_MEMORY_BYTES)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={name: os.environ[name] for name in _INHERITED if name in os.environ},
-    )
+        child, self._child = self._child, None
+        return child.close() if child else None
 
 
 _WORKER = _Worker()

@@ -1,5 +1,6 @@
 """The entry point: finds a verb's module, and turns errors into a message and an exit status."""
 
+import functools
 import gc
 import importlib
 import os
@@ -74,18 +75,7 @@ def greenroom(context: click.Context) -> None:
 
     Exit status: 0 done, 1 failed, 2 bad input, 3 the verdict is reject, 4 it is inconclusive.
     """
-    clients.on_first_need(lambda: _open_blocks(context))
-
-
-def _open_blocks(context: click.Context) -> None:
-    """Only for settings that name a block of credentials: this may start Prefect."""
-    context.with_resource(importlib.import_module("greenroom.cli.hosting.connection").readable_blocks())
-
-
-def _refuse_undecodable(arguments: list[str]) -> None:
-    for argument in arguments:
-        if not os.path.exists(argument) and argument.encode(errors="replace").decode() != argument:  # noqa: PTH110
-            raise BadInputError(f"The argument {argument!a} is not valid text. Set your terminal to UTF-8.")
+    clients.set_supplier(_lazy_supplier(context))
 
 
 def main() -> None:
@@ -110,3 +100,21 @@ def main() -> None:
         status = GreenroomError.exit_status
     gc.freeze()  # Or the exit would search all objects for garbage.
     sys.exit(status)
+
+
+def _lazy_supplier(context: click.Context) -> clients.Supplier:
+    """It may have to start Prefect, so it waits until settings name a block of credentials."""
+
+    @functools.cache
+    def supplier() -> clients.Supplier:
+        connection = importlib.import_module("greenroom.cli.hosting.connection")
+        opened: clients.Supplier = context.with_resource(connection.block_supplier())
+        return opened
+
+    return lambda settings: supplier()(settings)
+
+
+def _refuse_undecodable(arguments: list[str]) -> None:
+    for argument in arguments:
+        if not os.path.exists(argument) and argument.encode(errors="replace").decode() != argument:  # noqa: PTH110
+            raise BadInputError(f"The argument {argument!a} is not valid text. Set your terminal to UTF-8.")

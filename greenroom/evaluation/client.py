@@ -1,24 +1,15 @@
-"""Requests to an endpoint: timed ones for the measures, and untimed ones for its model's name or a judge's answer.
+"""Requests to an endpoint: timed ones for the measures, and untimed ones for its model's name or a judge's answer."""
 
-This uses aiohttp where the rest of Greenroom uses httpx, whose pool looks at every connection for
-every request: with hundreds of clients, that time would pass for the server's latency.
-"""
-
-import asyncio
 import logging
-import os
 import secrets
 import time
-import urllib.request
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
 
-import aiohttp
 import httpx
 
-from greenroom.errors import BadInputError, GreenroomError, TransientError, describe
+from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.evaluation.endpoint import (
     Answer,
     EmptyReplyError,
@@ -33,17 +24,23 @@ from greenroom.evaluation.endpoint import (
 from greenroom.formats.conversations.conversation import Conversation
 from greenroom.formats.schema import suggestion
 from greenroom.storage.records.results import Failure
+from greenroom.system.http import HttpClient, NoAnswerError, Response, proxy_for
 
 logger = logging.getLogger(__name__)
 
-
-MAX_ANSWER_BYTES = 2**24
+_MAX_ANSWER_BYTES = 2**24
 _CONNECT_SECONDS = 10
 # Servers close idle connections after 5 s, and a request that races the close would count as failed.
 _KEEPALIVE_SECONDS = 2
-
-
 _SECONDS_FOR_THE_LIST = 30
+
+
+class RefusedError(GreenroomError):
+    """The server is there, and will not take this request."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class ChatClient:
@@ -55,13 +52,10 @@ class ChatClient:
         self._stream = stream
         self._uses_chat = endpoint.is_service and not stream
         self._route = endpoint.root + ("/chat" if self._uses_chat else "/v1/chat/completions")
-        self._http = aiohttp.ClientSession(
-            # Without a cap, no request waits for a connection.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-            headers=endpoint.headers,
-            proxy=_proxy_for(endpoint),
-            cookie_jar=aiohttp.DummyCookieJar(),
+        self._http = HttpClient(
+            connect_seconds=_CONNECT_SECONDS,
+            keepalive_seconds=_KEEPALIVE_SECONDS,
+            proxy=proxy_for(endpoint.root),
         )
 
     async def ask(self, index: int, conversation: Conversation) -> RequestResult:
@@ -69,18 +63,14 @@ class ChatClient:
         sent = time.perf_counter()
         failure: Failure
         try:
-            async with (
-                asyncio.timeout(self._timeout),
-                self._http.post(self._route, json=body, allow_redirects=False) as response,
-            ):
+            async with self._http.request(
+                self._route, body, key=self._endpoint.api_key, timeout=self._timeout
+            ) as response:
                 answer = await self._read(response)
             return RequestResult(index, sent, time.perf_counter(), answer)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as cause:
-            failure, error = "unreachable", _in_words(cause)
-        except TimeoutError:
-            failure, error = "timeout", f"no answer within {self._timeout:g} s"
-        except aiohttp.ClientError as cause:
-            failure, error = "dropped", _in_words(cause)
+        except NoAnswerError as cause:
+            failure = cause.kind
+            error = f"no answer within {self._timeout:g} s" if failure == "timeout" else excerpt(str(cause))
         except NoReplyError as cause:
             failure, error = "empty" if isinstance(cause, EmptyReplyError) else "bad answer", str(cause)
         return RequestResult(
@@ -88,7 +78,7 @@ class ChatClient:
         )
 
     async def aclose(self) -> None:
-        await self._http.close()
+        await self._http.aclose()
 
     def _completion_body(self, conversation: Conversation) -> dict[str, object]:
         body: dict[str, object] = {
@@ -102,7 +92,7 @@ class ChatClient:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         return {key: value for key, value in body.items() if value is not None}
 
-    async def _read(self, response: aiohttp.ClientResponse) -> Answer:
+    async def _read(self, response: Response) -> Answer:
         if response.status == 200 and response.content_type == "text/event-stream":
             stream = StreamReader()
             async for piece in _pieces(response):
@@ -117,37 +107,8 @@ class ChatClient:
         return completion_answer(body)
 
 
-async def _pieces(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    size = 0
-    async for piece in response.content.iter_any():
-        if (size := size + len(piece)) > MAX_ANSWER_BYTES:
-            raise NoReplyError(f"an answer of more than {MAX_ANSWER_BYTES:,} bytes")
-        yield piece
-
-
-def _in_words(error: aiohttp.ClientError) -> str:
-    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-    if isinstance(cause, ConnectionError) and cause.errno:
-        return os.strerror(cause.errno)
-    return excerpt(describe(cause))
-
-
-def _proxy_for(endpoint: Endpoint) -> str | None:
-    url = urlsplit(endpoint.root)
-    if endpoint.is_on_this_machine or urllib.request.proxy_bypass(url.netloc):
-        return None
-    return urllib.request.getproxies().get(url.scheme)
-
-
-class RefusedError(GreenroomError):
-    """The server is there, and will not take this request."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 def connect(endpoint: Endpoint, timeout: float) -> httpx.Client:
+    """For `call`, which is for code that is not asynchronous."""
     return httpx.Client(headers=endpoint.headers, timeout=timeout, trust_env=not endpoint.is_on_this_machine)
 
 
@@ -189,3 +150,11 @@ def with_model(endpoint: Endpoint, *, how_to_name: str, how_to_unlock: str) -> E
         hint = suggestion(endpoint.model, listed[:50])
         logger.warning("%s does not list the model %r. %s", endpoint.root, endpoint.model, hint)
     return replace(endpoint, model=endpoint.model or listed[0])
+
+
+async def _pieces(response: Response) -> AsyncIterator[bytes]:
+    size = 0
+    async for piece in response.content.iter_any():
+        if (size := size + len(piece)) > _MAX_ANSWER_BYTES:
+            raise NoReplyError(f"an answer of more than {_MAX_ANSWER_BYTES:,} bytes")
+        yield piece

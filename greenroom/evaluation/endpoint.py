@@ -1,15 +1,13 @@
 """Where requests go (one of our services, or any OpenAI-compatible server), and what came of each."""
 
-import ipaddress
 import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
 from greenroom.formats.conversations.conversation import is_text
-from greenroom.formats.urls import checked_url, key_in
+from greenroom.formats.urls import checked_url, is_on_this_machine, key_in
 from greenroom.storage.records.results import Failure
 
 _KEPT_ERRORS = 5
@@ -48,12 +46,7 @@ class Endpoint:
 
     @property
     def is_on_this_machine(self) -> bool:
-        host = urlsplit(self.root).hostname or ""
-        try:
-            address = ipaddress.ip_address(host)
-        except ValueError:
-            return host == "localhost" or host.endswith(".localhost")
-        return address.is_loopback or address.is_unspecified
+        return is_on_this_machine(self.root)
 
     def without_key(self, text: str) -> str:
         """Some servers quote the key that they refuse."""

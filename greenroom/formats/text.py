@@ -1,7 +1,8 @@
-"""Text files as people save them: any byte-order mark, any line ending."""
+"""Text files as people save them: in UTF-8, UTF-16 or UTF-32, with any line ending."""
 
 import codecs
 import io
+import json
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -9,13 +10,6 @@ from pathlib import Path
 from greenroom.errors import BadInputError
 
 PIECE_BYTES = 1 << 20
-
-_ENCODING_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: Path, *, max_bytes: int) -> str:
@@ -26,8 +20,8 @@ def read_pieces(path: Path, *, max_bytes: int) -> Iterator[str]:
     """The file's text a piece at a time, without a byte-order mark and with `\\n` ending every line."""
     pieces, line = _read_bytes(path, max_bytes), 1
     first = next(pieces, b"")
-    encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if first.startswith(mark)), "utf-8-sig")
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    decoder_class = codecs.getincrementaldecoder(json.detect_encoding(first))
+    decoder = io.IncrementalNewlineDecoder(decoder_class(), translate=True)
     for data in chain([first], pieces, [b""]):
         try:
             text = decoder.decode(data, final=not data)

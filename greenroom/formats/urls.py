@@ -1,5 +1,6 @@
 """A server's URL and key, as people paste it."""
 
+import ipaddress
 import os
 import re
 from urllib.parse import urlsplit
@@ -9,6 +10,15 @@ from greenroom.errors import BadInputError
 
 def is_url(location: str) -> bool:
     return location.strip().lower().startswith(("http://", "https://"))
+
+
+def is_on_this_machine(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
 
 
 def checked_url(url: str) -> str:

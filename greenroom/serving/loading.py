@@ -16,8 +16,7 @@ from greenroom.formats.conversations.conversation import Conversation
 from greenroom.serving.engine import Engine, Sampling, collect
 from greenroom.serving.memory import UnloadingEngine, UnloadingReward
 from greenroom.serving.prompt import PromptBuilder
-from greenroom.serving.remote.engine import RemoteEngine
-from greenroom.serving.remote.reward import RemoteReward
+from greenroom.serving.remote import RemoteEngine, RemoteReward
 from greenroom.serving.reward import RewardModel
 from greenroom.serving.service import Service
 from greenroom.serving.spec import ServiceSpec, find_folder, read_context, weight_bytes

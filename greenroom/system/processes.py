@@ -78,19 +78,6 @@ class Process(FrozenModel):
                     other.kill()
 
 
-def _start_time(process: psutil.Process) -> float:
-    # Linux counts from boot, and its idea of when that was moves whenever the clock is set.
-    return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
-
-
-@functools.cache
-def _boot_id() -> str:
-    """A machine that boots the same way twice can give the same id to a process at the same moment."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return ""
-
-
 def speed_up_imports() -> None:
     """Imports make very many objects and little garbage. Looking for it is a fifth of their time."""
     gc.set_threshold(200_000)
@@ -108,3 +95,16 @@ def interrupt_once() -> None:
         # Under nohup, a closed terminal must not stop us.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, interrupt)
+
+
+def _start_time(process: psutil.Process) -> float:
+    # Linux counts from boot, and its idea of when that was moves whenever the clock is set.
+    return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
+
+
+@functools.cache
+def _boot_id() -> str:
+    """A machine that boots the same way twice can give the same id to a process at the same moment."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""

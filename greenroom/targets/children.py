@@ -21,11 +21,9 @@ from greenroom.formats.schema import FrozenModel
 from greenroom.system.processes import Process
 from greenroom.targets.base import ended
 
-_GRACE_SECONDS = 10
-
-
 Kind = Literal["job", "service", "engine"]
 
+_GRACE_SECONDS = 10
 # Each may hold a path relative to where the user was.
 _PATHS = ("HF_HOME", "HF_HUB_CACHE", "PREFECT_HOME", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
 _SECRET_NAME = re.compile(

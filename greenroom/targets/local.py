@@ -28,9 +28,8 @@ from greenroom.system.waiting import polling
 from greenroom.targets import vllm
 from greenroom.targets.base import OwnerResources, ReadyService
 from greenroom.targets.children import Children, Kind, Started, child_ended, read_started
-from greenroom.targets.local_vllm import VllmLaunch, plan_vllm
 from greenroom.targets.logs import Receiver, end_of, read_log, text_since
-from greenroom.targets.vllm import Footprint
+from greenroom.targets.vllm import Footprint, VllmLaunch, plan_vllm
 
 _MODULES = {"job": "greenroom.flows.package_job", "service": "greenroom.serving"}
 _KINDS = ("job", "service", "engine")

@@ -15,18 +15,8 @@ from greenroom.system import progress
 logger = logging.getLogger(__name__)
 
 _MARK = "greenroom "
-
-
 MOST_BYTES = 10 * 10**6
 _KEPT = 3
-
-
-class _Sender(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if step := progress.progress_of(record):
-            _send(progress=asdict(step))
-        elif record.levelno >= logging.INFO:
-            _send(level=record.levelno, message=record.getMessage())
 
 
 def send_logs() -> None:
@@ -39,10 +29,6 @@ def send_logs() -> None:
 
 def send_error(error: BaseException) -> None:
     _send(error=type(error).__name__, message=errors.describe(error))
-
-
-def _send(**content: Any) -> None:
-    print(f"\n{_MARK}{json.dumps(content)}\n", end="", flush=True)
 
 
 class Receiver:
@@ -107,6 +93,18 @@ def text_since(log: Path, start: int) -> str:
         file.seek(start if start <= log.stat().st_size else 0)
         return file.read().decode(errors="replace")
     return ""
+
+
+class _Sender(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if step := progress.progress_of(record):
+            _send(progress=asdict(step))
+        elif record.levelno >= logging.INFO:
+            _send(level=record.levelno, message=record.getMessage())
+
+
+def _send(**content: Any) -> None:
+    print(f"\n{_MARK}{json.dumps(content)}\n", end="", flush=True)
 
 
 def _part(log: Path, number: int) -> Path:

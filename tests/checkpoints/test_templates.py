@@ -73,7 +73,7 @@ def test_threads_get_their_own_answers_even_after_the_worker_was_ended():
     (worker,) = [
         child
         for child in psutil.Process().children()
-        if child.status() != psutil.STATUS_ZOMBIE and "sandbox/worker.py" in " ".join(child.cmdline())
+        if child.status() != psutil.STATUS_ZOMBIE and "template_worker" in " ".join(child.cmdline())
     ]
     assert "GREENROOM_HOME" not in worker.environ()
     worker.terminate()

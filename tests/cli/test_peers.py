@@ -8,7 +8,7 @@ import pytest
 import uvicorn
 from starlette.responses import PlainTextResponse
 
-from greenroom.cli.hosting import peers
+from greenroom.cli.hosting.server import OwnerOnlyProtocol, can_tell_users, user_of
 
 pytestmark = pytest.mark.skipif(not hasattr(socket, "AF_NETLINK"), reason="Only Linux tells who connects.")
 
@@ -17,7 +17,7 @@ NOBODY = 65534
 
 @pytest.fixture
 def address():
-    config = uvicorn.Config(PlainTextResponse("secret"), http=peers.OwnerOnlyProtocol, lifespan="off")
+    config = uvicorn.Config(PlainTextResponse("secret"), http=OwnerOnlyProtocol, lifespan="off")
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
@@ -27,7 +27,7 @@ def address():
 
 
 def test_the_owner_is_answered(address):
-    assert peers.can_tell_users()
+    assert can_tell_users()
     assert httpx.get("http://{}:{}".format(*address), trust_env=False).text == "secret"
 
 
@@ -48,5 +48,5 @@ def test_a_client_that_has_left_is_nobodys():
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         with socket.create_connection(listener.getsockname()) as client:
             ends = client.getsockname(), listener.getsockname()
-            assert peers.user_of(*ends) == os.geteuid()
-        assert peers.user_of(*ends) is None
+            assert user_of(*ends) == os.geteuid()
+        assert user_of(*ends) is None

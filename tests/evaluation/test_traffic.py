@@ -121,7 +121,10 @@ def test_progress_counts_every_request(caplog):
             ["evaluation.measures", "evaluation.verdict"],
             {"torch", "transformers", "prefect"},
         ),
-        (["settings.evaluation", "evaluation.results", "evaluation.verdict"], {"numpy", "aiohttp", "httpx"}),
+        (
+            ["settings.evaluation", "storage.records.results", "evaluation.verdict"],
+            {"numpy", "aiohttp", "httpx"},
+        ),
     ],
 )
 def test_imports_stay_light(modules, heavy):

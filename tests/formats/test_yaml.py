@@ -17,6 +17,9 @@ READ = {"model_repo": "org/name", "display_name": "Café", "gates": {"max_damage
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-32"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
+        f"\ufeff{CLEAN}".encode("utf-32-be"),
         CLEAN.replace("\n", "\r\n\r\n").encode(),
         CLEAN.replace("model_repo", "Model-Repo").encode(),
         json.dumps(READ, indent="\t").encode(),

@@ -7,9 +7,8 @@ from greenroom.cli.doctor.checks import run_checks
 from greenroom.errors import BadInputError
 from greenroom.settings import Settings
 from greenroom.settings.target import TargetSettings
-from greenroom.targets.kubernetes.manifests import service_manifests
-from greenroom.targets.kubernetes.ownership import Identity
-from greenroom.targets.local_vllm import plan_vllm
+from greenroom.targets.kubernetes.manifests import Identity, service_manifests
+from greenroom.targets.vllm import plan_vllm
 from tests.support import vllm_facts
 from tests.support.stand_in_vllm import install_programs
 from tests.targets.specs import SMALL, service_spec

@@ -14,7 +14,7 @@ from greenroom.pipeline.lifecycle.cache import Cache, Entry
 from greenroom.settings import Settings
 from greenroom.storage.registry.platform import last_seen
 from greenroom.storage.registry.registry import Registry
-from greenroom.targets.local_vllm import describe_vllm
+from greenroom.targets.vllm import describe_vllm
 
 _Outcomes = list[tuple[Entry, str | None]]
 

@@ -61,8 +61,8 @@ def _run(check: Check) -> Outcome:
     try:
         awaited = "an answer: check its address, and the network"
         found = within(check.deadline, awaited, check.run) if check.deadline else check.run()
-    except CheckWarning as caution:
-        return Outcome(name=check.name, status="warning", detail=str(caution))
+    except CheckWarning as warning:
+        return Outcome(name=check.name, status="warning", detail=str(warning))
     except Exception as error:
         return Outcome(name=check.name, status="failed", detail=describe(error))
     return Outcome(name=check.name, status="ok", detail=found)

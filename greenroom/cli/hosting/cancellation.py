@@ -15,7 +15,7 @@ from prefect.states import Cancelled
 from greenroom.errors import TransientError
 from greenroom.storage.registry.registry import Registry
 
-_SECONDS_BETWEEN_LOOKS = 3
+_SECONDS_BETWEEN_CHECKS = 3
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def obeying_cancel(registry: Registry) -> Iterator[None]:
     """It acts as Ctrl-C does."""
 
     def watch() -> None:
-        while not cancelled and not ended.wait(_SECONDS_BETWEEN_LOOKS):
+        while not cancelled and not ended.wait(_SECONDS_BETWEEN_CHECKS):
             with suppress(httpx.HTTPError, ObjectNotFound, TransientError):
                 cancelled.extend(filter(_is_cancelled, _our_runs(registry)))
         if not ended.is_set():

@@ -1,10 +1,9 @@
 """A command uses the user's Prefect server, else the one that `up` has, else the embedded one.
 
-Prefect reads its settings when it is imported, so nothing here imports it, and callers do so only afterwards.
+Prefect reads its settings when it is imported, so a process imports it only inside `prefect_api`.
 """
 
 import functools
-import importlib
 import os
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 from greenroom.cli.hosting.embedded import SERVER_ADDRESS, Address, embedded_server, prefect_home
 from greenroom.errors import GreenroomError
 from greenroom.storage.registry.platform import LastSeen
+from greenroom.system.clients import Supplier
 from greenroom.system.home import make_folder
 
 UP_ADDRESS = "up.json"
@@ -22,11 +22,12 @@ UP_ADDRESS = "up.json"
 
 @functools.cache
 def configured_url() -> str | None:
-    """The server that the user's environment, profile or project files name."""
+    """The server that Prefect's own settings name: in the environment, a profile or a project's files."""
     if url := os.environ.get("PREFECT_API_URL"):
         return url
     if not _has_settings_files():
         return None
+    # Another process asks, or this one would keep the settings from before `prefect_api` has set ours.
     ask = "from prefect.settings import get_current_settings as now; print(now().api.url or '')"
     answer = subprocess.run(
         [sys.executable, "-P", "-c", ask],
@@ -66,6 +67,39 @@ def prefect_api(*, verbose: bool = False, ui_port: int | None = None) -> Iterato
 
 
 @contextmanager
+def block_supplier() -> Iterator[Supplier]:
+    """For a command that runs no flow, and finds that its settings name a block of credentials."""
+    with prefect_api():
+        from greenroom.blocks.sections import block_client
+
+        yield block_client
+
+
+def run_soon(*deployments: str) -> bool:
+    """Start scheduled flows now, where a worker has them. Returns whether that could be done."""
+    if not standing_url():
+        return False
+    with suppress(GreenroomError), prefect_api():
+        from prefect.client.orchestration import get_client
+        from prefect.exceptions import ObjectNotFound
+
+        with suppress(ObjectNotFound), get_client(sync_client=True) as client:
+            for name in deployments:
+                client.create_flow_run_from_deployment(client.read_deployment_by_name(f"{name}/default").id)
+            return True
+    return False
+
+
+def use_hub_token(seen: LastSeen) -> None:
+    """A secret is never in the registry, so where the block has one this starts Prefect."""
+    if seen.has_hub_token:
+        with prefect_api():
+            from greenroom.blocks.platform import load_hub
+
+            load_hub()
+
+
+@contextmanager
 def _reachable(url: str) -> Iterator[str]:
     os.environ["PREFECT_API_URL"] = url
     from prefect.client.orchestration import get_client
@@ -90,54 +124,12 @@ def _flush() -> None:
 
 
 def _has_settings_files() -> bool:
+    """Only to spare most users the question, which takes Prefect 1.7 s to answer, in every command."""
     folder = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
-    profiles = Path(os.environ.get("PREFECT_PROFILES_PATH") or folder / "profiles.toml")
-    clues = {
-        profiles: "API_URL",
-        Path(".env"): "API_URL",
-        Path("prefect.toml"): "url",
-        Path("pyproject.toml"): "[tool.prefect",
-    }
+    profiles = os.environ.get("PREFECT_PROFILES_PATH") or folder / "profiles.toml"
+    clues = {profiles: "API_URL", ".env": "API_URL", "prefect.toml": "url", "pyproject.toml": "[tool.prefect"}
     for path, clue in clues.items():
         with suppress(OSError):
-            if clue in path.read_text(errors="replace"):
+            if clue in Path(path).read_text(errors="replace"):
                 return True
     return False
-
-
-@contextmanager
-def readable_blocks() -> Iterator[None]:
-    with prefect_api():
-        importlib.import_module("greenroom.blocks")
-        yield
-
-
-def run_soon(*deployments: str) -> bool:
-    """Start scheduled flows now, where a worker has them. Returns whether that could be done."""
-    if not standing_url():
-        return False
-    try:
-        with prefect_api():
-            from prefect.client.orchestration import get_client
-            from prefect.exceptions import ObjectNotFound
-
-            try:
-                with get_client(sync_client=True) as client:
-                    for name in deployments:
-                        client.create_flow_run_from_deployment(
-                            client.read_deployment_by_name(f"{name}/default").id
-                        )
-            except ObjectNotFound:
-                return False
-    except GreenroomError:
-        return False
-    return True
-
-
-def use_hub_token(seen: LastSeen) -> None:
-    """A secret is never in the registry, so where the block has one this starts Prefect."""
-    if seen.has_hub_token:
-        with prefect_api():
-            from greenroom.blocks.platform import load_hub
-
-            load_hub()

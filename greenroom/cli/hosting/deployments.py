@@ -34,18 +34,9 @@ def apply_deployments() -> tuple[str, str]:
                 WorkPoolCreate(name=str(name), type="process", base_job_template=template)
             )
     file = _prefect_yaml()
+    arguments = ["--no-prompt", "deploy", "--all", "--prefect-file", str(file)]
     deployed = subprocess.run(
-        [
-            sys.executable,
-            "-P",
-            "-m",
-            "prefect",
-            "--no-prompt",
-            "deploy",
-            "--all",
-            "--prefect-file",
-            str(file),
-        ],
+        [sys.executable, "-P", "-m", "prefect", *arguments],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -1,7 +1,7 @@
 """The Prefect server of one home. All commands share it, and it ends when the last of them does.
 
 Each user holds a shared lock, which the system drops however the user ends. The server stops once it can
-have that lock to itself. A second lock, the door, keeps arrivals apart from starts and stops.
+have that lock to itself. A second lock keeps new users out while the server starts or stops.
 
 A server that a command has started has neither UI nor schedules. `up` replaces it with one that has, and that
 also listens on its port, so the command goes on.
@@ -28,6 +28,8 @@ from greenroom.targets.logs import end_of, text_since
 logger = logging.getLogger(__name__)
 
 SERVER_ADDRESS = "server.json"
+# The file keeps its name, since a process of an earlier release may share the home.
+START_STOP_LOCK = "door"
 
 _BACKLOG = 1024
 _START_SECONDS = 300
@@ -84,7 +86,7 @@ def embedded_server(ui_port: int | None = None) -> Iterator[str]:
     """Yields the API's URL. With `ui_port`, the server has its UI there, and runs the schedules."""
     try:
         with ExitStack() as use:
-            with locked("door", fcntl.LOCK_EX):
+            with locked(START_STOP_LOCK, fcntl.LOCK_EX):
                 use.enter_context(locked("users", fcntl.LOCK_SH))
                 server = Address.read(SERVER_ADDRESS)
                 if server is None:
@@ -99,7 +101,7 @@ def embedded_server(ui_port: int | None = None) -> Iterator[str]:
 
 def restart(server: Address) -> Address:
     """After its death, on the same ports. The caller is one of its users."""
-    with locked("door", fcntl.LOCK_EX):
+    with locked(START_STOP_LOCK, fcntl.LOCK_EX):
         server.process.stop_group(_STOP_SECONDS)
         # A command that came first has started one on another port.
         if other := Address.read(SERVER_ADDRESS):

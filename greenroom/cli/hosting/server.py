@@ -1,8 +1,4 @@
-"""The embedded Prefect server's process. Its arguments are the descriptors of bound sockets.
-
-Its Python client tries again seconds later, and its UI shows an error. The other write is over in
-milliseconds, so the server tries again itself.
-"""
+"""The embedded Prefect server's process. Its arguments are the descriptors of bound sockets."""
 
 import asyncio
 import fcntl
@@ -10,36 +6,32 @@ import gc
 import os
 import random
 import socket
+import struct
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import uvicorn
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from greenroom.cli.hosting.embedded import is_unused, locked
-from greenroom.cli.hosting.peers import OwnerOnlyProtocol, can_tell_users
+from greenroom.cli.hosting.embedded import START_STOP_LOCK, is_unused, locked
 
 _STOP_SECONDS = 15
-
-
 _ATTEMPTS = 12
 _BUSY = 503
 
-
-def _stop_when_unused(server: uvicorn.Server) -> None:
-    while True:
-        time.sleep(0.2)
-        with locked("door", fcntl.LOCK_EX | fcntl.LOCK_NB) as has_door:
-            if has_door and is_unused():
-                # Task runs arrive as events, and the last ones are still being recorded.
-                time.sleep(1)
-                server.should_exit = True
-                # The door stays shut until this process is gone.
-                time.sleep(_STOP_SECONDS)
-                os._exit(1)
+# From Linux's sock_diag(7). Asking for one socket takes 0.2 ms, and reading /proc/net/tcp takes 14.
+_NETLINK_SOCK_DIAG, _BY_FAMILY, _IS_REQUEST, _ESTABLISHED, _ANY = 4, 20, 1, 1, 0xFFFFFFFF
+_HEADER = struct.Struct("=IHH8x")
+_ANSWER = struct.Struct("=4xH10xxB62xI")  # The message's type, and the socket's state and user.
+_REFUSAL = (
+    b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Type: text/plain\r\n\r\n"
+    b"This Prefect server answers only the user who started it. To share it, give it a password with "
+    b"PREFECT_SERVER_API_AUTH_STRING.\n"
+)
 
 
 def main(descriptors: list[int]) -> None:
@@ -62,6 +54,12 @@ def main(descriptors: list[int]) -> None:
 
 
 class RetryWhenBusy:
+    """Prefect answers 503 whenever two writes to its SQLite file cross, which a polling worker makes common.
+
+    Its Python client tries again seconds later, and its UI shows an error. The other write is over in
+    milliseconds, so the server tries again itself.
+    """
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -99,6 +97,60 @@ class RetryWhenBusy:
             if not is_busy:
                 raise
         return not is_busy
+
+
+class OwnerOnlyProtocol(AutoHTTPProtocol):  # type: ignore[valid-type,misc]
+    """Keeps the machine's other users off the port. Prefect's API would give them the Hub token."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        super().connection_made(transport)
+        self._is_refused = not self.client or user_of(self.client, self.server) not in (0, os.geteuid())
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_refused:
+            self.transport.write(_REFUSAL)
+            self.transport.close()
+        else:
+            super().data_received(data)
+
+
+def can_tell_users() -> bool:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as client,
+    ):
+        return user_of(client.getsockname(), listener.getsockname()) == os.geteuid()
+
+
+def user_of(client: tuple[str, int], server: tuple[str, int]) -> int | None:
+    """None once the client has closed its end, which then belongs to nobody, and anywhere but on Linux."""
+    hosts = (socket.inet_aton(client[0]), socket.inet_aton(server[0]))
+    request = (
+        struct.pack("=BB2xI", socket.AF_INET, socket.IPPROTO_TCP, _ANY)
+        + struct.pack("!HH16s16s", client[1], server[1], *hosts)
+        + struct.pack("=III", 0, _ANY, _ANY)
+    )
+    with (
+        suppress(AttributeError, OSError, struct.error),
+        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel,
+    ):
+        kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _IS_REQUEST) + request)
+        kind, state, user = _ANSWER.unpack_from(kernel.recv(4096))
+        return user if (kind, state) == (_BY_FAMILY, _ESTABLISHED) else None
+    return None
+
+
+def _stop_when_unused(server: uvicorn.Server) -> None:
+    while True:
+        time.sleep(0.2)
+        with locked(START_STOP_LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB) as has_lock:
+            if has_lock and is_unused():
+                # Task runs arrive as events, and the last ones are still being recorded.
+                time.sleep(1)
+                server.should_exit = True
+                # We keep the lock until this process is gone.
+                time.sleep(_STOP_SECONDS)
+                os._exit(1)
 
 
 if __name__ == "__main__":

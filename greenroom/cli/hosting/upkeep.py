@@ -17,7 +17,7 @@ from greenroom.targets.logs import rotate_logs
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 1
+_SECONDS_BETWEEN_CHECKS = 1
 _LONGEST_DELAY = 60
 # One that has run for this long is not in a loop.
 _STEADY_SECONDS = 60
@@ -31,7 +31,7 @@ class _Part:
     delay: float = 0
     started: float = field(default_factory=time.monotonic)
 
-    def revive(self) -> None:
+    def restart_if_ended(self) -> None:
         age = time.monotonic() - self.started
         if self.is_running() or age < self.delay:
             return
@@ -67,7 +67,7 @@ def keep_up(server: embedded.Address | None, worker: Worker, registry: Registry)
         _Part(f"The worker (see {worker_log()})", worker.is_running, lambda: start_worker(worker, registry)),
     ]
     while True:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_SECONDS_BETWEEN_CHECKS)
         for part in parts:
-            part.revive()
+            part.restart_if_ended()
         rotate_logs(home())

@@ -1,6 +1,5 @@
 """Reading what a request asks for, and answering an error in the shape that its client expects."""
 
-import codecs
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -17,11 +16,9 @@ from greenroom.serving.spec import ServiceSpec
 
 MAX_BODY_BYTES = 2**20
 MAX_PROMPTS = 64
+_OPENAI_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 CacheSalt = Annotated[str, Field(min_length=1, max_length=128)]
-
-
-_OPENAI_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 async def read_bytes(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
@@ -37,7 +34,7 @@ def json_in(body: bytes) -> Any:
     """Whatever its content type says."""
     try:
         # Unlike the standard parser, this one refuses deep nesting and halves of surrogate pairs.
-        return from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        return from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
         raise BadInputError(f"The body is not valid JSON in UTF-8: {error}.") from None
 

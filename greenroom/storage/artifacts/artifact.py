@@ -16,17 +16,7 @@ from greenroom.storage.records.stages import Stage
 
 WEIGHTS = "weights"
 ARTIFACTS = "artifacts"
-
-
 MANIFEST = "greenroom.json"
-
-
-def weights_prefix(key: str) -> str:
-    return f"{WEIGHTS}/{key}"
-
-
-def artifact_prefix(key: str) -> str:
-    return f"{ARTIFACTS}/{key}"
 
 
 class Artifact(FrozenModel):
@@ -51,6 +41,14 @@ class Manifest(FrozenModel):
     files: dict[str, StoredFile]
     # How the weights were built: download, quantize, upload.
     steps: tuple[Stage, ...] = ()
+
+
+def weights_prefix(key: str) -> str:
+    return f"{WEIGHTS}/{key}"
+
+
+def artifact_prefix(key: str) -> str:
+    return f"{ARTIFACTS}/{key}"
 
 
 def read_manifest(store: Store, prefix: str) -> Manifest | None:

@@ -1,4 +1,4 @@
-"""Keeping the store true: checking an artifact on its way out, and deleting what must go."""
+"""Checking an artifact before it is used, and deleting what is damaged or unfinished."""
 
 import re
 from collections import defaultdict
@@ -29,29 +29,23 @@ _OUR_KEY = re.compile(r"[0-9a-f]{32}")
 def verify(store: Store, artifact: Artifact) -> None:
     """Refuse an artifact whose bytes have changed, and make it a cache miss."""
     prefix = artifact_prefix(artifact.key)
-    manifest = whole_manifest(store, prefix)
+    manifest = _whole_manifest(store, prefix)
     for name, file in manifest.files.items():
         if store.digest(f"{prefix}/{name}") != file.sha256:
-            raise discard_damaged(store, prefix, manifest, name)
+            raise _discard_damaged(store, prefix, manifest, name)
 
 
-def whole_manifest(store: Store, prefix: str) -> Manifest:
-    if manifest := read_manifest(store, prefix):
-        return manifest
-    raise GreenroomError(
-        f"The artifact {store.uri(prefix)} is gone or incomplete. Resubmit to build it again."
-    )
-
-
-def discard_damaged(store: Store, prefix: str, manifest: Manifest, name: str) -> GreenroomError:
-    """The weights go too, if the file is one of theirs. Returns the error to raise."""
-    discard(store, prefix)
-    if name in store.list(weights := weights_prefix(manifest.weights_key)):
-        discard(store, weights)
-    return GreenroomError(
-        f"{name} in {store.uri(prefix)} did not match its checksum, so the artifact was deleted. "
-        "Resubmit to build it again."
-    )
+def fetch_artifact(store: Store, uri: str, folder: Path) -> None:
+    """Every file is checked against the manifest. One that the folder already has is not fetched again."""
+    prefix = artifact_prefix(uri.rstrip("/").rpartition("/")[2])
+    manifest = _whole_manifest(store, prefix)
+    make_folder(folder)
+    for name, file in manifest.files.items():
+        # One bad copy may be the network's doing. Two mean that what is stored is bad.
+        if not _is_copy(folder / name, file) and not any(
+            _fetch(store, f"{prefix}/{name}", folder / name, file) for _ in range(2)
+        ):
+            raise _discard_damaged(store, prefix, manifest, name)
 
 
 def discard(store: Store, prefix: str) -> None:
@@ -84,31 +78,23 @@ def objects_by_key(store: Store, kind: str) -> dict[str, dict[str, StoredObject]
     return dict(found)
 
 
-def _unfinished(store: Store, kind: str) -> list[str]:
-    return [key for key, objects in objects_by_key(store, kind).items() if MANIFEST not in objects]
+def _whole_manifest(store: Store, prefix: str) -> Manifest:
+    if manifest := read_manifest(store, prefix):
+        return manifest
+    raise GreenroomError(
+        f"The artifact {store.uri(prefix)} is gone or incomplete. Resubmit to build it again."
+    )
 
 
-def _stale(prefix: str, objects: dict[str, StoredObject]) -> list[str]:
-    if MANIFEST in objects:
-        return []
-    cut_off = [name for name in objects if name.endswith(".partial")]
-    oldest_kept = datetime.now(UTC) - KEEP_UNFINISHED
-    if all(stored.modified < oldest_kept or name in cut_off for name, stored in objects.items()):
-        return [prefix]
-    return [f"{prefix}/{name}" for name in cut_off]
-
-
-def fetch_artifact(store: Store, uri: str, folder: Path) -> None:
-    """Every file is checked against the manifest. One that the folder already has is not fetched again."""
-    prefix = artifact_prefix(uri.rstrip("/").rpartition("/")[2])
-    manifest = whole_manifest(store, prefix)
-    make_folder(folder)
-    for name, file in manifest.files.items():
-        # One bad copy may be the network's doing. Two mean that what is stored is bad.
-        if not _is_copy(folder / name, file) and not any(
-            _fetch(store, f"{prefix}/{name}", folder / name, file) for _ in range(2)
-        ):
-            raise discard_damaged(store, prefix, manifest, name)
+def _discard_damaged(store: Store, prefix: str, manifest: Manifest, name: str) -> GreenroomError:
+    """The weights go too, if the file is one of theirs. Returns the error to raise."""
+    discard(store, prefix)
+    if name in store.list(weights := weights_prefix(manifest.weights_key)):
+        discard(store, weights)
+    return GreenroomError(
+        f"{name} in {store.uri(prefix)} did not match its checksum, so the artifact was deleted. "
+        "Resubmit to build it again."
+    )
 
 
 def _fetch(store: Store, key: str, path: Path, file: StoredFile) -> bool:
@@ -124,3 +110,17 @@ def _fetch(store: Store, key: str, path: Path, file: StoredFile) -> bool:
 
 def _is_copy(path: Path, file: StoredFile) -> bool:
     return path.is_file() and path.stat().st_size == file.bytes and digest_file(path) == file.sha256
+
+
+def _unfinished(store: Store, kind: str) -> list[str]:
+    return [key for key, objects in objects_by_key(store, kind).items() if MANIFEST not in objects]
+
+
+def _stale(prefix: str, objects: dict[str, StoredObject]) -> list[str]:
+    if MANIFEST in objects:
+        return []
+    cut_off = [name for name in objects if name.endswith(".partial")]
+    oldest_kept = datetime.now(UTC) - KEEP_UNFINISHED
+    if all(stored.modified < oldest_kept or name in cut_off for name, stored in objects.items()):
+        return [prefix]
+    return [f"{prefix}/{name}" for name in cut_off]

@@ -5,8 +5,7 @@ from contextlib import suppress
 from greenroom.errors import BadInputError
 from greenroom.settings.target import GPU_MEMORY
 from greenroom.targets.kubernetes.api import NODE, POD, QUOTA, Api, ForbiddenError, Object, holds
-from greenroom.targets.kubernetes.manifests import GIB, tolerations
-from greenroom.targets.kubernetes.ownership import selector
+from greenroom.targets.kubernetes.manifests import GIB, selector, tolerations
 from greenroom.targets.vllm import Footprint
 
 # NVIDIA's feature discovery sets these on each node. The memory is in MiB.

@@ -10,16 +10,22 @@ from greenroom.packaging.recipe import JobSpec
 from greenroom.system.waiting import Deadline
 from greenroom.targets.kubernetes import objects, pods
 from greenroom.targets.kubernetes.api import CONFIG_MAP, JOB, POD, Api, Object, condition, holds, is_leaving
-from greenroom.targets.kubernetes.manifests import CONTAINER, FLOW_RUN, job_manifests
-from greenroom.targets.kubernetes.objects import ResourceEvents, Waiting
-from greenroom.targets.kubernetes.ownership import LAUNCH, Identity, selector
+from greenroom.targets.kubernetes.manifests import (
+    CONTAINER,
+    FLOW_RUN,
+    LAUNCH,
+    Identity,
+    job_manifests,
+    selector,
+)
+from greenroom.targets.kubernetes.objects import Waiting, wait_until
 from greenroom.targets.logs import Receiver
 
 logger = logging.getLogger(__name__)
 
 _AWAITED_AT = "greenroom/awaited-at"
 _HEARTBEAT_SECONDS = 60
-_SILENCE = timedelta(minutes=5)
+_HEARTBEAT_TIMEOUT = timedelta(minutes=5)
 _SECONDS_BETWEEN_READS = 2
 
 
@@ -30,7 +36,7 @@ def is_attachable(job: Object) -> bool:
 def is_awaited(spec_map: Object) -> bool:
     metadata = spec_map["metadata"]
     last = metadata["annotations"].get(_AWAITED_AT) or metadata["creationTimestamp"]
-    return datetime.now(UTC) - datetime.fromisoformat(last) < _SILENCE
+    return datetime.now(UTC) - datetime.fromisoformat(last) < _HEARTBEAT_TIMEOUT
 
 
 def find_attachable(api: Api, identity: Identity) -> Object | None:
@@ -49,8 +55,8 @@ def run_job(api: Api, identity: Identity, spec: JobSpec, prefect_api_url: str) -
             objects.replace(api, identity, job_manifests(identity, spec, prefect_api_url, launch), deadline)
             logger.info("Created the Job %s", identity.name)
         follower = _Follower(api, identity, launch)
-        resource_events = ResourceEvents(api, (JOB, POD), follower.labels, follower.awaited)
-        resource_events.until(follower.look, deadline, every=_SECONDS_BETWEEN_READS)
+        with api.watching((JOB, POD), follower.labels) as changed:
+            wait_until(follower.check, deadline, follower.awaited, changed, every=_SECONDS_BETWEEN_READS)
     finally:
         objects.tidy(api, identity)
 
@@ -61,10 +67,10 @@ class _Follower:
         self.labels = selector(identity.labels | {LAUNCH: launch})
         self.awaited = f"the package job of {identity.owner} (target.package_deadline)"
         self._outputs: dict[str, _Output] = {}
-        self._next_beat = 0.0
+        self._next_heartbeat = 0.0
 
-    def look(self) -> Waiting | None:
-        self._beat()
+    def check(self) -> Waiting | None:
+        self._heartbeat()
         # The Job is read first: once it has ended, the logs that are read after it are whole.
         job = next(iter(self._api.list(JOB, self.labels)), None)
         if job is None or is_leaving(job):
@@ -106,11 +112,11 @@ class _Follower:
                 return error
         return GreenroomError(f"The Job {self._name} failed: {why.get('reason')}: {why.get('message')}")
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         """Tells the reaper that the Job is still wanted."""
-        if time.monotonic() >= self._next_beat:
+        if time.monotonic() >= self._next_heartbeat:
             self._api.annotate(CONFIG_MAP, self._name, {_AWAITED_AT: datetime.now(UTC).isoformat()})
-            self._next_beat = time.monotonic() + _HEARTBEAT_SECONDS
+            self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
 
 
 class _Output:

@@ -1,7 +1,11 @@
-"""The package Job and the InferenceService, as data. vLLM and the chat front are two containers of one pod."""
+"""The package Job and the InferenceService as data, with their names and labels.
+
+Only what carries our labels is ever found, replaced or removed. vLLM and the chat front are two containers of one pod.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from greenroom.formats.schema import FrozenModel
@@ -9,20 +13,26 @@ from greenroom.formats.urls import is_url
 from greenroom.packaging.recipe import JobSpec
 from greenroom.serving.spec import ServiceSpec
 from greenroom.settings.target import TargetSettings
-from greenroom.submission.names import is_hub_id
+from greenroom.submission.names import is_hub_id, service_name
 from greenroom.targets import vllm
 from greenroom.targets.kubernetes.api import CONFIG_MAP, INFERENCE_SERVICE, JOB, Object
-from greenroom.targets.kubernetes.ownership import Identity
 from greenroom.targets.vllm import Footprint
 
-GIB = 2**30
-_SPEC_FOLDER, _SPEC_NAME = "/etc/greenroom", "spec.json"
-SPEC_FILE = f"{_SPEC_FOLDER}/{_SPEC_NAME}"
+Role = Literal["package", "service", "profiler"]
 
-
-CONTAINER = "package"
+# A label has the owner's service name, as not every id is a valid label. An annotation has the id itself.
+OWNER = "greenroom/owner"
+ROLE = "greenroom/role"
+# New with each creation, so that the pods of a namesake that is still leaving are not taken for ours.
+LAUNCH = "greenroom/launch"
 FLOW_RUN, WORK = "greenroom/flow-run", "greenroom/work"
 
+CONTAINER = "package"
+# KServe brings the weights to the containers of these names, and sends traffic to the second.
+ENGINE, FRONT = "kserve-container", "transformer-container"
+FETCHER = "reward-model"
+
+GIB = 2**30
 _CPUS = (2, 8)
 # Python, torch and CUDA, before any weights.
 _BASE_BYTES = 6 * GIB
@@ -31,10 +41,8 @@ _SLACK_BYTES = GIB // 4
 # Should nobody come back for a finished Job, Kubernetes removes it.
 _KEPT_SECONDS = 24 * 3600
 
-
-# KServe brings the weights to the containers of these names, and sends traffic to the second.
-ENGINE, FRONT = "kserve-container", "transformer-container"
-FETCHER = "reward-model"
+_SPEC_FOLDER, _SPEC_NAME = "/etc/greenroom", "spec.json"
+SPEC_FILE = f"{_SPEC_FOLDER}/{_SPEC_NAME}"
 _MODEL_FOLDER = "/mnt/models"
 _HUB_CACHE = {"name": "hub-cache", "mountPath": "/var/cache/huggingface"}
 _ENGINE_PORT, _FRONT_PORT = 8000, 8080
@@ -51,92 +59,54 @@ _ANNOTATIONS = {
 }
 
 
-def spec_map(metadata: Object, spec: FrozenModel) -> Object:
-    """Whatever people typed travels in this file, and never in a command or a variable."""
-    return CONFIG_MAP.manifest(metadata, immutable=True, data={_SPEC_NAME: spec.model_dump_json()})
+@dataclass(frozen=True)
+class Identity:
+    """Of an owner's Job or service, and of the ConfigMap that has its spec. With no role: of all of them."""
+
+    settings: TargetSettings
+    owner: str
+    role: Role | None = None
+
+    @property
+    def service_name(self) -> str:
+        return service_name(self.owner, self.settings.namespace)
+
+    @property
+    def name(self) -> str:
+        return self.service_name if self.role == "service" else f"{self.service_name}-{self.role}"
+
+    @property
+    def replicas(self) -> int:
+        return self.settings.replicas if self.role == "service" else 1
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return (
+            our_labels(self.settings) | {OWNER: self.service_name} | ({ROLE: self.role} if self.role else {})
+        )
+
+    @property
+    def selector(self) -> str:
+        return selector(self.labels)
+
+    def metadata(self, launch: str, annotations: dict[str, str] | None = None) -> Object:
+        return {
+            "name": self.name,
+            "namespace": self.settings.namespace,
+            "labels": self.settings.labels | self.labels | {LAUNCH: launch},
+            "annotations": {OWNER: self.owner, **(annotations or {})},
+        }
 
 
-def pod_spec(settings: TargetSettings, name: str, shared_bytes: int, containers: list[Object]) -> Object:
-    claims = [
-        {"name": f"claim-{number}", "persistentVolumeClaim": {"claimName": claim}}
-        for number, claim in enumerate(settings.volume_claims.values())
-    ]
+def our_labels(settings: TargetSettings) -> dict[str, str]:
     return {
-        "serviceAccountName": settings.service_account,
-        "automountServiceAccountToken": False,
-        # A Service named vllm would set VLLM_PORT, which vLLM reads.
-        "enableServiceLinks": False,
-        "nodeSelector": settings.node_selector,
-        "tolerations": tolerations(settings),
-        "containers": containers,
-        "volumes": [
-            {"name": "spec", "configMap": {"name": name}},
-            # Or the container gets 64 MiB.
-            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": quantity(shared_bytes)}},
-            *claims,
-        ],
+        "app.kubernetes.io/managed-by": "greenroom",
+        "app.kubernetes.io/instance": settings.installation or "default",
     }
 
 
-def tolerations(settings: TargetSettings) -> list[Object]:
-    gpu = {"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
-    return [gpu, *(toleration.model_dump(exclude_defaults=True) for toleration in settings.tolerations)]
-
-
-def our_container(settings: TargetSettings, name: str, module: str, arguments: Sequence[str] = ()) -> Object:
-    claims = [{"name": f"claim-{n}", "mountPath": path} for n, path in enumerate(settings.volume_claims)]
-    return {
-        "name": name,
-        "image": settings.image,
-        "command": ["python", "-P", "-m", module],
-        "args": [SPEC_FILE, *arguments],
-        "volumeMounts": [{"name": "spec", "mountPath": _SPEC_FOLDER, "readOnly": True}, *claims],
-        "securityContext": {
-            "runAsNonRoot": True,
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-    }
-
-
-def variables(settings: TargetSettings, values: Mapping[str, str]) -> list[Object]:
-    return [
-        {"name": name, "value": literal(value)} for name, value in {**values, **settings.environment}.items()
-    ]
-
-
-def from_secret(secret: str, *names: str) -> list[Object]:
-    """Optional, as a pod with a workload identity has no keys, and a public model needs no token."""
-    return [
-        {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name, "optional": True}}}
-        for name in names
-    ]
-
-
-def container_resources(
-    settings: TargetSettings,
-    part: Literal["job", "engine", "front"],
-    *,
-    cpus: tuple[int, int],
-    memory: tuple[int, int],
-    gpus: int,
-) -> Object:
-    """From pairs of request and limit. Both are always set, or KServe fills in 1 CPU and 2 GiB."""
-    fixed = ({settings.gpu_resource: str(gpus)} if gpus else {}) | settings.resources.get(part, {})
-    return {
-        bound: {"cpu": str(cpu), "memory": quantity(size), **fixed}
-        for bound, cpu, size in zip(("requests", "limits"), cpus, memory, strict=True)
-    }
-
-
-def quantity(size: float) -> str:
-    return f"{math.ceil(size / 2**20)}Mi"
-
-
-def literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` in commands and variables, and turns `$$` into `$`."""
-    return text.replace("$", "$$")
+def selector(labels: dict[str, str]) -> str:
+    return ",".join(f"{name}={value}" for name, value in labels.items())
 
 
 def job_manifests(identity: Identity, spec: JobSpec, prefect_api_url: str, launch: str) -> list[Object]:
@@ -152,9 +122,9 @@ def job_manifests(identity: Identity, spec: JobSpec, prefect_api_url: str, launc
     memory = shared + _BASE_BYTES + 3 * min(largest, _LARGEST_TENSOR_BYTES)
     gpus = 0 if settings.device == "cpu" or recipe.profile == "none" else 1
 
-    container = our_container(settings, CONTAINER, "greenroom.flows.package_job")
+    container = _our_container(settings, CONTAINER, "greenroom.flows.package_job")
     container["volumeMounts"].append({"name": "shm", "mountPath": settings.shared_memory})
-    container["resources"] = container_resources(
+    container["resources"] = _container_resources(
         settings, "job", cpus=_CPUS, memory=(memory, memory), gpus=gpus
     )
     values = {
@@ -164,9 +134,9 @@ def job_manifests(identity: Identity, spec: JobSpec, prefect_api_url: str, launc
         "OMP_NUM_THREADS": str(_CPUS[1]),
     }
     container["env"] = [
-        *variables(settings, values),
-        *from_secret(settings.s3_secret, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
-        *from_secret(settings.tokens_secret, "HF_TOKEN", "PREFECT_API_KEY", "PREFECT_API_AUTH_STRING"),
+        *_variables(settings, values),
+        *_from_secret(settings.s3_secret, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
+        *_from_secret(settings.tokens_secret, "HF_TOKEN", "PREFECT_API_KEY", "PREFECT_API_AUTH_STRING"),
     ]
     metadata = identity.metadata(launch, {FLOW_RUN: str(spec.flow_run_id), WORK: recipe.work_key})
     job = {
@@ -183,11 +153,11 @@ def job_manifests(identity: Identity, spec: JobSpec, prefect_api_url: str, launc
             "metadata": {"labels": metadata["labels"]},
             "spec": {
                 "restartPolicy": "Never",
-                **pod_spec(settings, identity.name, shared, [container]),
+                **_pod_spec(settings, identity.name, shared, [container]),
             },
         },
     }
-    return [spec_map(metadata, spec), JOB.manifest(metadata, spec=job)]
+    return [_spec_map(metadata, spec), JOB.manifest(metadata, spec=job)]
 
 
 def service_manifests(
@@ -203,7 +173,7 @@ def service_manifests(
     predictor: Object = {
         "minReplicas": identity.replicas,
         "maxReplicas": identity.replicas,
-        **pod_spec(settings, identity.name, shared, containers),
+        **_pod_spec(settings, identity.name, shared, containers),
     }
     predictor["volumes"].append({"name": _HUB_CACHE["name"], "emptyDir": {}})
     if spec.generation.uses_reward_model and is_hub_id(spec.reward_model):
@@ -216,9 +186,14 @@ def service_manifests(
         "max_requests": vllm.MAX_REQUESTS,
     }
     return [
-        spec_map(identity.metadata(launch), spec.model_copy(update=in_pod)),
+        _spec_map(identity.metadata(launch), spec.model_copy(update=in_pod)),
         INFERENCE_SERVICE.manifest(metadata, spec={"predictor": predictor}),
     ]
+
+
+def tolerations(settings: TargetSettings) -> list[Object]:
+    gpu = {"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
+    return [gpu, *(toleration.model_dump(exclude_defaults=True) for toleration in settings.tolerations)]
 
 
 def _engine(
@@ -228,9 +203,9 @@ def _engine(
         _MODEL_FOLDER, spec.model_name, _ENGINE_PORT, footprint, gpus, settings.vllm_args
     )
     memory = (8 * gpus * GIB, 16 * gpus * GIB + shared + footprint.weight_bytes)
-    resources = container_resources(settings, "engine", cpus=(2 * gpus, 8 * gpus), memory=memory, gpus=gpus)
+    resources = _container_resources(settings, "engine", cpus=(2 * gpus, 8 * gpus), memory=memory, gpus=gpus)
     # The weights land on the node's disk.
-    resources["requests"].setdefault("ephemeral-storage", quantity(footprint.weight_bytes + GIB))
+    resources["requests"].setdefault("ephemeral-storage", _quantity(footprint.weight_bytes + GIB))
     # The kubelet cannot reach a port on loopback, so this probe runs inside the container.
     health = f"import http.client as h; c = h.HTTPConnection('127.0.0.1:{_ENGINE_PORT}'); c.request('GET', '/health')"
     probe = {"exec": {"command": ["python3", "-c", f"{health}; exit(c.getresponse().status != 200)"]}}
@@ -240,8 +215,8 @@ def _engine(
         "name": ENGINE,
         "image": settings.vllm_image or vllm.IMAGE,
         "command": ["vllm"],
-        "args": [literal(argument) for argument in arguments],
-        "env": variables(settings, vllm.ENVIRONMENT | weights),
+        "args": [_literal(argument) for argument in arguments],
+        "env": _variables(settings, vllm.ENVIRONMENT | weights),
         "resources": resources,
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
         "securityContext": {"allowPrivilegeEscalation": False},
@@ -251,12 +226,12 @@ def _engine(
 
 def _fetcher(settings: TargetSettings) -> Object:
     """It alone has the Hub's token, and it has ended before the pod takes a request."""
-    return _with_hub_cache(our_container(settings, FETCHER, "greenroom.serving.fetch_reward")) | {
+    return _with_hub_cache(_our_container(settings, FETCHER, "greenroom.serving.fetch_reward")) | {
         "env": [
-            *variables(settings, {"HF_HOME": _HUB_CACHE["mountPath"], "HF_HUB_DISABLE_PROGRESS_BARS": "1"}),
-            *from_secret(settings.tokens_secret, "HF_TOKEN"),
+            *_variables(settings, {"HF_HOME": _HUB_CACHE["mountPath"], "HF_HUB_DISABLE_PROGRESS_BARS": "1"}),
+            *_from_secret(settings.tokens_secret, "HF_TOKEN"),
         ],
-        "resources": container_resources(settings, "front", cpus=_FRONT_CPUS, memory=_FRONT_MEMORY, gpus=0),
+        "resources": _container_resources(settings, "front", cpus=_FRONT_CPUS, memory=_FRONT_MEMORY, gpus=0),
     }
 
 
@@ -268,13 +243,13 @@ def _front(settings: TargetSettings, spec: ServiceSpec) -> Object:
     arguments = ["--host=0.0.0.0", f"--port={_FRONT_PORT}", "--open-metrics"]
     keys = ["GREENROOM_API_KEY", *["GREENROOM_REWARD_KEY"] * is_url(spec.reward_model)]
     values = {"HF_HOME": _HUB_CACHE["mountPath"], "OMP_NUM_THREADS": str(_FRONT_CPUS[1])}
-    return _with_hub_cache(our_container(settings, FRONT, "greenroom.serving", arguments)) | {
+    return _with_hub_cache(_our_container(settings, FRONT, "greenroom.serving", arguments)) | {
         "ports": [{"name": "http", "containerPort": _FRONT_PORT, "protocol": "TCP"}],
         "env": [
-            *variables(settings, values),
-            *from_secret(settings.tokens_secret, *keys),
+            *_variables(settings, values),
+            *_from_secret(settings.tokens_secret, *keys),
         ],
-        "resources": container_resources(
+        "resources": _container_resources(
             settings, "front", cpus=_FRONT_CPUS, memory=_FRONT_MEMORY, gpus=int(settings.reward_gpu)
         ),
         **_probes(settings, {"httpGet": {"path": "/health", "port": _FRONT_PORT}}),
@@ -290,3 +265,86 @@ def _probes(settings: TargetSettings, action: Object) -> Object:
         "readinessProbe": probe | {"periodSeconds": 5, "failureThreshold": 3},
         "livenessProbe": probe | {"periodSeconds": 20, "failureThreshold": 6},
     }
+
+
+def _spec_map(metadata: Object, spec: FrozenModel) -> Object:
+    """Whatever people typed travels in this file, and never in a command or a variable."""
+    return CONFIG_MAP.manifest(metadata, immutable=True, data={_SPEC_NAME: spec.model_dump_json()})
+
+
+def _pod_spec(settings: TargetSettings, name: str, shared_bytes: int, containers: list[Object]) -> Object:
+    claims = [
+        {"name": f"claim-{number}", "persistentVolumeClaim": {"claimName": claim}}
+        for number, claim in enumerate(settings.volume_claims.values())
+    ]
+    return {
+        "serviceAccountName": settings.service_account,
+        "automountServiceAccountToken": False,
+        # A Service named vllm would set VLLM_PORT, which vLLM reads.
+        "enableServiceLinks": False,
+        "nodeSelector": settings.node_selector,
+        "tolerations": tolerations(settings),
+        "containers": containers,
+        "volumes": [
+            {"name": "spec", "configMap": {"name": name}},
+            # Or the container gets 64 MiB.
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": _quantity(shared_bytes)}},
+            *claims,
+        ],
+    }
+
+
+def _our_container(settings: TargetSettings, name: str, module: str, arguments: Sequence[str] = ()) -> Object:
+    claims = [{"name": f"claim-{n}", "mountPath": path} for n, path in enumerate(settings.volume_claims)]
+    return {
+        "name": name,
+        "image": settings.image,
+        "command": ["python", "-P", "-m", module],
+        "args": [SPEC_FILE, *arguments],
+        "volumeMounts": [{"name": "spec", "mountPath": _SPEC_FOLDER, "readOnly": True}, *claims],
+        "securityContext": {
+            "runAsNonRoot": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+
+
+def _variables(settings: TargetSettings, values: Mapping[str, str]) -> list[Object]:
+    return [
+        {"name": name, "value": _literal(value)} for name, value in {**values, **settings.environment}.items()
+    ]
+
+
+def _from_secret(secret: str, *names: str) -> list[Object]:
+    """Optional, as a pod with a workload identity has no keys, and a public model needs no token."""
+    return [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name, "optional": True}}}
+        for name in names
+    ]
+
+
+def _container_resources(
+    settings: TargetSettings,
+    part: Literal["job", "engine", "front"],
+    *,
+    cpus: tuple[int, int],
+    memory: tuple[int, int],
+    gpus: int,
+) -> Object:
+    """From pairs of request and limit. Both are always set, or KServe fills in 1 CPU and 2 GiB."""
+    fixed = ({settings.gpu_resource: str(gpus)} if gpus else {}) | settings.resources.get(part, {})
+    return {
+        bound: {"cpu": str(cpu), "memory": _quantity(size), **fixed}
+        for bound, cpu, size in zip(("requests", "limits"), cpus, memory, strict=True)
+    }
+
+
+def _quantity(size: float) -> str:
+    return f"{math.ceil(size / 2**20)}Mi"
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands `$(NAME)` in commands and variables, and turns `$$` into `$`."""
+    return text.replace("$", "$$")

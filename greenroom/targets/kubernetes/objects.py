@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -22,19 +22,47 @@ from greenroom.targets.kubernetes.api import (
     Object,
     is_leaving,
 )
-from greenroom.targets.kubernetes.ownership import LAUNCH, Identity
+from greenroom.targets.kubernetes.manifests import LAUNCH, Identity
 
 logger = logging.getLogger(__name__)
 
-KINDS = {kind.name: kind for kind in (JOB, INFERENCE_SERVICE, CONFIG_MAP)}
-_SECONDS_TO_LEAVE = 90
-
-
 T = TypeVar("T")
 
+KINDS = {kind.name: kind for kind in (JOB, INFERENCE_SERVICE, CONFIG_MAP)}
+_SECONDS_TO_LEAVE = 90
 # A proxy can drop a watch without a word.
-_SECONDS_BETWEEN_LOOKS = 10.0
+_SECONDS_BETWEEN_CHECKS = 10.0
 _SECONDS_TO_SETTLE = 0.1
+
+
+@dataclass(frozen=True)
+class Waiting:
+    # What is in the way, if that is worth telling.
+    reason: str = ""
+
+
+def wait_until(
+    check: Callable[[], T | Waiting],
+    deadline: Deadline,
+    awaited: str,
+    changed: threading.Event | None = None,
+    every: float | None = None,
+) -> T:
+    """Checks whenever a watch sets `changed`, and else every so many seconds. It outlasts the API's outages."""
+    changed, told = changed or threading.Event(), set()
+    while isinstance(found := _through_outages(check), Waiting):
+        if found.reason and found.reason not in told:
+            logger.info("%s", found.reason)
+            told.add(found.reason)
+        next_check = time.monotonic() + (every or _SECONDS_BETWEEN_CHECKS)
+        try:
+            while not changed.wait(deadline.next_wait(awaited)) and time.monotonic() < next_check:
+                pass
+        except DeadlineError as error:
+            raise DeadlineError(f"{error} {found.reason}".rstrip()) from None
+        time.sleep(_SECONDS_TO_SETTLE)
+        changed.clear()
+    return found
 
 
 def dry_run(api: Api, manifests: Sequence[Object]) -> None:
@@ -54,7 +82,7 @@ def replace(api: Api, identity: Identity, manifests: Sequence[Object], deadline:
             _create(api, KINDS[manifest["kind"]], manifest)
         return None
 
-    ResourceEvents(api, (), "", f"Kubernetes to accept {identity.name}").until(create, deadline, every=1)
+    wait_until(create, deadline, f"Kubernetes to accept {identity.name}", every=1)
 
 
 def remove(api: Api, identity: Identity) -> None:
@@ -65,21 +93,19 @@ def remove(api: Api, identity: Identity) -> None:
             logger.warning("%s Kubernetes will finish the removal.", error)
 
 
-@contextmanager
-def removed_on_failure(api: Api, identity: Identity) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        tidy(api, identity)
-        raise
-
-
 def tidy(api: Api, identity: Identity) -> None:
     """Remove, where a failure to do so must not hide how the work itself went."""
     try:
         remove(api, identity)
     except GreenroomError as error:
         logger.warning("%s is left for the reaper: %s", identity.name, error)
+
+
+def _through_outages(check: Callable[[], T | Waiting]) -> T | Waiting:
+    try:
+        return check()
+    except ClusterOutageError as error:
+        return Waiting(str(error))
 
 
 def _create(api: Api, kind: Kind, manifest: Object) -> None:
@@ -107,11 +133,11 @@ def _delete(api: Api, identity: Identity) -> bool:
 
 
 def _await_absence(api: Api, identity: Identity, deadline: Deadline) -> None:
-    def look() -> Waiting | None:
+    def check() -> Waiting | None:
         return Waiting() if any(api.list(kind, identity.selector) for kind in KINDS.values()) else None
 
-    awaited = f"the objects of {identity.owner} to be deleted"
-    ResourceEvents(api, (JOB, INFERENCE_SERVICE), identity.selector, awaited).until(look, deadline, every=1)
+    with api.watching((JOB, INFERENCE_SERVICE), identity.selector) as changed:
+        wait_until(check, deadline, f"the objects of {identity.owner} to be deleted", changed, every=1)
 
 
 @contextmanager
@@ -125,46 +151,3 @@ def _explaining_absence(api: Api, kind: Kind) -> Iterator[None]:
             else f"Create the namespace {api.settings.namespace}."
         )
         raise GreenroomError(f"{error} {fix}") from None
-
-
-@dataclass(frozen=True)
-class Waiting:
-    # What is in the way, if that is worth telling.
-    pending_reason: str = ""
-
-
-@dataclass(frozen=True)
-class ResourceEvents:
-    api: Api
-    kinds: Sequence[Kind]
-    labels: str
-    awaited: str
-
-    def until(self, look: Callable[[], T | Waiting], deadline: Deadline, every: float | None = None) -> T:
-        changed, told = threading.Event(), set()
-        with ExitStack() as watches:
-            for kind in self.kinds:
-                watches.enter_context(self.api.watching(kind, self.labels, changed))
-            while isinstance(seen := _through_outages(look), Waiting):
-                if seen.pending_reason and seen.pending_reason not in told:
-                    logger.info("%s", seen.pending_reason)
-                    told.add(seen.pending_reason)
-                try:
-                    self._sleep(changed, deadline, every or _SECONDS_BETWEEN_LOOKS)
-                except DeadlineError as error:
-                    raise DeadlineError(f"{error} {seen.pending_reason}".rstrip()) from None
-        return seen
-
-    def _sleep(self, changed: threading.Event, deadline: Deadline, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while not changed.wait(deadline.next_wait(self.awaited)) and time.monotonic() < end:
-            pass
-        time.sleep(_SECONDS_TO_SETTLE)
-        changed.clear()
-
-
-def _through_outages(look: Callable[[], T | Waiting]) -> T | Waiting:
-    try:
-        return look()
-    except ClusterOutageError as error:
-        return Waiting(str(error))

@@ -9,8 +9,8 @@ from greenroom.targets.kubernetes.api import EVENT, POD, Api, Object, condition
 from greenroom.targets.kubernetes.manifests import CONTAINER, ENGINE, FETCHER, FRONT
 
 _IMAGES = "Check target.image, target.vllm_image and the pull secrets of target.service_account."
-# Reasons for waiting that more waiting will not mend, and what may.
-_DEAD_ENDS = {
+# Reasons for waiting that more waiting will not end, each with its fix.
+_FATAL_REASONS = {
     "ImagePullBackOff": _IMAGES,
     "InvalidImageName": _IMAGES,
     "ErrImageNeverPull": _IMAGES,
@@ -29,10 +29,10 @@ def container_statuses(pod: Object) -> list[Object]:
 def fatal_reason(pod: Object) -> GreenroomError | None:
     for container in container_statuses(pod):
         waiting = container.get("state", {}).get("waiting", {})
-        if (reason := waiting.get("reason")) in _DEAD_ENDS:
+        if (reason := waiting.get("reason")) in _FATAL_REASONS:
             said = waiting.get("message", "").rstrip(".")
             return GreenroomError(
-                f"{_named(pod, container)} cannot start: {reason}: {said}. {_DEAD_ENDS[reason]}".rstrip()
+                f"{_named(pod, container)} cannot start: {reason}: {said}. {_FATAL_REASONS[reason]}".rstrip()
             )
     return None
 
@@ -97,7 +97,7 @@ def pending_reason(api: Api, name: str, pods: Sequence[Object]) -> str:
 def log_of(api: Api, pod: Object, container: str, **query: object) -> str:
     """Empty if the container has not started, or its node is out of reach."""
     name = pod["metadata"]["name"]
-    path = f"{POD.path(api.settings.namespace)}/{name}/log"
+    path = f"{POD.path(api.settings.namespace, name)}/log"
     with suppress(GreenroomError):
         data = api.request("GET", path, f"read the log of {name}", {"container": container, **query})
         return data.decode(errors="replace")

@@ -9,9 +9,8 @@ from greenroom.system.waiting import Deadline
 from greenroom.targets.base import NoRoomError, ReadyService
 from greenroom.targets.kubernetes import gpus, objects, pods
 from greenroom.targets.kubernetes.api import INFERENCE_SERVICE, POD, Api, Object, condition, holds, is_leaving
-from greenroom.targets.kubernetes.manifests import service_manifests
-from greenroom.targets.kubernetes.objects import ResourceEvents, Waiting
-from greenroom.targets.kubernetes.ownership import LAUNCH, Identity, selector
+from greenroom.targets.kubernetes.manifests import LAUNCH, Identity, selector, service_manifests
+from greenroom.targets.kubernetes.objects import Waiting, wait_until
 from greenroom.targets.vllm import Footprint
 
 logger = logging.getLogger(__name__)
@@ -25,15 +24,18 @@ def start(api: Api, identity: Identity, spec: ServiceSpec, footprint: Footprint)
     gpu, count = gpus.allot(api, footprint)
     labels = selector(identity.labels | {LAUNCH: launch})
     awaited = f"the {identity.role} of {identity.owner} to be ready (target.deploy_deadline)"
-    with objects.removed_on_failure(api, identity):
+    try:
         objects.replace(api, identity, service_manifests(identity, spec, footprint, count, launch), deadline)
         logger.info("Created the InferenceService %s, with vLLM on %d x %s", identity.name, count, gpu)
-        resource_events = ResourceEvents(api, (INFERENCE_SERVICE, POD), labels, awaited)
-        url = resource_events.until(lambda: _look(api, identity, labels), deadline)
+        with api.watching((INFERENCE_SERVICE, POD), labels) as changed:
+            url = wait_until(lambda: _ready_url(api, identity, labels), deadline, awaited, changed)
+    except BaseException:
+        objects.tidy(api, identity)
+        raise
     return ReadyService(url, {gpu: identity.replicas * (count + settings.reward_gpu)})
 
 
-def _look(api: Api, identity: Identity, labels: str) -> str | Waiting:
+def _ready_url(api: Api, identity: Identity, labels: str) -> str | Waiting:
     name, service = identity.name, next(iter(api.list(INFERENCE_SERVICE, labels)), None)
     if service is None or is_leaving(service):
         raise GreenroomError(f"The InferenceService {name} was deleted while it started.")
@@ -56,12 +58,12 @@ def _look(api: Api, identity: Identity, labels: str) -> str | Waiting:
     url: str | None = status.get("address", {}).get("url")
     if url and holds(service, "Ready") and any(holds(pod, "Ready") for pod in its_pods):
         return url.rstrip("/")
-    return Waiting(pods.pending_reason(api, name, its_pods) or ("" if its_pods else _complaint(service)))
+    return Waiting(pods.pending_reason(api, name, its_pods) or ("" if its_pods else _kserve_message(service)))
 
 
-def _complaint(service: Object) -> str:
+def _kserve_message(service: Object) -> str:
     name = service["metadata"]["name"]
     if "status" not in service:
-        return f"KServe's controller has not taken up {name} yet."
+        return f"KServe's controller has not reconciled {name} yet."
     message = condition(service, "Ready").get("message")
     return f"KServe says of {name}: {message}" if message else ""

@@ -1,16 +1,15 @@
 """The target's operations, each on a connection of its own."""
 
-import ipaddress
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import PurePosixPath
-from urllib.parse import urlsplit
 from uuid import UUID
 
 from greenroom.errors import BadInputError
 from greenroom.formats.schema import refusal
+from greenroom.formats.urls import is_on_this_machine
 from greenroom.packaging.recipe import JobSpec, Recipe
 from greenroom.serving.spec import ServiceSpec
 from greenroom.settings.target import TargetSettings
@@ -18,8 +17,17 @@ from greenroom.submission.names import is_folder
 from greenroom.targets.base import OwnerResources, ReadyService
 from greenroom.targets.kubernetes import gpus, jobs, objects, pods, services
 from greenroom.targets.kubernetes.api import INFERENCE_SERVICE, POD, Object, connect, holds, is_leaving
-from greenroom.targets.kubernetes.manifests import FLOW_RUN, WORK, job_manifests, service_manifests
-from greenroom.targets.kubernetes.ownership import OWNER, ROLE, Identity, our_labels, selector
+from greenroom.targets.kubernetes.manifests import (
+    FLOW_RUN,
+    OWNER,
+    ROLE,
+    WORK,
+    Identity,
+    job_manifests,
+    our_labels,
+    selector,
+    service_manifests,
+)
 from greenroom.targets.vllm import Footprint
 
 _LOG_LINES = 2000
@@ -30,8 +38,8 @@ class KubernetesTarget:
         self._settings = settings
 
     def dry_run(self, job: JobSpec, spec: ServiceSpec, footprint: Footprint) -> None:
-        check_reach(self._settings, job, spec)
-        url, launch = prefect_api_url(self._settings), "rehearsal"
+        _check_reach(self._settings, job, spec)
+        url, launch = prefect_api_url(self._settings), "dry-run"
         package, service = (Identity(self._settings, job.owner, role) for role in ("package", "service"))
         with connect(self._settings) as api:
             objects.dry_run(api, job_manifests(package, job, url, launch))
@@ -88,7 +96,7 @@ class KubernetesTarget:
                     metadata = found["metadata"]
                     if (owner := metadata.get("annotations", {}).get(OWNER)) and not is_leaving(found):
                         by_owner[owner][name, metadata["labels"].get(ROLE)] = found
-        return {owner: _presence(found) for owner, found in by_owner.items()}
+        return {owner: _owner_resources(found) for owner, found in by_owner.items()}
 
     def is_answering(self, owner: str, url: str) -> bool:
         """By the kubelet's probes, since the caller may be outside the cluster."""
@@ -109,20 +117,10 @@ class KubernetesTarget:
             )
 
 
-def _presence(found: dict[tuple[str, str], Object]) -> OwnerResources:
-    job, job_spec = found.get(("Job", "package")), found.get(("ConfigMap", "package"))
-    return OwnerResources(
-        has_service=("InferenceService", "service") in found,
-        has_awaited_job=bool(job_spec and jobs.is_awaited(job_spec)),
-        has_attachable_job=bool(job and jobs.is_attachable(job)),
-        has_profiler=any(role == "profiler" for _, role in found),
-    )
-
-
 def prefect_api_url(settings: TargetSettings) -> str:
     """Empty where no flow is running, as in `greenroom check`."""
     url = os.environ.get("PREFECT_API_URL", "")
-    if not settings.prefect_api_url and _is_loopback(url):
+    if not settings.prefect_api_url and is_on_this_machine(url):
         raise BadInputError(
             f"A Job cannot reach Prefect at {url}. Set target.prefect_api_url to this server's address as pods "
             "see it, or PREFECT_API_URL to a server in the cluster."
@@ -130,7 +128,16 @@ def prefect_api_url(settings: TargetSettings) -> str:
     return settings.prefect_api_url or url
 
 
-def check_reach(settings: TargetSettings, job: JobSpec, spec: ServiceSpec) -> None:
+def missing_key(settings: TargetSettings) -> str | None:
+    if os.environ.get("GREENROOM_API_KEY", "").strip():
+        return None
+    return (
+        f"its services need a key. Add GREENROOM_API_KEY to the Secret {settings.tokens_secret}, and restart the "
+        "gateway. Make one with: openssl rand -hex 24"
+    )
+
+
+def _check_reach(settings: TargetSettings, job: JobSpec, spec: ServiceSpec) -> None:
     problems = []
     if not spec.model_path.startswith("s3://"):
         problems.append("its pods cannot read a store that is a folder. Set store.type to s3.")
@@ -147,17 +154,11 @@ def check_reach(settings: TargetSettings, job: JobSpec, spec: ServiceSpec) -> No
         raise refusal("The Kubernetes target", problems)
 
 
-def missing_key(settings: TargetSettings) -> str | None:
-    if os.environ.get("GREENROOM_API_KEY", "").strip():
-        return None
-    return (
-        f"its services need a key. Add GREENROOM_API_KEY to the Secret {settings.tokens_secret}, and restart the "
-        "gateway. Make one with: openssl rand -hex 24"
+def _owner_resources(found: dict[tuple[str, str], Object]) -> OwnerResources:
+    job, job_spec = found.get(("Job", "package")), found.get(("ConfigMap", "package"))
+    return OwnerResources(
+        has_service=("InferenceService", "service") in found,
+        has_awaited_job=bool(job_spec and jobs.is_awaited(job_spec)),
+        has_attachable_job=bool(job and jobs.is_attachable(job)),
+        has_profiler=any(role == "profiler" for _, role in found),
     )
-
-
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

@@ -7,15 +7,15 @@ import pytest
 
 from greenroom.errors import BadInputError, DeadlineError, GreenroomError
 from greenroom.evaluation.judging.judge import JudgeInput
-from greenroom.evaluation.judging.judges import start_child
+from greenroom.evaluation.judging.judges import JudgeProcess
 from greenroom.system.waiting import Deadline, polling
 
-REMARKS = [JudgeInput("Hello.", "Good morning.")]
+INPUTS = [JudgeInput("Hello.", "Good morning.")]
 PARENT = """
 import sys
-from greenroom.evaluation.judging.judges import start_child
+from greenroom.evaluation.judging.judges import JudgeProcess
 from greenroom.system.waiting import Deadline
-with start_child(Deadline(60)) as child:
+with JudgeProcess(Deadline(60)) as child:
     child.load("judge", sys.argv[1])
     sys.stdin.read()
 """
@@ -23,7 +23,7 @@ with start_child(Deadline(60)) as child:
 
 @contextmanager
 def judge_in_a_child(model, seconds):
-    with start_child(Deadline(seconds)) as child:
+    with JudgeProcess(Deadline(seconds)) as child:
         yield child.load("judge", model)
 
 
@@ -39,7 +39,7 @@ def test_the_judges_own_error_reaches_the_caller(tmp_path):
         pytest.raises(BadInputError, match="cannot be used: it has no safetensors weights"),
         judge_in_a_child(str(tmp_path), 60) as judge,
     ):
-        judge.friendliness(REMARKS)
+        judge.friendliness(INPUTS)
 
 
 def test_a_killed_judge_is_reported(tiny_judge):
@@ -49,7 +49,7 @@ def test_a_killed_judge_is_reported(tiny_judge):
         assert judge.name
         child.kill()
         with pytest.raises(GreenroomError, match=r"was killed .* lack of memory"):
-            judge.friendliness(REMARKS * 10_000)
+            judge.friendliness(INPUTS * 10_000)
 
 
 def test_a_crash_is_reported_with_its_last_lines(tiny_judge, tmp_path, monkeypatch):
@@ -59,7 +59,7 @@ def test_a_crash_is_reported_with_its_last_lines(tiny_judge, tmp_path, monkeypat
         pytest.raises(GreenroomError, match=r"exited with status 7. Its last lines:\nlibtorch is broken"),
         judge_in_a_child(str(tiny_judge), 60) as judge,
     ):
-        judge.friendliness(REMARKS)
+        judge.friendliness(INPUTS)
 
 
 def test_the_deadline_names_the_judge(tiny_judge):
@@ -67,7 +67,7 @@ def test_the_deadline_names_the_judge(tiny_judge):
         pytest.raises(DeadlineError, match=r"waiting for the judge .* to load and read the replies"),
         judge_in_a_child(str(tiny_judge), 0.05) as judge,
     ):
-        judge.friendliness(REMARKS)
+        judge.friendliness(INPUTS)
 
 
 def test_the_judge_dies_with_a_killed_parent(tiny_judge):

@@ -9,7 +9,7 @@ from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.formats.schema import parse
 from greenroom.serving.engine import Delta, Sampling
 from greenroom.serving.http.openai_bodies import CompletionBody
-from greenroom.serving.remote.engine import RemoteEngine, completion_body
+from greenroom.serving.remote import RemoteEngine, completion_body
 from tests.serving.running import generate
 from tests.support import vllm_facts
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.serving.remote.reward import RemoteReward
+from greenroom.serving.remote import RemoteReward
 from greenroom.submission.submission import Submission
 from tests.support import vllm_facts
 

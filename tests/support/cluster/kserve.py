@@ -20,7 +20,7 @@ _NOT_OF_THE_POD = ("minReplicas", "maxReplicas")
 
 class KServe:
     def __init__(self, plane):
-        self._plane, self._taken_up = plane, set()
+        self._plane, self._reconciled = plane, set()
         # A test's own status for each new service, in place of a Deployment.
         self.forced_status = None
         plane.follow(SERVICES, self._service_changed)
@@ -28,9 +28,9 @@ class KServe:
 
     def _service_changed(self, service, is_gone):
         metadata = service["metadata"]
-        if is_gone or metadata["uid"] in self._taken_up:
+        if is_gone or metadata["uid"] in self._reconciled:
             return
-        self._taken_up.add(metadata["uid"])
+        self._reconciled.add(metadata["uid"])
         if self.forced_status:
             self._plane.patch(f"{SERVICES}/{metadata['name']}/status", {"status": self.forced_status})
         elif metadata.get("annotations", {}).get("serving.kserve.io/deploymentMode") == "Standard":

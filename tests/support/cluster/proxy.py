@@ -19,7 +19,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if proxy.is_down:
             return self._answer(503, [b"the proxy is down"])
-        if "watch=true" in self.path and proxy.watches_to_drop:
+        if "watch=true" in self.path.lower() and proxy.watches_to_drop:
             proxy.watches_to_drop -= 1
             # In turn: one that has expired, and one whose connection is cut.
             return self._answer(200, [json.dumps(_EXPIRED).encode()]) if proxy.watches_to_drop % 2 else None

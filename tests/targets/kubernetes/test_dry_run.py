@@ -99,9 +99,12 @@ def test_each_way_of_not_getting_in_has_its_own_message(cluster):
 def test_credentials_can_come_from_prefects_block(cluster, monkeypatch):
     from prefect_kubernetes import KubernetesClusterConfig, KubernetesCredentials
 
+    from greenroom.blocks.sections import block_client
+
     blocks = {
         "ours": KubernetesCredentials(cluster_config=KubernetesClusterConfig.from_file(cluster.kubeconfig))
     }
-    monkeypatch.setattr("greenroom.blocks.sections.named_block", lambda kind, name, setting: blocks[name])
+    monkeypatch.setattr("greenroom.blocks.sections._named_block", lambda kind, name, setting: blocks[name])
+    monkeypatch.setattr("greenroom.system.clients._supplier", block_client)
     cluster.kubeconfig.unlink()
     assert kubernetes(credentials="ours").list_resources() == {}

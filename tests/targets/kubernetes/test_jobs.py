@@ -12,8 +12,7 @@ from greenroom.system.waiting import Deadline
 from greenroom.targets.base import OwnerResources
 from greenroom.targets.kubernetes import jobs, objects
 from greenroom.targets.kubernetes.api import connect
-from greenroom.targets.kubernetes.manifests import job_manifests
-from greenroom.targets.kubernetes.ownership import Identity
+from greenroom.targets.kubernetes.manifests import Identity, job_manifests
 from tests.support.cluster.control_plane import CORE, JOBS
 from tests.support.records import dead_process, pending
 from tests.targets.specs import kubernetes
@@ -124,6 +123,6 @@ def test_the_reaper_keeps_a_job_only_for_a_run_that_can_come_back(
     assert registry.get(owners["of a worker"]).runs["submit"].process is None
     assert kubernetes().list_resources().keys() == {owners["of a worker"], "package-alone"}
 
-    monkeypatch.setattr(jobs, "_SILENCE", timedelta(0))
+    monkeypatch.setattr(jobs, "_HEARTBEAT_TIMEOUT", timedelta(0))
     reap(registry, settings)
     assert kubernetes().list_resources().keys() == {owners["of a worker"]}

@@ -11,8 +11,7 @@ from greenroom.settings.target import TargetSettings
 from greenroom.submission import names
 from greenroom.submission.generation import Generation
 from greenroom.targets import vllm
-from greenroom.targets.kubernetes.manifests import job_manifests, service_manifests
-from greenroom.targets.kubernetes.ownership import Identity
+from greenroom.targets.kubernetes.manifests import Identity, job_manifests, service_manifests
 from tests.support import vllm_facts
 from tests.targets.specs import SMALL, service_spec
 

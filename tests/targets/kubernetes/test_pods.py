@@ -8,7 +8,7 @@ from greenroom.errors import GreenroomError
 from greenroom.settings.target import TargetSettings
 from greenroom.targets.kubernetes import jobs
 from greenroom.targets.kubernetes.api import JOB, POD
-from greenroom.targets.kubernetes.ownership import Identity
+from greenroom.targets.kubernetes.manifests import Identity
 
 KILLED = [{"name": "package", "state": {"terminated": {"exitCode": 137, "reason": "Error"}}}]
 
@@ -44,4 +44,4 @@ def test_a_failed_job_gives_the_reason_of_its_pods_node(status, words):
         request=lambda *_: b"",
     )
     with pytest.raises(GreenroomError, match=words):
-        jobs._Follower(api, Identity(api.settings, "m_v1", "package"), "launch").look()
+        jobs._Follower(api, Identity(api.settings, "m_v1", "package"), "launch").check()

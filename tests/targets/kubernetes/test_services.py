@@ -60,7 +60,7 @@ def test_a_ready_that_no_pod_of_ours_bears_out_is_stale(cluster):
 def test_it_outlasts_a_lost_answer_dropped_watches_an_outage_and_an_expired_token(
     cluster, gate, meanwhile, monkeypatch
 ):
-    monkeypatch.setattr(objects, "_SECONDS_BETWEEN_LOOKS", 3600)  # So only a watch can wake it.
+    monkeypatch.setattr(objects, "_SECONDS_BETWEEN_CHECKS", 3600)  # So only a watch can wake it.
     with faulty_proxy(cluster.plane) as proxy:
         first_token, proxy.answers_to_lose, proxy.watches_to_drop = cluster.log_in(proxy.url), 1, 4
         service = meanwhile(deploy)
@@ -131,7 +131,7 @@ def test_so_does_what_kserve_gives_up_on(cluster, transition):
 def test_a_pod_that_is_held_up_is_said_to_be_and_why(
     cluster, meanwhile, caplog, monkeypatch, settings, words
 ):
-    monkeypatch.setattr(objects, "_SECONDS_BETWEEN_LOOKS", 0.1)
+    monkeypatch.setattr(objects, "_SECONDS_BETWEEN_CHECKS", 0.1)
     caplog.set_level("INFO", "greenroom")
     service = meanwhile(deploy, **settings)
     service.until(lambda: "waits for a node" in caplog.text or "held up" in caplog.text)

@@ -13,16 +13,12 @@ import botocore.loaders
 import botocore.session
 from botocore import exceptions as boto
 from botocore.config import Config
-from botocore.exceptions import ClientError
+from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError, S3ValidationError
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.settings.store import StoreSettings
 from greenroom.storage.artifacts.store import StoredObject
 from greenroom.system import clients
-
-if TYPE_CHECKING:
-    from types_boto3_s3 import S3Client
-
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -33,11 +29,8 @@ SHA256 = "sha256"
 # A role that a block assumes lasts 15 minutes at the least, and does not renew itself.
 _CLIENT_SECONDS = 600
 _DELETES_PER_REQUEST = 1000
-
-
 # Reading S3's description is most of the cost of a new session.
 _LOADER = botocore.loaders.create_loader()
-
 
 # A HEAD's reply has no body, so its code is its status.
 _ABSENT = ("404", "NoSuchKey", "NoSuchBucket", "NoSuchUpload")
@@ -50,7 +43,7 @@ _WRONG_REGION = (
 )
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
 # Damage on the way, or someone else's change to what we were working on.
-_PASSING = (
+_RETRYABLE = (
     "BadDigest",
     "IncompleteBody",
     "RequestTimeout",
@@ -58,6 +51,20 @@ _PASSING = (
     "OperationAborted",
     "PreconditionFailed",
 )
+# The last is that of a download whose every attempt broke off.
+_DISCONNECTED = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, RetriesExceededError)
+
+
+class AbsentError(TransientError):
+    """No such bucket, object or upload. Where that is no normal answer, it was deleted under our hands."""
+
+
+class _ExpiredError(TransientError):
+    """The credentials have run out. A new client may have fresh ones."""
+
+
+class DeniedError(GreenroomError):
+    """The credentials are wrong, or may not do this."""
 
 
 class Bucket:
@@ -76,9 +83,9 @@ class Bucket:
     @contextmanager
     def request(self, verb: str, key: str) -> Iterator["S3Client"]:
         try:
-            with explaining_s3_errors(self.settings, f"{verb} {self.uri(key)}"):
+            with _explaining_errors(self.settings, f"{verb} {self.uri(key)}"):
                 yield self._fresh_client()
-        except (ExpiredError, DeniedError):
+        except (_ExpiredError, DeniedError):
             self._client = None
             raise
 
@@ -127,13 +134,13 @@ class Bucket:
                 action = (
                     f"delete {len(failed)} of the objects, such as s3://{self.name}/{failed[0].get('Key')}"
                 )
-                raise refusal(self.settings, action, failed[0].get("Code", ""))
+                raise _refusal(self.settings, action, failed[0].get("Code", ""))
 
     def _fresh_client(self) -> "S3Client":
         with self._renewing:
             client = self._client
             if client is None or time.monotonic() > self._client_expires:
-                client = self._client = open_client(self.settings)
+                client = self._client = _open_client(self.settings)
                 self._client_expires = time.monotonic() + _CLIENT_SECONDS
             return client
 
@@ -155,7 +162,7 @@ class Bucket:
                 where: Any = {} if is_first else {"CreateBucketConfiguration": {"LocationConstraint": region}}
                 try:
                     s3.create_bucket(Bucket=self.name, **where)
-                except ClientError:
+                except boto.ClientError:
                     # Another worker may have been quicker, which each server says in its own way.
                     if not self._exists():
                         raise
@@ -164,16 +171,6 @@ class Bucket:
                 f"There is no bucket {self.name}, and these credentials may not create it. "
                 "Create it, or correct store.bucket."
             ) from error
-
-
-def open_client(settings: StoreSettings) -> "S3Client":
-    if settings.credentials:
-        client: S3Client = clients.from_block(settings)
-        return client
-    # boto3's own search: the AWS_* variables, a profile, then workload identity.
-    session = botocore.session.get_session()
-    session.register_component("data_loader", _LOADER)
-    return client_of(boto3.Session(botocore_session=session), settings)
 
 
 def client_of(session: boto3.Session, settings: StoreSettings, **options: Any) -> "S3Client":
@@ -201,6 +198,16 @@ def content_md5(data: bytes) -> str:
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
+def _open_client(settings: StoreSettings) -> "S3Client":
+    if settings.credentials:
+        client: S3Client = clients.from_block(settings)
+        return client
+    # boto3's own search: the AWS_* variables, a profile, then workload identity.
+    session = botocore.session.get_session()
+    session.register_component("data_loader", _LOADER)
+    return client_of(boto3.Session(botocore_session=session), settings)
+
+
 def _with_md5_alone(request: Any, **_: Any) -> None:
     """A bulk delete needs some checksum, so boto3 sends its new kind even under `when_required`."""
     for name in [name for name in request.headers if "checksum" in name.lower()]:
@@ -209,20 +216,8 @@ def _with_md5_alone(request: Any, **_: Any) -> None:
     request.headers["Content-MD5"] = content_md5(request.body)
 
 
-class AbsentError(TransientError):
-    """No such bucket, object or upload. Where that is no normal answer, it was deleted under our hands."""
-
-
-class ExpiredError(TransientError):
-    """The credentials have run out. A new client may have fresh ones."""
-
-
-class DeniedError(GreenroomError):
-    pass
-
-
 @contextmanager
-def explaining_s3_errors(settings: StoreSettings, action: str) -> Iterator[None]:
+def _explaining_errors(settings: StoreSettings, action: str) -> Iterator[None]:
     """`action` follows "Cannot", as in "read s3://bucket/key"."""
     try:
         yield
@@ -231,7 +226,7 @@ def explaining_s3_errors(settings: StoreSettings, action: str) -> Iterator[None]
         reply = error.response.get("ResponseMetadata", {})
         pause = reply.get("HTTPHeaders", {}).get("retry-after", "")
         retry_after = float(pause) if pause.isdecimal() else None
-        raise refusal(settings, action, code, reply.get("HTTPStatusCode", 0), retry_after) from error
+        raise _refusal(settings, action, code, reply.get("HTTPStatusCode", 0), retry_after) from error
     except (boto.NoCredentialsError, boto.PartialCredentialsError) as error:
         raise BadInputError(
             f"Cannot {action}: no credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
@@ -241,23 +236,25 @@ def explaining_s3_errors(settings: StoreSettings, action: str) -> Iterator[None]
         raise GreenroomError(
             f"Cannot {action}: {error}. Check http or https in store.endpoint_url, or set AWS_CA_BUNDLE."
         ) from error
-    except (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError) as error:
+    except _DISCONNECTED as error:
         raise TransientError(
             f"Cannot {action}: the connection to {_server(settings)} failed ({type(error).__name__}). "
             "Check the network and store.endpoint_url."
         ) from error
+    except (S3DownloadFailedError, S3ValidationError) as error:
+        raise TransientError(f"Cannot {action}: it changed while it was being read. Try again.") from error
     except boto.BotoCoreError as error:
         raise GreenroomError(f"Cannot {action}: {error}. Check {_keys(settings)}.") from error
 
 
-def refusal(
+def _refusal(
     settings: StoreSettings, action: str, code: str, status: int = 0, retry_after: float | None = None
 ) -> GreenroomError:
     what = f"Cannot {action}: {_server(settings)} answered {code or status}."
     if code in _ABSENT:
         return AbsentError(f"{what} Check store.endpoint_url, and that nothing else deletes there.")
     if code in _EXPIRED:
-        return ExpiredError(f"{what} Renew {_keys(settings)}.")
+        return _ExpiredError(f"{what} Renew {_keys(settings)}.")
     if code in _WRONG_KEYS:
         return DeniedError(f"{what} Check {_keys(settings)}.")
     if code in _WRONG_REGION:
@@ -268,7 +265,7 @@ def refusal(
         return DeniedError(
             f"{what} Check {_keys(settings)}, and that they may list, read, write and delete there."
         )
-    if code in (*_PASSING, "InternalError", "SlowDown") or status in (408, 429, 500, 502, 503, 504):
+    if code in (*_RETRYABLE, "InternalError", "SlowDown") or status in (408, 429, 500, 502, 503, 504):
         return TransientError(f"{what} Try again later.", retry_after)
     return GreenroomError(f"{what} Check that store.endpoint_url is an S3 server, and that it has room.")
 

@@ -1,20 +1,23 @@
 """Moving a file into the bucket, out of it, and within it. Memory holds only the parts in flight.
 
-While one is open, a note beside its key has its id and the digest of what it is to hold. So a rerun never mixes
-two files' parts, and the upload is found even on a server that cannot list uploads by prefix.
+Downloads and copies are boto3's managed transfers. Uploads are ours, since boto3's start again after an outage, and
+these resume by part. While one is open, a note beside its key has its id and the digest of what it is to hold. So a
+rerun never mixes two files' parts, and the upload is found even on a server that cannot list uploads by prefix.
 """
 
 import base64
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from boto3.s3.transfer import TransferConfig
 from pydantic import ValidationError
 
 from greenroom.errors import GreenroomError, TransientError
@@ -23,123 +26,12 @@ from greenroom.storage.artifacts.s3.bucket import SHA256, AbsentError, Bucket, D
 from greenroom.system import progress
 from greenroom.system.digests import digest_file
 
+NOTE = ".upload"
 PART_BYTES = 16 << 20
 # A copy's parts never leave the server, so they cost no memory.
 COPY_PART_BYTES = 128 << 20
 _CHUNK_BYTES = 1 << 20
-
-
-NOTE = ".upload"
-
-
-T = TypeVar("T")
-
 _MOST_PARTS = 10_000
-
-
-@dataclass(frozen=True)
-class Part:
-    number: int
-    start: int
-    bytes: int
-
-    @property
-    def range(self) -> str:
-        return f"bytes={self.start}-{self.start + self.bytes - 1}"
-
-
-@dataclass(frozen=True)
-class _Head:
-    bytes: int
-    etag: str
-    sha256: str | None
-
-
-def upload(bucket: Bucket, path: Path, key: str) -> str:
-    if (size := path.stat().st_size) <= PART_BYTES:
-        return bucket.put(key, path.read_bytes())
-    sha256 = digest_file(path)
-
-    def send(upload: Upload, part: Part, present: str | None) -> str:
-        with path.open("rb") as file:
-            file.seek(part.start)
-            data = file.read(part.bytes)
-        md5 = content_md5(data)
-        # Under some kinds of encryption an ETag is no MD5. The part is then sent again.
-        if present and present.strip('"') == base64.b64decode(md5).hex():
-            return present
-        with bucket.request("write", key) as s3:
-            return s3.upload_part(
-                **bucket.at(key), UploadId=upload.id, PartNumber=part.number, Body=data, ContentMD5=md5
-            )["ETag"]
-
-    upload_in_parts(bucket, key, sha256, split(size, PART_BYTES), send, "upload")
-    return sha256
-
-
-def copy(bucket: Bucket, existing: str, key: str) -> None:
-    """The server copies: no byte passes through this machine."""
-    head, source = _head(bucket, existing), bucket.at(existing)
-    if head.bytes <= COPY_PART_BYTES:
-        with bucket.request("copy to", key) as s3:
-            s3.copy_object(**bucket.at(key), CopySource=source)  # type: ignore[arg-type]
-        return
-
-    def send(upload: Upload, part: Part, present: str | None) -> str:
-        if present:
-            return present
-        with bucket.request("copy to", key) as s3:
-            return s3.upload_part_copy(
-                **bucket.at(key),
-                UploadId=upload.id,
-                PartNumber=part.number,
-                CopySource=source,  # type: ignore[arg-type]
-                CopySourceRange=part.range,
-            )["CopyPartResult"]["ETag"]
-
-    sha256 = head.sha256 or digest(bucket, existing)
-    upload_in_parts(bucket, key, sha256, split(head.bytes, COPY_PART_BYTES), send, "copy")
-
-
-def download(bucket: Bucket, key: str, path: Path) -> None:
-    head = _head(bucket, key)
-
-    def receive(part: Part) -> None:
-        with bucket.request("read", key) as s3, path.open("r+b") as file:
-            body = s3.get_object(**bucket.at(key), Range=part.range, IfMatch=head.etag)["Body"]
-            file.seek(part.start)
-            file.writelines(body.iter_chunks(_CHUNK_BYTES))
-
-    try:
-        path.write_bytes(b"")
-        label = f"fetch {key.rpartition('/')[2]}"
-        move_parts(split(head.bytes, PART_BYTES), receive, bucket.settings.transfers, label)
-    except OSError as error:
-        raise GreenroomError(f"Cannot write {path}: {error.strerror}. Make room there.") from error
-
-
-def digest(bucket: Bucket, key: str) -> str:
-    """The digest that an object was stored with. One that another program has replaced has none, and is read."""
-    if sha256 := _head(bucket, key).sha256:
-        return sha256
-    hashed = hashlib.sha256()
-    with bucket.request("read", key) as s3:
-        for chunk in s3.get_object(**bucket.at(key))["Body"].iter_chunks(_CHUNK_BYTES):
-            hashed.update(chunk)
-    return hashed.hexdigest()
-
-
-def _head(bucket: Bucket, key: str) -> _Head:
-    with bucket.request("read", key) as s3:
-        reply = s3.head_object(**bucket.at(key))
-    metadata = {name.lower(): value for name, value in reply.get("Metadata", {}).items()}
-    return _Head(reply["ContentLength"], reply["ETag"], metadata.get(SHA256))
-
-
-class _Note(FrozenModel):
-    upload_id: str
-    sha256: str
-    parts: int
 
 
 @dataclass(frozen=True)
@@ -150,35 +42,89 @@ class Upload:
     began: datetime | None = None
 
 
-# Sends a part unless the ETag that the server has for it shows that it is there, and returns its ETag.
-Sender = Callable[[Upload, Part, str | None], str]
+@dataclass(frozen=True)
+class _Part:
+    number: int
+    start: int
+    bytes: int
 
 
-def upload_in_parts(
-    bucket: Bucket, key: str, sha256: str, parts: list[Part], send: Sender, verb: str
-) -> None:
-    upload, present = _resume(bucket, key, sha256, len(parts)) or (
-        _begin(bucket, key, sha256, len(parts)),
-        {},
-    )
+class _Note(FrozenModel):
+    upload_id: str
+    sha256: str
+    parts: int
+
+
+def download(bucket: Bucket, key: str, path: Path) -> None:
+    size, _ = _head(bucket, key)
     try:
-        label = f"{verb} {key.rpartition('/')[2]}"
-        etags = move_parts(
-            parts, lambda part: send(upload, part, present.get(part.number)), bucket.settings.transfers, label
+        with path.open("wb") as file, bucket.request("read", key) as s3:
+            s3.download_fileobj(
+                **bucket.at(key),
+                Fileobj=file,
+                Callback=_Progress("fetch", key, size),
+                Config=_config(bucket, PART_BYTES),
+            )
+    except OSError as error:
+        raise GreenroomError(f"Cannot write {path}: {error.strerror}. Make room there.") from error
+
+
+def copy(bucket: Bucket, existing: str, key: str) -> None:
+    """The server copies, with the digest in the metadata: no byte passes through this machine."""
+    size, _ = _head(bucket, existing)
+    source: Any = bucket.at(existing)
+    # A large copy is an open upload too. Without a note, `tidy` could take it for an abandoned one.
+    if has_note := size >= COPY_PART_BYTES:
+        bucket.put(key + NOTE, b"")
+    with bucket.request("copy to", key) as s3:
+        s3.copy(
+            source,
+            **bucket.at(key),
+            Callback=_Progress("copy", key, size) if has_note else None,
+            Config=_config(bucket, COPY_PART_BYTES),
         )
-        listed: Any = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
+    if has_note:
+        bucket.delete(key + NOTE)
+
+
+def upload(bucket: Bucket, path: Path, key: str) -> str:
+    """Returns the file's SHA-256."""
+    if (size := path.stat().st_size) <= PART_BYTES:
+        return bucket.put(key, path.read_bytes())
+    sha256, parts = digest_file(path), split(size, PART_BYTES)
+    opened, stored_etags = _resume_or_begin(bucket, key, sha256, len(parts))
+    try:
+        sent = _send_parts(bucket, opened, path, parts, stored_etags)
         with bucket.request("write", key) as s3:
             s3.complete_multipart_upload(
-                **bucket.at(key), UploadId=upload.id, MultipartUpload={"Parts": listed}
+                **bucket.at(key), UploadId=opened.id, MultipartUpload={"Parts": sent}
             )
     except Exception as error:
         # Only after an outage is there a next attempt. An upload that has vanished cannot be resumed.
         if isinstance(error, AbsentError) or not isinstance(error, TransientError):
             with suppress(GreenroomError):
-                abort(bucket, upload)
+                abort(bucket, opened)
                 bucket.delete(key + NOTE)
         raise
     bucket.delete(key + NOTE)
+    return sha256
+
+
+def split(total: int, part_bytes: int) -> list[_Part]:
+    size = max(part_bytes, math.ceil(total / _MOST_PARTS))
+    return [_Part(n, start, min(size, total - start)) for n, start in enumerate(range(0, total, size), 1)]
+
+
+def digest(bucket: Bucket, key: str) -> str:
+    """The digest that an object was stored with. One that another program has replaced has none, and is read."""
+    _, sha256 = _head(bucket, key)
+    if sha256:
+        return sha256
+    hashed = hashlib.sha256()
+    with bucket.request("read", key) as s3:
+        for chunk in s3.get_object(**bucket.at(key))["Body"].iter_chunks(_CHUNK_BYTES):
+            hashed.update(chunk)
+    return hashed.hexdigest()
 
 
 def abort(bucket: Bucket, upload: Upload) -> None:
@@ -206,28 +152,71 @@ def listed_uploads(bucket: Bucket) -> list[Upload]:
     return found
 
 
-def _begin(bucket: Bucket, key: str, sha256: str, parts: int) -> Upload:
+def _head(bucket: Bucket, key: str) -> tuple[int, str | None]:
+    """An object's size, and its digest if it has one."""
+    with bucket.request("read", key) as s3:
+        reply = s3.head_object(**bucket.at(key))
+    metadata = {name.lower(): value for name, value in reply.get("Metadata", {}).items()}
+    return reply["ContentLength"], metadata.get(SHA256)
+
+
+def _config(bucket: Bucket, part_bytes: int) -> TransferConfig:
+    return TransferConfig(
+        multipart_threshold=part_bytes,
+        multipart_chunksize=part_bytes,
+        max_concurrency=bucket.settings.transfers,
+        # The other, AWS's native client, would ignore our endpoint.
+        preferred_transfer_client="classic",
+    )
+
+
+def _resume_or_begin(bucket: Bucket, key: str, sha256: str, parts: int) -> tuple[Upload, dict[int, str]]:
+    """The upload, and the ETags of the parts that the server has of it."""
+    if note := _read_note(bucket, key + NOTE):
+        earlier, etags = Upload(key, note.upload_id), dict[int, str]()
+        if (note.sha256, note.parts) == (sha256, parts):
+            with suppress(AbsentError), bucket.request("list the parts of", key) as s3:
+                for page in s3.get_paginator("list_parts").paginate(**bucket.at(key), UploadId=earlier.id):
+                    etags |= {part["PartNumber"]: part["ETag"] for part in page.get("Parts", ())}
+        # SeaweedFS lists no parts for an upload that is gone, where AWS says that it is gone.
+        if etags:
+            return earlier, etags
+        abort(bucket, earlier)
     bucket.create_if_missing()
     with bucket.request("write", key) as s3:
         upload_id = s3.create_multipart_upload(**bucket.at(key), Metadata={SHA256: sha256})["UploadId"]
     bucket.put(key + NOTE, _Note(upload_id=upload_id, sha256=sha256, parts=parts).model_dump_json().encode())
-    return Upload(key, upload_id)
+    return Upload(key, upload_id), {}
 
 
-def _resume(bucket: Bucket, key: str, sha256: str, parts: int) -> tuple[Upload, dict[int, str]] | None:
-    if (note := _read_note(bucket, key + NOTE)) is None:
-        return None
-    upload = Upload(key, note.upload_id)
-    present: dict[int, str] = {}
-    if (note.sha256, note.parts) == (sha256, parts):
-        with suppress(AbsentError), bucket.request("list the parts of", key) as s3:
-            for page in s3.get_paginator("list_parts").paginate(**bucket.at(key), UploadId=upload.id):
-                present |= {part["PartNumber"]: part["ETag"] for part in page.get("Parts", ())}
-    # SeaweedFS lists no parts for an upload that is gone, where AWS says that it is gone.
-    if present:
-        return upload, present
-    abort(bucket, upload)
-    return None
+def _send_parts(
+    bucket: Bucket, upload: Upload, path: Path, parts: list[_Part], stored_etags: dict[int, str]
+) -> list[Any]:
+    """Each part's number and ETag. After a failure no further part starts, and those in flight finish."""
+
+    def send(part: _Part) -> str:
+        with path.open("rb") as file:
+            file.seek(part.start)
+            data = file.read(part.bytes)
+        md5, stored = content_md5(data), stored_etags.get(part.number, "")
+        # Under some kinds of encryption an ETag is no MD5. The part is then sent again.
+        if stored.strip('"') == base64.b64decode(md5).hex():
+            return stored
+        with bucket.request("write", upload.key) as s3:
+            return s3.upload_part(
+                **bucket.at(upload.key), UploadId=upload.id, PartNumber=part.number, Body=data, ContentMD5=md5
+            )["ETag"]
+
+    advance = _Progress("upload", upload.key, sum(part.bytes for part in parts))
+    pool = ThreadPoolExecutor(bucket.settings.transfers)
+    try:
+        sends = {pool.submit(send, part): part for part in parts}
+        for sent in as_completed(sends):
+            sent.result()
+            advance(sends[sent].bytes)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [{"PartNumber": part.number, "ETag": sent.result()} for sent, part in sends.items()]
 
 
 def _read_note(bucket: Bucket, key: str) -> _Note | None:
@@ -236,21 +225,15 @@ def _read_note(bucket: Bucket, key: str) -> _Note | None:
     return None
 
 
-def split(total: int, part_bytes: int) -> list[Part]:
-    size = max(part_bytes, math.ceil(total / _MOST_PARTS))
-    return [Part(n, start, min(size, total - start)) for n, start in enumerate(range(0, total, size), 1)]
+class _Progress:
+    """Is called with each run of bytes that has moved, from any thread, and reports once for each part."""
 
+    def __init__(self, verb: str, key: str, total: int) -> None:
+        self._label, self._total = f"{verb} {key.rpartition('/')[2]}", total
+        self._done, self._lock = 0, threading.Lock()
 
-def move_parts(parts: list[Part], move: Callable[[Part], T], at_once: int, label: str) -> list[T]:
-    """After a failure no further part starts, and those in flight finish."""
-    done, total = 0, sum(part.bytes for part in parts)
-    pool = ThreadPoolExecutor(at_once)
-    try:
-        moves = {pool.submit(move, part): part for part in parts}
-        for moved in as_completed(moves):
-            moved.result()
-            done += moves[moved].bytes
-            progress.report(label, done, total, "bytes")
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return [moved.result() for moved in moves]
+    def __call__(self, moved: int) -> None:
+        with self._lock:
+            self._done += moved
+            if self._done % PART_BYTES < moved or self._done == self._total:
+                progress.report(self._label, self._done, self._total, "bytes")

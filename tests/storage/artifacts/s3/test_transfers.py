@@ -14,6 +14,7 @@ from greenroom.storage.artifacts.artifact import (
 from greenroom.storage.artifacts.s3.transfers import split
 from greenroom.storage.artifacts.upkeep import discard_unfinished, fetch_artifact, verify
 from greenroom.system.digests import digest_file
+from greenroom.system.progress import progress_of
 from tests.support.faulty_s3 import s3_error
 
 KEY = "weights/w/shard"
@@ -66,7 +67,7 @@ def test_after_an_outage_only_the_missing_parts_are_sent(store, proxy, shard):
     assert store.read(KEY) == shard.read_bytes()
 
 
-def test_another_file_takes_up_nothing_of_a_broken_upload(store, proxy, shard, bucket):
+def test_another_file_resumes_nothing_of_a_broken_upload(store, proxy, shard, bucket):
     break_upload(store, proxy, shard)
     shard.write_bytes(shard.read_bytes()[:-1] + b"!")
     store.upload(shard, KEY)
@@ -110,6 +111,42 @@ def test_linking_and_verifying_bring_no_weights_to_this_machine(store, proxy, sh
     assert store.digest(KEY) == digest_file(shard)
     assert proxy.bytes_moved < 20_000
     assert store.read(KEY) == shard.read_bytes()
+
+
+def test_the_reaper_leaves_a_copy_that_is_still_open(store, proxy, shard, bucket):
+    store.upload(shard, KEY)
+    proxy.spoil("(PUT|DELETE) .*uploadId", "drop")
+    with pytest.raises(TransientError, match="Cannot copy to"):
+        store.link(KEY, "artifacts/a/shard")
+    proxy.heal()
+    assert store.tidy() == []
+    assert bucket.unfinished_uploads() == ["greenroom/artifacts/a/shard"]
+
+
+def test_each_transfer_reports_its_progress_by_part(store, shard, tmp_path, caplog):
+    caplog.set_level("DEBUG", "greenroom")
+    store.upload(shard, KEY)
+    store.link(KEY, "artifacts/a/shard")
+    store.download("artifacts/a/shard", tmp_path / "fetched")
+    steps = list(filter(None, map(progress_of, caplog.records)))
+    for verb in ("upload", "copy", "fetch"):
+        done = [step.done for step in steps if step.label == f"{verb} shard"]
+        assert 2 <= len(done) <= 3 and done[-1] == shard.stat().st_size
+
+
+def test_an_empty_object_is_downloaded(store, tmp_path):
+    store.write(KEY, b"")
+    store.download(KEY, tmp_path / "fetched")
+    assert (tmp_path / "fetched").read_bytes() == b""
+
+
+def test_a_download_that_fails_says_whether_to_try_again(store, proxy, shard, tmp_path):
+    store.upload(shard, KEY)
+    with pytest.raises(GreenroomError, match=r"Cannot write .*absent"):
+        store.download(KEY, tmp_path / "absent" / "fetched")
+    proxy.spoil("GET .*/shard", s3_error(412, "PreconditionFailed"))
+    with pytest.raises(TransientError, match="changed while it was being read"):
+        store.download(KEY, tmp_path / "fetched")
 
 
 def test_an_object_that_another_program_replaced_is_found_out(store, shard, bucket):

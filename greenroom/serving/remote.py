@@ -1,16 +1,20 @@
-"""Any server that speaks OpenAI's completions, as an engine."""
+"""An engine and a reward model that other servers run."""
 
 import asyncio
 import logging
+import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import urlsplit
 
-from pydantic import ValidationError
+from pydantic import Field, FiniteFloat, ValidationError
 
-from greenroom.errors import GreenroomError, TransientError
+from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.formats.schema import FrozenModel, M
+from greenroom.formats.urls import is_url, key_in
 from greenroom.serving.engine import (
     TOP_LOGPROBS,
     Delta,
@@ -21,13 +25,16 @@ from greenroom.serving.engine import (
     StopScanner,
     check_tokens,
 )
-from greenroom.serving.remote.server import RemoteServer, message_in
+from greenroom.serving.reward import LAST_TOKENS, ending
+from greenroom.system.http import HttpClient, NoAnswerError, Response, error_message, proxy_for
 
 logger = logging.getLogger(__name__)
 
+_CONNECT_SECONDS = 10
+# A busy engine keeps a request waiting for its first token, but not for this long.
+_READ_SECONDS = 600
 _SECONDS_BETWEEN_CALLS = 0.25
-
-
+_OUTAGES = (408, 429, 500, 502, 503, 504)
 # vLLM refuses more. The rest are applied to its stream.
 _MOST_STOP_STRINGS = 4
 # vLLM adds each candidate's index to the seed, and its engine dies if the sum does not fit in 63 bits.
@@ -44,7 +51,7 @@ class _Usage(FrozenModel):
     completion_tokens: int
 
 
-class Chunk(FrozenModel):
+class _Chunk(FrozenModel):
     choices: tuple[_Choice, ...] = ()
     usage: _Usage | None = None
     error: object = None
@@ -72,11 +79,23 @@ class _Readings(FrozenModel):
     choices: tuple[_Reading]
 
 
+class _Classified(FrozenModel):
+    index: int
+    # Logits, despite the name, since we ask for no activation.
+    probs: tuple[FiniteFloat, ...] = Field(min_length=1)
+
+
+class _Classification(FrozenModel):
+    data: tuple[_Classified, ...]
+
+
 class RemoteEngine:
+    """Any server that speaks OpenAI's completions."""
+
     def __init__(self, url: str, model: str, special_tokens: Mapping[str, int], vocabulary_size: int) -> None:
         """`url` may end in /v1. `special_tokens` has the id of each, by its text."""
         self._root = url.rstrip("/").removesuffix("/v1")
-        self._server = RemoteServer("engine", self._root, "GREENROOM_ENGINE_KEY")
+        self._server = _Server("engine", self._root, "GREENROOM_ENGINE_KEY")
         self._model = model
         self._special_tokens = special_tokens
         self._vocabulary_size = vocabulary_size
@@ -86,7 +105,7 @@ class RemoteEngine:
         logger.info("Waiting for the engine at %s", self._root)
         while True:
             try:
-                listing = await self._server.read("GET", f"{self._root}/v1/models")
+                listing = await self._server.read(f"{self._root}/v1/models")
                 break
             except TransientError:
                 await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
@@ -97,12 +116,12 @@ class RemoteEngine:
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Deltas:
         body = completion_body(self._model, prompt, sampling, self._special_tokens, self._vocabulary_size)
-        awaited = awaited_special_tokens(sampling, self._special_tokens)
-        candidates = Candidates(sampling, self._special_tokens.keys() - awaited if awaited else ())
-        async with self._server.stream("POST", f"{self._root}/v1/completions", body) as response:
+        awaited = _awaited_special_tokens(sampling, self._special_tokens)
+        candidates = _Candidates(sampling, self._special_tokens.keys() - awaited if awaited else ())
+        async with self._server.stream(f"{self._root}/v1/completions", body) as response:
             unread = b""
             # Lines are split as bytes: a text's own line separators, such as U+2028, are not the stream's.
-            async for received in response.aiter_bytes():
+            async for received in response.content.iter_any():
                 *lines, unread = (unread + received).split(b"\n")
                 for chunk in filter(None, map(self._chunk_in, lines)):
                     for delta in candidates.take(chunk):
@@ -126,9 +145,7 @@ class RemoteEngine:
             "temperature": 0,
             "prompt_logprobs": TOP_LOGPROBS,
         }
-        answer = self._parsed(
-            _Readings, await self._server.read("POST", f"{self._root}/v1/completions", body)
-        )
+        answer = self._parsed(_Readings, await self._server.read(f"{self._root}/v1/completions", body))
         places = (answer.choices[0].prompt_logprobs or ())[len(prompt) :]
         predictions = [
             Prediction(
@@ -142,13 +159,13 @@ class RemoteEngine:
             raise GreenroomError(f"{self._server.name} does not give prompt_logprobs, as vLLM does.")
         return predictions
 
-    def _chunk_in(self, line: bytes) -> Chunk | None:
+    def _chunk_in(self, line: bytes) -> _Chunk | None:
         field, _, data = line.partition(b":")
         if field != b"data" or data.strip() == b"[DONE]":
             return None
-        chunk = self._parsed(Chunk, data)
+        chunk = self._parsed(_Chunk, data)
         if chunk.error:
-            raise GreenroomError(f"{self._server.name} failed: {message_in(chunk.error):.300}")
+            raise GreenroomError(f"{self._server.name} failed: {error_message(data):.300}")
         return chunk
 
     def _parsed(self, shape: type[M], data: bytes) -> M:
@@ -158,6 +175,75 @@ class RemoteEngine:
             raise GreenroomError(
                 f"{self._server.name} does not speak OpenAI's protocol: it sent {data[:100]!r}. Check its URL."
             ) from None
+
+
+class RemoteReward:
+    """A server that speaks vLLM's `/classify`."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._server = _Server("reward model", url, "GREENROOM_REWARD_KEY")
+
+    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
+        body = {
+            "input": [ending(context + candidate) for candidate in candidates],
+            "truncate_prompt_tokens": LAST_TOKENS,
+            # By default it is the end, which is the candidate, that gets cut off.
+            "truncation_side": "left",
+            "use_activation": False,
+        }
+        try:
+            data = await self._server.read(self._url, body)
+        except BadInputError as error:  # Whoever is chatting did nothing wrong.
+            raise GreenroomError(str(error)) from error
+        try:
+            logits = {item.index: item.probs for item in _Classification.model_validate_json(data).data}
+            return [_goodness(logits[index]) for index in range(len(candidates))]
+        except (ValidationError, KeyError):
+            raise GreenroomError(
+                f"{self._server.name} did not give a score for each text, as vLLM's /classify does: "
+                f"it sent {data[:100]!r}."
+            ) from None
+
+
+class _Server:
+    """A server that a service depends on, with its failures sorted into bad input and outages."""
+
+    def __init__(self, role: str, url: str, key_variable: str) -> None:
+        if not _is_plain_url(url):
+            raise BadInputError(
+                f"The {role}'s URL should read like http://HOST:PORT, with no password in it."
+            )
+        self.name = f"The {role} at {url}"
+        self._key_variable, self._key = key_variable, key_in(key_variable)
+        self._proxy = proxy_for(url)
+
+    @asynccontextmanager
+    async def stream(self, url: str, body: object = None) -> AsyncIterator[Response]:
+        # A client for each request: vLLM closes an idle connection after 5 s, and a request could race the close.
+        http = HttpClient(connect_seconds=_CONNECT_SECONDS, keepalive_seconds=0, proxy=self._proxy)
+        try:
+            async with (
+                aclosing(http),
+                http.request(url, body, key=self._key, read_timeout=_READ_SECONDS) as response,
+            ):
+                if response.status >= 300:
+                    raise self._refusal(response.status, await response.read())
+                yield response
+        except NoAnswerError as error:
+            raise TransientError(f"{self.name} does not answer ({error}).") from error
+
+    async def read(self, url: str, body: object = None) -> bytes:
+        async with self.stream(url, body) as response:
+            return await response.read()
+
+    def _refusal(self, status: int, body: bytes) -> GreenroomError:
+        if status in (401, 403):
+            return GreenroomError(f"{self.name} answered {status}. Set {self._key_variable} to its key.")
+        text = f"{self.name} answered {status}: {error_message(body):.300}"
+        if status in (400, 413, 422):
+            return BadInputError(text)
+        return TransientError(text) if status in _OUTAGES else GreenroomError(text)
 
 
 def completion_body(
@@ -196,7 +282,7 @@ def completion_body(
         "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()},
         "stop_token_ids": [*sampling.stop_token_ids, *stop_tokens],
     }
-    if awaited_special_tokens(sampling, special_tokens):
+    if _awaited_special_tokens(sampling, special_tokens):
         # With no stop string the engine holds no text back, so each special token arrives whole.
         body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
     else:
@@ -204,7 +290,7 @@ def completion_body(
     return body | {name: value for name, value in optional.items() if value}
 
 
-def awaited_special_tokens(sampling: Sampling, special_tokens: Mapping[str, int]) -> set[str]:
+def _awaited_special_tokens(sampling: Sampling, special_tokens: Mapping[str, int]) -> set[str]:
     """Those that are a part of some stop string, as in `<|im_start|>user`."""
     longer = [stop for stop in sampling.stop if stop not in special_tokens]
     return {token for token in special_tokens if any(token in stop for stop in longer)}
@@ -216,7 +302,7 @@ class _Candidate:
     tokens: int = 0
 
 
-class Candidates:
+class _Candidates:
     """A chunk counts as one token until the engine's own count arrives, which may be after the last text."""
 
     def __init__(self, sampling: Sampling, silent_tokens: Collection[str]) -> None:
@@ -236,7 +322,7 @@ class Candidates:
         """All have ended, but the engine is still writing one that it could not know to stop."""
         return not self._live and self._is_any_cut_short
 
-    def take(self, chunk: Chunk) -> Iterator[Delta]:
+    def take(self, chunk: _Chunk) -> Iterator[Delta]:
         """The delta that ends the last candidate is kept back, in `last`."""
         for choice in chunk.choices:
             if choice.index in self._live:
@@ -265,3 +351,18 @@ class Candidates:
             self._is_any_cut_short |= not choice.finish_reason
             del self._live[choice.index]
         return Delta(choice.index, text, tokens, reason)
+
+
+def _goodness(logits: Sequence[float]) -> float:
+    """The one output, or the log-probability of the last label if there are several."""
+    if len(logits) == 1:
+        return logits[0]
+    top = max(logits)
+    return logits[-1] - top - math.log(sum(math.exp(logit - top) for logit in logits))
+
+
+def _is_plain_url(url: str) -> bool:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        return is_url(url) and bool(parts.hostname) and parts.port != 0 and "@" not in parts.netloc
+    return False

@@ -1,1 +1,0 @@
-"""An engine and a reward model that other servers run."""
