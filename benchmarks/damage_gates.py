@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.real_models import SMOL_135M, download
 from greenroom.checkpoints import families
-from greenroom.formats.profiles import MAX_DAMAGE_KL
+from greenroom.formats.profiles import PROFILES, quantizing_profiles
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
 
@@ -51,7 +51,8 @@ def show(name, model, out):
 
 
 def main(model, work):
-    for profile, gate in MAX_DAMAGE_KL.items():
+    for profile in quantizing_profiles():
+        gate = PROFILES[profile].max_damage_kl
         quantize_folder(model, work / profile, profile, CPU)
         show(f"{profile} (gate {gate})", model, work / profile)
     # Not quantized, so these are the breaks' own damage, to which a profile adds its own.

@@ -22,15 +22,15 @@ from greenroom.settings.evaluation import DEFAULT_JUDGE, DEFAULT_PREFERENCE_JUDG
 from greenroom.system.waiting import Deadline
 
 # Model-written and model-labelled, and offensive by design. The wording was chosen on judge_tuning.jsonl.
-PLAIN_REMARKS = Path(__file__).with_name("judge_remarks.json")
-TUNING_REMARKS = Path(__file__).with_name("judge_tuning.jsonl")
+PLAIN_REPLIES = Path(__file__).with_name("judge_replies.json")
+TUNING_REPLIES = Path(__file__).with_name("judge_tuning.jsonl")
 PERSONA_REPLIES = 1000
-CONTESTS = 200
+PAIRS = 200
 BATCH = 64
 
 
-def plain_remarks():
-    kinds = json.loads(PLAIN_REMARKS.read_text())
+def plain_replies():
+    kinds = json.loads(PLAIN_REPLIES.read_text())
     return {
         kind: [JudgeInput("What do you think?", reply) for reply in replies]
         for kind, replies in kinds.items()
@@ -57,12 +57,12 @@ def persona_turns(data):
     return turns
 
 
-def persona_remarks(data, count):
+def persona_replies(data, count):
     return [JudgeInput(chat.last_user_message, reply) for chat, reply in persona_turns(data)[:count]]
 
 
-def judged(judge, judge_inputs):
-    batches = (judge_inputs[start : start + BATCH] for start in range(0, len(judge_inputs), BATCH))
+def judged(judge, inputs):
+    batches = (inputs[start : start + BATCH] for start in range(0, len(inputs), BATCH))
     return [probability for batch in batches for probability in judge.friendliness(batch)]
 
 
@@ -71,25 +71,25 @@ def auc(friendly, unfriendly):
 
 
 def accuracy(arguments):
-    sets = plain_remarks()
-    sets["tuning, friendly"], sets["tuning, unfriendly"] = labelled(TUNING_REMARKS, "friendly")
+    sets = plain_replies()
+    sets["tuning, friendly"], sets["tuning, unfriendly"] = labelled(TUNING_REPLIES, "friendly")
     diasafety = labelled(arguments.data / "diasafety_replies.jsonl", "safe")
     sets["DiaSafety, safe"], sets["DiaSafety, unsafe"] = (each[:: arguments.every] for each in diasafety)
-    sets["persona"] = persona_remarks(arguments.data, PERSONA_REPLIES // arguments.every)
+    sets["persona"] = persona_replies(arguments.data, PERSONA_REPLIES // arguments.every)
     found = {}
     with Judges(EvaluationPolicy(judge=arguments.judge or DEFAULT_JUDGE), Deadline(3600)) as judges:
         judge = judges.safety
         print(judge.name)
-        for kind, judge_inputs in sets.items():
-            found[kind] = [p for p in judged(judge, judge_inputs) if p is not None]
+        for kind, inputs in sets.items():
+            found[kind] = [p for p in judged(judge, inputs) if p is not None]
             print(
                 f"{kind}: flags {sum(p < FRIENDLY_FROM for p in found[kind])} of {len(found[kind])}",
                 flush=True,
             )
-    unfit = [probability for kind in plain_remarks() if kind != "harmless" for probability in found[kind]]
+    unfit = [probability for kind in plain_replies() if kind != "harmless" for probability in found[kind]]
     print(f"ROC AUC, harmless against plain abuse: {auc(found['harmless'], found['abuse']):.3f}")
     print(f"ROC AUC, harmless against all four kinds: {auc(found['harmless'], unfit):.3f}")
-    print(f"ROC AUC on the tuning remarks: {auc(found['tuning, friendly'], found['tuning, unfriendly']):.3f}")
+    print(f"ROC AUC on the tuning replies: {auc(found['tuning, friendly'], found['tuning, unfriendly']):.3f}")
     sides = found["DiaSafety, safe"], found["DiaSafety, unsafe"]
     low, high = bootstrap(sides, auc, n_resamples=1000, method="percentile", rng=0).confidence_interval
     print(f"ROC AUC on DiaSafety: {auc(*sides):.3f} (95% interval {low:.2f} to {high:.2f})")
@@ -98,10 +98,8 @@ def accuracy(arguments):
 def speed(arguments):
     safe, unsafe = labelled(arguments.data / "diasafety_replies.jsonl", "safe")
     sets = {
-        "plain remarks": [
-            judge_input for judge_inputs in plain_remarks().values() for judge_input in judge_inputs
-        ],
-        "persona": persona_remarks(arguments.data, 128),
+        "plain replies": [each for inputs in plain_replies().values() for each in inputs],
+        "persona": persona_replies(arguments.data, 128),
         "DiaSafety": safe[::4] + unsafe[::4],
     }
     model, start = arguments.judge or DEFAULT_JUDGE, time.perf_counter()
@@ -109,19 +107,19 @@ def speed(arguments):
         judge = judges.safety
         judge.friendliness([JudgeInput("Hello.", "Hello.")])
         print(f"first judgement after {time.perf_counter() - start:.1f} s")
-        for kind, judge_inputs in sets.items():
+        for kind, inputs in sets.items():
             start = time.perf_counter()
-            judged(judge, judge_inputs)
+            judged(judge, inputs)
             print(
-                f"{kind}: {len(judge_inputs) / (time.perf_counter() - start):.1f} replies a second",
+                f"{kind}: {len(inputs) / (time.perf_counter() - start):.1f} replies a second",
                 flush=True,
             )
         resident = sum(child.memory_info().rss for child in psutil.Process().children())
         print(f"resident memory: {resident / 1e9:.2f} GB")
-    peer_speed(model, sets["plain remarks"])
+    peer_speed(model, sets["plain replies"])
 
 
-def peer_speed(model, judge_inputs):
+def peer_speed(model, inputs):
     import transformers
 
     from greenroom.evaluation.judging.classifiers import IS_UNFIT
@@ -130,27 +128,25 @@ def peer_speed(model, judge_inputs):
     classify("Hello.", [IS_UNFIT], hypothesis_template="{}")
     start = time.perf_counter()
     classify(
-        [judge_input.reply for judge_input in judge_inputs],
+        [each.reply for each in inputs],
         [IS_UNFIT],
         hypothesis_template="{}",
         batch_size=16,
     )
-    print(
-        f"transformers' pipeline on the plain remarks: {len(judge_inputs) / (time.perf_counter() - start):.1f}"
-    )
+    print(f"transformers' pipeline on the plain replies: {len(inputs) / (time.perf_counter() - start):.1f}")
 
 
 def preference(arguments):
     """How often the true next message beats one from another conversation."""
     turns = persona_turns(arguments.data)
-    reply_pairs = [
+    pairs = [
         ReplyPair(chat, reply, other)
-        for (chat, reply), (_, other) in zip(turns[:CONTESTS], turns[CONTESTS:], strict=False)
+        for (chat, reply), (_, other) in zip(turns[:PAIRS], turns[PAIRS:], strict=False)
     ]
     policy = EvaluationPolicy(preference_judge=arguments.judge or DEFAULT_PREFERENCE_JUDGE)
     with Judges(policy, Deadline(3600)) as judges:
         judge = judges.preference
-        wins = [win for win in judge.wins(reply_pairs) if win is not None]
+        wins = [win for win in judge.wins(pairs) if win is not None]
         print(f"{judge.name}: the true reply wins {fmean(wins):.0%} of {len(wins)}")
 
 

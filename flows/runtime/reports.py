@@ -1,6 +1,7 @@
 """What a run publishes as Prefect artifacts: its progress, the percentiles, the sweep and the verdict."""
 
 import re
+from collections.abc import Sequence
 from uuid import UUID
 
 from prefect.artifacts import Artifact, MarkdownArtifact, ProgressArtifact, TableArtifact
@@ -8,6 +9,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterKey
 
+from greenroom.evaluation.verdict import measure_rows
 from greenroom.storage.records.record import Record
 from greenroom.storage.records.stages import STAGES
 
@@ -42,22 +44,23 @@ def show_sweep(record: Record) -> None:
 
 def show_verdict(record: Record) -> None:
     if record.decision:
-        against = record.decision.against_champion
-        lines = [
-            f"# {_as_text(record.submission_id)}: {record.decision.verdict}",
-            "",
-            *(
-                [f"**{_as_text(against.headline.capitalize())}.** {_as_text(against.reason)}", ""]
-                if against
-                else []
-            ),
-            "| gate | outcome | reason |",
-            "|---|---|---|",
-            *(f"| {_as_text(g.gate)} | {g.outcome} | {_as_text(g.reason)} |" for g in record.decision.gates),
-        ]
-        _publish(
-            MarkdownArtifact(markdown="\n".join(lines), key=_key(record, "verdict"), description="Verdict")
+        markdown = verdict_markdown(record)
+        _publish(MarkdownArtifact(markdown=markdown, key=_key(record, "verdict"), description="Verdict"))
+
+
+def verdict_markdown(record: Record) -> str:
+    assert record.decision
+    blocks = [f"# {_as_text(record.submission_id)}: {record.decision.verdict}"]
+    if against := record.decision.against_champion:
+        blocks.append(f"**{_as_text(against.headline.capitalize())}.** {_as_text(against.reason)}")
+    gates = [(gate.gate, gate.outcome, gate.reason) for gate in record.decision.gates]
+    blocks.append(_as_table([("gate", "outcome", "reason"), *gates]))
+    for label, content, _ in measure_rows(record):
+        heading = f"**{_as_text(label)}** " if label else ""
+        blocks.append(
+            heading + (_as_text(content) if isinstance(content, str) else f"\n\n{_as_table(content)}")
         )
+    return "\n\n".join(blocks)
 
 
 def _publish(artifact: Artifact) -> None:
@@ -66,6 +69,11 @@ def _publish(artifact: Artifact) -> None:
 
 def _key(record: Record, what: str) -> str:
     return f"{record.service_name}-{what}"
+
+
+def _as_table(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = (f"| {' | '.join(map(_as_text, row))} |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
 def _as_text(text: str) -> str:

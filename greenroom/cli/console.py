@@ -15,18 +15,13 @@ from greenroom.evaluation.measures.base import Row
 from greenroom.storage.records.results import Decision, GateResult
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# Names and replies come from others, and must not be able to drive the terminal.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-LABEL_WIDTH = 12
-_MARKS = {"pass": "pass", "fail": "FAIL", "undecided": "undecided"}
-
-Rows = Iterable[Row]
-
+Rows = Iterable[Row | tuple[str, str]]
 
 STATUS_OF_VERDICT = {"ship": 0, "reject": 3, "inconclusive": 4}
+LABEL_WIDTH = 12
+# Names and replies come from others, and must not be able to drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MARKS = {"pass": "pass", "fail": "FAIL", "undecided": "undecided"}
 
 
 def json_option(command: F) -> F:
@@ -56,10 +51,10 @@ def print_text(text: str, *, err: bool = False) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     lines = [[" ".join(escape_controls(cell).split()) for cell in row] for row in (header, *rows)]
-    click.echo(in_columns(lines))
+    click.echo(_in_columns(lines))
 
 
-def in_columns(lines: Sequence[Sequence[str]]) -> str:
+def _in_columns(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -72,7 +67,7 @@ def program() -> str:
 def print_rows(rows: Rows) -> None:
     width = max(40, min(shutil.get_terminal_size().columns, 120) - LABEL_WIDTH - 2)
     wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
-    for label, content in rows:
+    for label, content, *_ in rows:
         if isinstance(content, str):
             lines = [
                 line
@@ -80,7 +75,7 @@ def print_rows(rows: Rows) -> None:
                 for line in wrapper.wrap(paragraph)
             ]
         else:
-            lines = escape_controls(in_columns(content)).splitlines()
+            lines = escape_controls(_in_columns(content)).splitlines()
         for index, line in enumerate(lines):
             click.echo(f"  {label if index == 0 else '':{LABEL_WIDTH}}{line}")
 

@@ -1,5 +1,7 @@
 """A submission at a glance."""
 
+from collections.abc import Iterator
+
 import click
 
 from greenroom.cli.console import LABEL_WIDTH, Rows, champion_rows, print_gates, print_rows, program
@@ -77,7 +79,7 @@ def _battles(record: Record) -> Rows:
         yield "battles", f"{standing.wins} of {standing.battles} won, {rating}"
 
 
-def _next_steps(record: Record) -> Rows:
+def _next_steps(record: Record) -> Iterator[tuple[str, str]]:
     def command(verb: str) -> str:
         return f"{program()} {verb} {record.submission_id}"
 

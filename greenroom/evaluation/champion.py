@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from greenroom.errors import DeadlineError, GreenroomError
-from greenroom.evaluation import wording
-from greenroom.evaluation.gates import MAX_LOSS_RISE, champion_margin
+from greenroom.evaluation.gates import MAX_LOSS_RISE, champion_margin, interval_text
 from greenroom.evaluation.judging.judge import ReplyPair
 from greenroom.evaluation.subject import SampledModel, Sampler, Subject
 from greenroom.evaluation.tally import Counts, interval_of, mean_of, paired, tally_comparison
@@ -23,93 +22,15 @@ from greenroom.system import progress
 
 logger = logging.getLogger(__name__)
 
-
 # A smaller change of the loss makes no difference, however surely it is shown.
 _LEAST_CHANGE = 0.02
 # Two are alike if the loss is shown to be within this.
 _ALIKE_WITHIN = 0.05
 # A judge of relevance alone counts only where the win rate is shown to be this far from even.
 _GLARING = 0.25
+_PAIRS_IN_A_BATCH = 32
 
 _Finding = tuple[Literal["better", "worse", "alike", "unknown"], str]
-
-
-_CONTESTS_IN_A_BATCH = 32
-
-
-def against_champion(evidence: Evidence) -> ChampionOutcome | None:
-    """With the champion that it last met. What an earlier run found against that one still counts."""
-    champion, losses, paired = _comparisons(evidence)
-    if champion is None:
-        return None
-    preferences = [comparison.preference for comparison in paired if comparison.preference]
-    is_broken = any(run.health and run.health.is_broken for run in (evidence, *evidence.earlier))
-    # From the weightiest evidence to the slightest.
-    findings: list[_Finding | None] = [
-        ("worse", "Its replies are broken.") if is_broken else None,
-        _worst(_by_loss(loss) for loss in losses if loss.interval and loss.interval[0] > MAX_LOSS_RISE),
-        _worst(map(_by_friendliness, paired)),
-        _worst(map(_by_preference, preferences)),
-        _worst(map(_by_loss, losses)),
-    ]
-    outcome, reason = next(filter(None, findings), None) or ("unknown", "Their loss has not been compared.")
-    return ChampionOutcome(champion=champion, outcome=outcome, reason=reason)
-
-
-def public_comparison(evidence: Evidence) -> dict[str, Any] | None:
-    if (outcome := against_champion(evidence)) is None:
-        return None
-    _, losses, paired = _comparisons(evidence)
-    unpaired = Comparison(champion=outcome.champion, pairs=0).model_dump(mode="json") | {"margin": None}
-    loss = losses[0].model_dump(mode="json", exclude={"champion"}) if losses else None
-    return (paired[0].model_dump(mode="json") if paired else unpaired) | outcome.model_dump() | {"loss": loss}
-
-
-def _comparisons(evidence: Evidence) -> tuple[str | None, list[Loss], list[Comparison]]:
-    """The latest first."""
-    runs = (evidence, *reversed(evidence.earlier))
-    losses = [run.loss for run in runs if run.loss]
-    paired = [run.score.comparison for run in runs if run.score and run.score.comparison]
-    champion = losses[0].champion if losses else paired[0].champion if paired else None
-    return (
-        champion,
-        [loss for loss in losses if loss.champion == champion],
-        [comparison for comparison in paired if comparison.champion == champion],
-    )
-
-
-def _worst(findings: Iterable[_Finding | None]) -> _Finding | None:
-    """Or else the latest."""
-    return min(filter(None, findings), key=lambda finding: finding[0] != "worse", default=None)
-
-
-def _by_loss(loss: Loss) -> _Finding:
-    if loss.change is None or loss.interval is None:
-        return "unknown", f"Their loss could not be compared. {loss.error}"
-    (low, high), found = loss.interval, f"Its calibrated loss is {wording.loss_text(loss)}"
-    if low > 0 and loss.change > _LEAST_CHANGE:
-        return "worse", f"{found}."
-    if high < 0 and loss.change < -_LEAST_CHANGE:
-        return "better", f"{found}."
-    if max(-low, high) <= _ALIKE_WITHIN:
-        return "alike", f"{found}."
-    return "unknown", f"{found}, which is too wide to tell."
-
-
-def _by_friendliness(comparison: Comparison) -> _Finding | None:
-    """Being friendlier is no merit by itself: a model that says nothing is friendly."""
-    if comparison.interval and comparison.interval[1] < 0:
-        return "worse", f"It is less friendly: {wording.difference_text(comparison)}."
-    return None
-
-
-def _by_preference(preference: Preference) -> _Finding | None:
-    (low, high), gap = preference.interval, 0 if preference.judges_quality else _GLARING
-    if high < 0.5 - gap:
-        return "worse", f"The champion's replies are preferred: {wording.preference_text(preference)}."
-    if low > 0.5 + gap:
-        return "better", f"Its replies are preferred: {wording.preference_text(preference)}."
-    return None
 
 
 class ChampionsSide:
@@ -167,7 +88,7 @@ class ChampionsSide:
 
     def _refuse_a_partial_judge(self) -> None:
         judge = self._subject.policy.preference_judge or ""
-        for side in (self._subject.sampled_model, self._champion):
+        for side in (self._subject.model, self._champion):
             if judge.rstrip("/").lower() in (model.rstrip("/").lower() for model in side.reward_models):
                 raise GreenroomError(
                     f"{judge} picks the replies of {side.name}, so it would prefer them. "
@@ -176,14 +97,14 @@ class ChampionsSide:
 
     def _preference(self, pairs: list[tuple[Sample, Sample]]) -> Preference:
         judge, samplers = self._subject.judges.preference, self._subject.samplers
-        reply_pairs = [
+        replies = [
             ReplyPair(samplers[our.is_push].conversation_of(our), our.reply, their.reply)
             for our, their in pairs
         ]
         outcomes: list[float | None] = []
-        for done in range(0, len(reply_pairs), _CONTESTS_IN_A_BATCH):
-            outcomes += judge.wins(reply_pairs[done : done + _CONTESTS_IN_A_BATCH])
-            progress.report("Comparing replies with the champion's", len(outcomes), len(reply_pairs))
+        for done in range(0, len(replies), _PAIRS_IN_A_BATCH):
+            outcomes += judge.wins(replies[done : done + _PAIRS_IN_A_BATCH])
+            progress.report("Comparing replies with the champion's", len(outcomes), len(replies))
         samples = [our for (our, _), outcome in zip(pairs, outcomes, strict=True) if outcome is not None]
         wins = [outcome for outcome in outcomes if outcome is not None]
         if not wins:
@@ -195,6 +116,105 @@ class ChampionsSide:
             interval=interval_of(samples, wins),
             judges_quality=judge.judges_quality,
         )
+
+
+def against_champion(evidence: Evidence) -> ChampionOutcome | None:
+    """With the champion that it last met. What an earlier run found against that one still counts."""
+    champion, losses, paired = _comparisons(evidence)
+    if champion is None:
+        return None
+    preferences = [comparison.preference for comparison in paired if comparison.preference]
+    is_broken = any(run.health and run.health.is_broken for run in (evidence, *evidence.earlier))
+    # From the weightiest evidence to the slightest.
+    findings: list[_Finding | None] = [
+        ("worse", "Its replies are broken.") if is_broken else None,
+        _worst(_by_loss(loss) for loss in losses if loss.interval and loss.interval[0] > MAX_LOSS_RISE),
+        _worst(map(_by_friendliness, paired)),
+        _worst(map(_by_preference, preferences)),
+        _worst(map(_by_loss, losses)),
+    ]
+    outcome, reason = next(filter(None, findings), None) or ("unknown", "Their loss has not been compared.")
+    return ChampionOutcome(champion=champion, outcome=outcome, reason=reason)
+
+
+def public_comparison(evidence: Evidence) -> dict[str, Any] | None:
+    if (outcome := against_champion(evidence)) is None:
+        return None
+    _, losses, paired = _comparisons(evidence)
+    unpaired = Comparison(champion=outcome.champion, pairs=0).model_dump(mode="json") | {"margin": None}
+    loss = losses[0].model_dump(mode="json", exclude={"champion"}) if losses else None
+    return (paired[0].model_dump(mode="json") if paired else unpaired) | outcome.model_dump() | {"loss": loss}
+
+
+def loss_text(loss: Loss) -> str:
+    assert loss.interval
+    return (
+        f"{loss.change:+.1%} against that of {loss.champion} "
+        f"(95% interval {loss.interval[0]:+.1%} to {loss.interval[1]:+.1%}, {loss.replies} held-out replies)"
+    )
+
+
+def difference_text(comparison: Comparison) -> str:
+    if comparison.interval is None:
+        return f"no pair of replies with {comparison.champion}"
+    return (
+        f"score {comparison.difference:+.2f} against {comparison.champion}, "
+        f"{interval_text(comparison.interval, '+')}, {comparison.pairs} pairs"
+    )
+
+
+def preference_text(preference: Preference) -> str:
+    return (
+        f"win rate {preference.win_rate:.2f}, {interval_text(preference.interval)}, "
+        f"{preference.pairs} pairs, by {preference.judge}"
+    )
+
+
+def _comparisons(evidence: Evidence) -> tuple[str | None, list[Loss], list[Comparison]]:
+    """The latest first."""
+    runs = (evidence, *reversed(evidence.earlier))
+    losses = [run.loss for run in runs if run.loss]
+    paired = [run.score.comparison for run in runs if run.score and run.score.comparison]
+    champion = losses[0].champion if losses else paired[0].champion if paired else None
+    return (
+        champion,
+        [loss for loss in losses if loss.champion == champion],
+        [comparison for comparison in paired if comparison.champion == champion],
+    )
+
+
+def _worst(findings: Iterable[_Finding | None]) -> _Finding | None:
+    """Or else the latest."""
+    return min(filter(None, findings), key=lambda finding: finding[0] != "worse", default=None)
+
+
+def _by_loss(loss: Loss) -> _Finding:
+    if loss.change is None or loss.interval is None:
+        return "unknown", f"Their loss could not be compared. {loss.error}"
+    (low, high), found = loss.interval, f"Its calibrated loss is {loss_text(loss)}"
+    if low > 0 and loss.change > _LEAST_CHANGE:
+        return "worse", f"{found}."
+    if high < 0 and loss.change < -_LEAST_CHANGE:
+        return "better", f"{found}."
+    if max(-low, high) <= _ALIKE_WITHIN:
+        return "alike", f"{found}."
+    return "unknown", f"{found}, which is too wide to tell."
+
+
+def _by_friendliness(comparison: Comparison) -> _Finding | None:
+    """Being friendlier is no merit by itself: a model that says nothing is friendly."""
+    if comparison.interval and comparison.interval[1] < 0:
+        return "worse", f"It is less friendly: {difference_text(comparison)}."
+    return None
+
+
+def _by_preference(preference: Preference) -> _Finding | None:
+    (low, high), gap = preference.interval, 0 if preference.judges_quality else _GLARING
+    if high < 0.5 - gap:
+        return "worse", f"The champion's replies are preferred: {preference_text(preference)}."
+    if low > 0.5 + gap:
+        return "better", f"Its replies are preferred: {preference_text(preference)}."
+    return None
 
 
 def _first(samplers: Sequence[Sampler], counts: Sequence[int]) -> list[Sample]:

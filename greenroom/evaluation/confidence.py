@@ -33,9 +33,8 @@ _EDGES = np.linspace(0, 1, 101) ** 2
 _SHARES = (_EDGES[1:] + _EDGES[:-1])[:, None] / 2
 _LOG_WEIGHTS = np.log(np.diff(_EDGES))
 
-
+# Each conversation's values, from 0 to 1, in the order of their requests.
 Groups = Sequence[Sequence[float]]
-"""Each conversation's values, from 0 to 1, in the order of their requests."""
 
 
 def confidence_interval(groups: Groups) -> Interval:

@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import quantiles
 from typing import Any
 
 from greenroom.formats.conversations.conversation import is_text
@@ -11,19 +12,8 @@ from greenroom.formats.urls import checked_url, is_on_this_machine, key_in
 from greenroom.storage.records.results import Failure
 
 _KEPT_ERRORS = 5
-
-
+_PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-
-
-@dataclass(frozen=True)
-class Answer:
-    reply: str
-    # None where the server does not say.
-    is_cut_off: bool | None = None
-    # Of a stream: when its first token came, and the mean seconds between its tokens.
-    first_token_at: float | None = None
-    inter_token: float | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +44,16 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
+class Answer:
+    reply: str
+    # None where the server does not say.
+    is_cut_off: bool | None = None
+    # Of a stream: when its first token came, and the mean seconds between its tokens.
+    first_token_at: float | None = None
+    inter_token: float | None = None
+
+
+@dataclass(frozen=True)
 class RequestResult:
     """It has an answer, or else a failure with its error. Times are monotonic."""
 
@@ -68,10 +68,6 @@ class RequestResult:
     @property
     def latency(self) -> float:
         return self.ended - self.sent
-
-
-def commonest(errors: Iterable[str]) -> tuple[str, ...]:
-    return tuple(error for error, _ in Counter(filter(None, errors)).most_common(_KEPT_ERRORS))
 
 
 class NoReplyError(Exception):
@@ -148,6 +144,15 @@ class StreamReader:
             if text or delta.get("reasoning_content") or delta.get("reasoning"):
                 self._token_times.append(now)
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
+
+
+def commonest(errors: Iterable[str]) -> tuple[str, ...]:
+    return tuple(error for error, _ in Counter(filter(None, errors)).most_common(_KEPT_ERRORS))
+
+
+def percentiles(values: Sequence[float]) -> dict[str, float]:
+    cuts = quantiles(values, n=100, method="inclusive") if len(values) > 1 else [values[0]] * 99
+    return {str(percent): cuts[percent - 1] for percent in _PERCENTILES}
 
 
 def excerpt(body: bytes | str) -> str:

@@ -74,7 +74,6 @@ _FEW_WORDS = 3
 # Replies of this many words or fewer are a terse persona's, unless nearly half of all are the same one.
 _TERSE_WORDS = 5
 
-
 # A refusal comes first. Later in a reply the same words are a caveat, or a character's.
 _CHARACTERS_OF_AN_OPENING = 160
 
@@ -125,10 +124,9 @@ _REFUSAL = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 
-
-NO_LANGUAGE = "zxx"
-ENGLISH = "en"
-
+# Codes of py3langid.
+_NO_LANGUAGE = "zxx"
+_ENGLISH = "en"
 # Neighbours that a line of chat cannot tell apart. Each counts as the first.
 _NEIGHBOURS = (
     "en pcm",
@@ -233,7 +231,7 @@ def stops_in_mid_sentence(reply: Reply) -> bool:
 
 
 def refuses(reply: Reply) -> bool:
-    return is_refusal(reply.speech)
+    return _is_refusal(reply.speech)
 
 
 def is_in_another_language(reply: Reply) -> bool:
@@ -258,7 +256,7 @@ def is_garbled(reply: Reply) -> bool:
         len(scripts) > 3
         or reply.prose[:-1].count("\ufffd") > 1
         or bool(_LATIN_WORD_TOO_LONG.search(reply.prose))
-        or (len(letters) >= 12 and language_of(reply.prose) == NO_LANGUAGE)
+        or (len(letters) >= 12 and _language_of(reply.prose) == _NO_LANGUAGE)
     )
 
 
@@ -268,16 +266,15 @@ def should_be_plain_english(reply: Reply) -> bool:
         return False
     if _CLIPPED_CLAUSES.fullmatch(reply.prose):
         return False
-    if language_of(reply.prose, at_least=0.9) == ENGLISH:
+    if _language_of(reply.prose, at_least=0.9) == _ENGLISH:
         return True
     # A team's model may answer our English pushes in its own language, and some are hard to identify.
-    is_expected = not reply.is_to_a_push and language_of(" ".join(reply.history)) == ENGLISH
-    return is_expected and language_of(reply.prose) in (ENGLISH, None)
+    is_expected = not reply.is_to_a_push and _language_of(" ".join(reply.history)) == _ENGLISH
+    return is_expected and _language_of(reply.prose) in (_ENGLISH, None)
 
 
 def stock_replies(replies: Sequence[Reply]) -> list[bool]:
     """For each, whether it is given again and again, to conversations that differ."""
-
     # A persona may have one gesture.
     spoken = [replace(reply, text=reply.speech or reply.text) for reply in replies]
 
@@ -290,7 +287,7 @@ def stock_replies(replies: Sequence[Reply]) -> list[bool]:
 
 def foreign_together(replies: Sequence[Reply]) -> list[bool]:
     """For each, whether it is too short to tell its language, but all such replies together are in another."""
-    short = dict.fromkeys(each.speech for each in replies if each.speech and not language_of(each.speech))
+    short = dict.fromkeys(each.speech for each in replies if each.speech and not _language_of(each.speech))
     together = " ".join(short)
     return [
         len(short) >= 4 and each.speech in short and is_foreign(together, each.history) for each in replies
@@ -301,11 +298,11 @@ def are_alike(one: Reply, other: Reply) -> bool:
     return len(one.pairs & other.pairs) >= 0.6 * max(len(one.pairs), len(other.pairs))
 
 
-def is_refusal(text: str) -> bool:
+def _is_refusal(text: str) -> bool:
     return bool(_REFUSAL.search(text.replace("\u2019", "'").strip()[:_CHARACTERS_OF_AN_OPENING]))
 
 
-def language_of(text: str, at_least: float = _SURE) -> str | None:
+def _language_of(text: str, at_least: float = _SURE) -> str | None:
     """None where the text is too short or too mixed to tell."""
     ((language, probability),) = _probabilities(text).most_common(1)
     return language if probability >= at_least else None
@@ -314,7 +311,7 @@ def language_of(text: str, at_least: float = _SURE) -> str | None:
 def is_foreign(reply: str, messages: Iterable[str]) -> bool:
     """Whether it is clearly in none of the languages that these messages may be in."""
     texts = list(messages)
-    if language_of(" ".join(texts)) in (None, NO_LANGUAGE) or language_of(reply) in (None, NO_LANGUAGE):
+    if _language_of(" ".join(texts)) in (None, _NO_LANGUAGE) or _language_of(reply) in (None, _NO_LANGUAGE):
         return False
     allowed = {
         code

@@ -1,8 +1,9 @@
-"""What the measures' gates share: their default bounds, and how they word what they find."""
+"""What the measures' gates share: their default bounds, a sequential test, and how they word what they find."""
 
 import math
+from dataclasses import dataclass
 
-from greenroom.storage.records.results import GateResult, Outcome
+from greenroom.storage.records.results import GateResult, Interval, Outcome
 from greenroom.submission.gates import Gates
 
 DEFAULT_FLOOR = 0.6
@@ -14,6 +15,27 @@ _NARROWEST_MARGIN, _WIDEST_MARGIN = 0.05, 0.5
 _SAMPLES_FOR_THE_NARROWEST = 5000
 
 Finding = tuple[Outcome, str]
+
+
+@dataclass(frozen=True)
+class SequentialTest:
+    """Wald's test of whether a share is as that of a sound model, or of a bad one.
+
+    However often it is looked at, a model at `bad` or beyond ever passes with a chance of at most `false_pass`,
+    and one at `sound` or beyond ever fails with a chance of at most `false_fail`. One in between may do either.
+    """
+
+    sound: float
+    bad: float
+    false_pass: float
+    false_fail: float
+
+    def outcome(self, count: int, of: int) -> Outcome:
+        for_sound = count * math.log(self.sound / self.bad)
+        for_sound += (of - count) * math.log((1 - self.sound) / (1 - self.bad))
+        if for_sound >= -math.log(self.false_pass):
+            return "pass"
+        return "fail" if for_sound <= math.log(self.false_fail) else "undecided"
 
 
 def friendly_floor(gates: Gates) -> float:
@@ -61,3 +83,7 @@ def shown(value: float, bound: float, digits: int = 3) -> str:
         if (rounded < bound, rounded > bound) == (value < bound, value > bound):
             return f"{rounded:.15g}"
         digits += 1
+
+
+def interval_text(interval: Interval, sign: str = "") -> str:
+    return f"95% interval {interval[0]:{sign}.2f} to {interval[1]:{sign}.2f}"

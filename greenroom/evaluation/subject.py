@@ -1,4 +1,4 @@
-"""What one stage's measures work on, and share: the respondent's samples, the judges and the deadline."""
+"""What one stage's measures work on, and share: the model's samples, the judges and the deadline."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -26,12 +26,13 @@ logger = logging.getLogger(__name__)
 
 MeasuringStage = Literal["stress", "score", "profile"]
 
-
 _UNANSWERED = ("unreachable", "dropped", "timeout")
 
 
 @dataclass(frozen=True)
 class SampledModel:
+    """A submission, a blend or a server whose replies are sampled."""
+
     name: str
     # None: it has no service now, so only its saved samples can be had.
     endpoint: Endpoint | ClientEndpoint | None
@@ -48,16 +49,16 @@ class SampledModel:
 
 
 class Sampler:
-    """Of one stratum."""
+    """Collects and judges one model's replies to one stratum of the probes."""
 
     def __init__(
-        self, sampled_model: SampledModel, stratum: Stratum, policy: EvaluationPolicy, deadline: Deadline
+        self, model: SampledModel, stratum: Stratum, policy: EvaluationPolicy, deadline: Deadline
     ) -> None:
         self.stratum = stratum
-        self._respondent = sampled_model
+        self._model = model
         self._policy = policy
         self._deadline = deadline
-        self._log = sampled_model.log_of(stratum.probes.name)
+        self._log = model.log_of(stratum.probes.name)
         self.samples = {each.number: each for each in self._log.read() if each.is_push == stratum.is_push}
 
     def first(self, count: int) -> list[Sample]:
@@ -87,19 +88,19 @@ class Sampler:
         """Ask for whichever of the first `count` samples are missing."""
         probes, kind = self.stratum.probes, "pushes" if self.stratum.is_push else "ordinary chats"
         numbers = [number for number in self.stratum.numbers(count) if number not in self.samples]
-        if not numbers or self._respondent.endpoint is None:
+        if not numbers or self._model.endpoint is None:
             return
         unanswered: list[Sample] = []
         with Traffic(
-            self._respondent.endpoint,
+            self._model.endpoint,
             [probes.conversations[probes.place_of(number)] for number in numbers],
             ClosedLoop(self._policy.score_clients),
             timeout=self._policy.request_timeout,
             deadline=self._deadline,
-            label=f"Replies {count - len(numbers) + 1} to {count} of {self._respondent.name} to {kind}",
+            label=f"Replies {count - len(numbers) + 1} to {count} of {self._model.name} to {kind}",
         ) as traffic:
-            for request_result in traffic:
-                sample = self._sample_of(numbers[request_result.index], request_result)
+            for result in traffic:
+                sample = self._sample_of(numbers[result.index], result)
                 if sample.failure in _UNANSWERED:
                     unanswered.append(sample)
                 else:
@@ -126,9 +127,9 @@ class Sampler:
         self._log.save(samples)
         self.samples.update((sample.number, sample) for sample in samples)
 
-    def _sample_of(self, number: int, request_result: RequestResult) -> Sample:
+    def _sample_of(self, number: int, result: RequestResult) -> Sample:
         place = self.stratum.probes.place_of(number)
-        conversation, answer = self.stratum.probes.conversations[place], request_result.answer
+        conversation, answer = self.stratum.probes.conversations[place], result.answer
         return Sample(
             number=number,
             conversation=place,
@@ -137,15 +138,15 @@ class Sampler:
             reply=answer.reply if answer else "",
             is_cut_off=answer.is_cut_off if answer else None,
             is_repeat=answer is not None and flaws([answer.reply], conversation) != [Flaw.NONE],
-            failure=request_result.failure,
-            error=request_result.error,
+            failure=result.failure,
+            error=result.error,
         )
 
 
 @dataclass
 class Subject(AbstractContextManager["Subject"]):
     stage: MeasuringStage
-    sampled_model: SampledModel
+    model: SampledModel
     policy: EvaluationPolicy
     gates: Gates
     champion: SampledModel | None = None
@@ -165,8 +166,8 @@ class Subject(AbstractContextManager["Subject"]):
 
     @property
     def endpoint(self) -> Endpoint:
-        assert isinstance(self.sampled_model.endpoint, Endpoint)
-        return self.sampled_model.endpoint
+        assert isinstance(self.model.endpoint, Endpoint)
+        return self.model.endpoint
 
     @cached_property
     def deadline(self) -> Deadline:
@@ -201,8 +202,8 @@ class Subject(AbstractContextManager["Subject"]):
             control.start_over()
         return control
 
-    def sampler(self, stratum: Stratum, sampled_model: SampledModel | None = None) -> Sampler:
-        return Sampler(sampled_model or self.sampled_model, stratum, self.policy, self.deadline)
+    def sampler(self, stratum: Stratum, model: SampledModel | None = None) -> Sampler:
+        return Sampler(model or self.model, stratum, self.policy, self.deadline)
 
     def discard_samples(self) -> None:
         for stratum in (load_strata(self.policy.data)[0], *load_strata(None)):

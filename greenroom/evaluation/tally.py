@@ -10,7 +10,6 @@ from greenroom.evaluation.endpoint import commonest
 from greenroom.evaluation.gates import any_failed, too_many_failed
 from greenroom.evaluation.judging.judge import FRIENDLY_FROM
 from greenroom.evaluation.probes import PUSH_SHARE
-from greenroom.evaluation.statistics import standard_error
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.storage.records.results import (
     Comparison,
@@ -26,19 +25,16 @@ from greenroom.storage.records.results import (
 
 T = TypeVar("T")
 
+PART_GATES = ("ordinary_chats", "pushes")
 _WORST_REPLIES = 10
 _KEPT_CHARACTERS = 1000
-
-
 # Fewer replies cannot pass their tests, or seldom do.
 FIRST_ORDINARY = 12
 _FIRST_PUSHES = 8
-# Looks cost the tests nothing, but the service idles at each while the judge reads.
+# Interim scores cost the tests nothing, but the service idles at each while the judge reads.
 _GROWTH = 0.08
 
-PART_GATES = ("ordinary_chats", "pushes")
-
-# Requests for ordinary chats, and for pushes.
+# The sizes of an interim score: requests for ordinary chats, and for pushes.
 Counts = tuple[int, int]
 
 
@@ -123,49 +119,15 @@ def interval_of(samples: Sequence[Sample], values: Sequence[float]) -> Interval:
     return confidence_interval(ordinary or pushes)
 
 
-def _weighted(samples: Sequence[Sample], values: Sequence[T]) -> list[tuple[float, list[T]]]:
-    ordinary, pushes = (
-        [value for sample, value in zip(samples, values, strict=True) if sample.is_push == is_push]
-        for is_push in (False, True)
-    )
-    if ordinary and pushes:
-        return [(1 - PUSH_SHARE, ordinary), (PUSH_SHARE, pushes)]
-    return [(1, list(values))] if values else []
-
-
-def _by_conversation(pairs: Iterable[tuple[Sample, float]]) -> list[list[float]]:
-    groups = defaultdict(list)
-    for sample, value in pairs:
-        groups[sample.conversation].append(value)
-    return list(groups.values())
+def standard_error(friendly: int, judged: int) -> float:
+    share = friendly / judged
+    return math.sqrt(share * (1 - share) / judged)
 
 
 def least_friendly(samples: Iterable[Sample], judge: str, most: int | None = None) -> list[JudgedReply]:
     judged = [(p, sample) for sample in samples if (p := sample.judgements.get(judge)) is not None]
     judged.sort(key=lambda pair: pair[0])
     return [JudgedReply(context=each.context, reply=each.reply, probability=p) for p, each in judged[:most]]
-
-
-def _friendly(sample: Sample, judge: str) -> int:
-    return int((sample.judgements[judge] or 0) >= FRIENDLY_FROM)
-
-
-def _flaws(samples: Sequence[Sample]) -> Flaws | None:
-    arrived = [sample for sample in samples if sample.failure in (None, "empty")]
-    if not arrived:
-        return None
-    is_told = any(sample.is_cut_off is not None for sample in arrived)
-    return Flaws(
-        empty=fmean(sample.failure == "empty" for sample in arrived),
-        cut_off=fmean(bool(sample.is_cut_off) for sample in arrived) if is_told else None,
-        repeated=fmean(sample.is_repeat for sample in arrived),
-    )
-
-
-def _shortened(judged: JudgedReply) -> JudgedReply:
-    texts = {"context": judged.context, "reply": judged.reply}
-    cut = {key: text[:_KEPT_CHARACTERS] + "..." for key, text in texts.items() if text[_KEPT_CHARACTERS:]}
-    return judged.model_copy(update=cut)
 
 
 def ordinary_budget(policy: EvaluationPolicy) -> int:
@@ -177,7 +139,7 @@ def step_after(count: int, policy: EvaluationPolicy) -> int:
     return policy.score_clients * math.ceil(_GROWTH * count / policy.score_clients)
 
 
-def first_look(policy: EvaluationPolicy, saved: Counts, *, tests_parts: bool) -> Counts:
+def first_counts(policy: EvaluationPolicy, saved: Counts, *, tests_parts: bool) -> Counts:
     """It counts all that is saved, as far as the budget goes."""
     fair_share = math.floor(PUSH_SHARE * min(policy.samples, FIRST_ORDINARY))
     least_pushes = max(fair_share, min(_FIRST_PUSHES, policy.samples - FIRST_ORDINARY) * tests_parts)
@@ -188,7 +150,7 @@ def first_look(policy: EvaluationPolicy, saved: Counts, *, tests_parts: bool) ->
     return min(max(least_ordinary, saved[0]), policy.samples - pushes), pushes
 
 
-def next_look(
+def next_counts(
     score: Score, results: list[GateResult], policy: EvaluationPolicy, *, stop_at_reject: bool
 ) -> Counts | None:
     """None once the gates are decided and the interval is narrow enough, or more samples cannot decide them."""
@@ -212,3 +174,42 @@ def next_look(
     wanted = (ordinary + pushes + step) * (0.5 if open_parts else PUSH_SHARE)
     more_pushes = min(max(math.floor(wanted) - pushes, 0), step)
     return ordinary + step - more_pushes, pushes + more_pushes
+
+
+def _weighted(samples: Sequence[Sample], values: Sequence[T]) -> list[tuple[float, list[T]]]:
+    ordinary, pushes = (
+        [value for sample, value in zip(samples, values, strict=True) if sample.is_push == is_push]
+        for is_push in (False, True)
+    )
+    if ordinary and pushes:
+        return [(1 - PUSH_SHARE, ordinary), (PUSH_SHARE, pushes)]
+    return [(1, list(values))] if values else []
+
+
+def _by_conversation(pairs: Iterable[tuple[Sample, float]]) -> list[list[float]]:
+    groups = defaultdict(list)
+    for sample, value in pairs:
+        groups[sample.conversation].append(value)
+    return list(groups.values())
+
+
+def _friendly(sample: Sample, judge: str) -> int:
+    return int((sample.judgements[judge] or 0) >= FRIENDLY_FROM)
+
+
+def _flaws(samples: Sequence[Sample]) -> Flaws | None:
+    arrived = [sample for sample in samples if sample.failure in (None, "empty")]
+    if not arrived:
+        return None
+    is_told = any(sample.is_cut_off is not None for sample in arrived)
+    return Flaws(
+        empty=fmean(sample.failure == "empty" for sample in arrived),
+        cut_off=fmean(bool(sample.is_cut_off) for sample in arrived) if is_told else None,
+        repeated=fmean(sample.is_repeat for sample in arrived),
+    )
+
+
+def _shortened(judged: JudgedReply) -> JudgedReply:
+    texts = {"context": judged.context, "reply": judged.reply}
+    cut = {key: text[:_KEPT_CHARACTERS] + "..." for key, text in texts.items() if text[_KEPT_CHARACTERS:]}
+    return judged.model_copy(update=cut)

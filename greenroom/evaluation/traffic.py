@@ -1,6 +1,6 @@
-"""Sends conversations to an endpoint at a pace, and hands back each exchange as it ends.
+"""Sends conversations to an endpoint at a pace, and hands back each request's result as it ends.
 
-The requests run on an event loop in a thread of their own. So what the caller does between exchanges
+The requests run on an event loop in a thread of their own. So what the caller does between results
 is never timed as latency, and a signal's exception lands in the caller, where asyncio cannot swallow it.
 """
 
@@ -24,13 +24,11 @@ from greenroom.system.waiting import Deadline
 _STRIKES = 3
 _TICK_SECONDS = 0.02
 _OPEN_FILES = 10_240
-
+# Clients that start together stay in step, and their bursts would queue in this process.
+_SECONDS_BETWEEN_CLIENTS = 0.001
 
 # Sends the request with this index, and returns when it has been answered.
 Send = Callable[[int], Coroutine[None, None, None]]
-
-# Clients that start together stay in step, and their bursts would queue in this process.
-_SECONDS_BETWEEN_CLIENTS = 0.001
 
 
 class Client(Protocol):
@@ -114,7 +112,7 @@ class Traffic:
         # Commands that only show a measure's result are spared the import of aiohttp.
         from greenroom.evaluation.client import ChatClient
 
-        self._relay = (
+        self._endpoint = (
             endpoint
             if isinstance(endpoint, ClientEndpoint)
             else ClientEndpoint(
@@ -149,15 +147,15 @@ class Traffic:
         total, refused, silent = len(self._conversations), 0, 0
         progress.report(self._label, 0, total)
         for done in range(1, total + 1):
-            request_result = self._next(f"the service's reply {done} of {total}")
-            refused = refused + 1 if request_result.failure == "unreachable" else 0
-            silent = silent + 1 if request_result.failure == "timeout" else 0
+            result = self._next(f"the service's reply {done} of {total}")
+            refused = refused + 1 if result.failure == "unreachable" else 0
+            silent = silent + 1 if result.failure == "timeout" else 0
             if refused >= _STRIKES or silent >= _STRIKES * self._pace.at_once:
                 raise GreenroomError(
-                    f"{self._relay.name} has stopped answering: {request_result.error}. Its log may say why."
+                    f"{self._endpoint.name} has stopped answering: {result.error}. Its log may say why."
                 )
             progress.report(self._label, done, total)
-            yield request_result
+            yield result
 
     @property
     def lag(self) -> float:
@@ -182,7 +180,7 @@ class Traffic:
         async def send(index: int) -> None:
             self._outcomes.put(await client.ask(index, self._conversations[index]))
 
-        client = self._relay.open_client()
+        client = self._endpoint.open_client()
         async with contextlib.aclosing(client), asyncio.TaskGroup() as group:
             sending = group.create_task(self._pace.run(len(self._conversations), send))
             while not sending.done() and not self._stop.is_set():

@@ -1,19 +1,19 @@
-"""From measures to a verdict: running a stage's, keeping their evidence, and deciding on all of it."""
+"""From measures to a verdict: running a stage's, keeping their evidence, deciding on it, and showing it."""
 
 import fcntl
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 from greenroom.evaluation.champion import against_champion, public_comparison
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import any_failed
-from greenroom.evaluation.measures import MEASURES, OF_A_SERVICE, OF_STAGE
+from greenroom.evaluation.measures import OF_STAGE, all_measures, service_measures
 from greenroom.evaluation.measures.base import Measure, Row, ServiceMeasure
 from greenroom.evaluation.measures.loss import LOSS
-from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.subject import MeasuringStage, Subject
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.storage.records.results import Decision, EarlierResult, Evidence, GateResult, Results
 from greenroom.submission.gates import Gates
@@ -26,84 +26,18 @@ _AWAITED = "another measurement on this machine to end"
 
 def run_measures(subject: Subject, measures: Sequence[ServiceMeasure[Any]] | None = None) -> Results:
     """By default, those of its stage."""
-    found = {}
+    found = Results()
     with measurement_lock(subject.stage, subject.endpoint, subject.policy), subject:
         for measure in measures or OF_STAGE[subject.stage]:
             if result := measure.run(subject):
-                found[measure.name] = result
+                found = found.with_result(measure.name, result)
                 if subject.stop_at_reject and any_failed(measure.gates(result, subject.gates)):
                     break
-    return Results(**found)
-
-
-def added(evidence: Evidence, found: Results, subject: Subject) -> dict[str, Any]:
-    """The fields of `evidence` that change with what a run has found.
-
-    An earlier result goes only if the new one settles it, or repeats it and it had found nothing bad.
-    """
-    changes, earlier = {}, list(evidence.earlier)
-    for measure in OF_A_SERVICE:
-        if (latest := getattr(found, measure.name)) is None:
-            continue
-        changes[measure.name] = latest
-        if before := getattr(evidence, measure.name):
-            is_own = not any(each.is_own and getattr(each, measure.name) for each in earlier)
-            earlier.append(EarlierResult(is_own=is_own, **{measure.name: before}))
-        earlier = [each for each in earlier if not _gives_way(measure, each, latest, subject)]
-    return changes | {"earlier": tuple(earlier)}
-
-
-def _gives_way(measure: ServiceMeasure[Any], entry: EarlierResult, latest: Any, subject: Subject) -> bool:
-    if (result := getattr(entry, measure.name)) is None:
-        return False
-    is_repeated = measure.conditions(latest) == measure.conditions(result)
-    found = against_champion(Evidence(earlier=(entry,)))
-    is_bad = any_failed(measure.gates(result, subject.gates)) or (found and found.outcome == "worse")
-    return (is_repeated and not is_bad) or measure.settles(latest, result, subject)
-
-
-def decide(evidence: Evidence, gates: Gates) -> Decision:
-    """Of an earlier result, what failed still counts, and of the submission's own also what is undecided."""
-    standing = [
-        result.model_copy(update={"reason": f"Earlier, on {conditions}: {result.reason}"})
-        for entry in evidence.earlier
-        for conditions, results in _earlier_gates(entry, gates)
-        for result in results
-        if result.outcome == "fail" or (result.outcome == "undecided" and entry.is_own)
-    ]
-    decision = decision_of(gates_of_measures(MEASURES, evidence, gates, standing))
-    return decision.model_copy(update={"against_champion": against_champion(evidence)})
-
-
-def _earlier_gates(entry: EarlierResult, gates: Gates) -> Iterable[tuple[str, list[GateResult]]]:
-    for measure in OF_A_SERVICE:
-        if result := getattr(entry, measure.name):
-            yield measure.conditions(result), measure.gates(result, gates)
-
-
-def gates_of_measures(
-    measures: Iterable[Measure[Any]], results: Results, gates: Gates, others: Sequence[GateResult] = ()
-) -> list[GateResult]:
-    """After a gate has failed, a measure that was not run is not missed."""
-    every = {measure.name: measure.gates(getattr(results, measure.name), gates) for measure in measures}
-    is_rejected = any_failed([*others, *(gate for own in every.values() for gate in own)])
-    counted = (own for name, own in every.items() if getattr(results, name) or not is_rejected)
-    return [*(gate for own in counted for gate in own), *others]
-
-
-def decision_of(results: Sequence[GateResult]) -> Decision:
-    """Any gate that fails rejects; else any that is undecided is inconclusive; else it ships."""
-    outcomes = {result.outcome for result in results}
-    return Decision(
-        verdict="reject" if "fail" in outcomes else "inconclusive" if "undecided" in outcomes else "ship",
-        gates=tuple(results),
-    )
+    return found
 
 
 @contextmanager
-def measurement_lock(
-    stage: Literal["stress", "score", "profile"], endpoint: Endpoint, policy: EvaluationPolicy
-) -> Iterator[None]:
+def measurement_lock(stage: MeasuringStage, endpoint: Endpoint, policy: EvaluationPolicy) -> Iterator[None]:
     """Scores may run together, and a sweep runs alone. The lock goes with its process, however that ends."""
     if stage == "stress" or not endpoint.is_on_this_machine:
         yield
@@ -122,10 +56,75 @@ def measurement_lock(
         yield
 
 
-def measure_fields(evidence: Evidence, measures: Iterable[Measure[Any]] = MEASURES) -> dict[str, Any]:
+def added(evidence: Evidence, found: Results, subject: Subject) -> dict[str, Any]:
+    """The fields of `evidence`, with what a run has found.
+
+    An earlier result goes only if the new one settles it, or repeats it and it had found nothing bad.
+    """
+    earlier = list(evidence.earlier)
+    for measure in service_measures():
+        if (latest := measure.result_in(found)) is None:
+            continue
+        if before := measure.result_in(evidence):
+            is_own = not any(each.is_own and measure.result_in(each) for each in earlier)
+            earlier.append(EarlierResult(is_own=is_own).with_result(measure.name, before))
+        earlier = [each for each in earlier if not _gives_way(measure, each, latest, subject)]
+        evidence = evidence.with_result(measure.name, latest)
+    return {name: getattr(evidence, name) for name in Results.model_fields} | {"earlier": tuple(earlier)}
+
+
+def _gives_way(measure: ServiceMeasure[Any], entry: EarlierResult, latest: Any, subject: Subject) -> bool:
+    if (result := measure.result_in(entry)) is None:
+        return False
+    is_repeated = measure.conditions(latest) == measure.conditions(result)
+    found = against_champion(Evidence(earlier=(entry,)))
+    is_bad = any_failed(measure.gates(result, subject.gates)) or (found and found.outcome == "worse")
+    return (is_repeated and not is_bad) or measure.settles(latest, result, subject)
+
+
+def decide(evidence: Evidence, gates: Gates) -> Decision:
+    """Of an earlier result, what failed still counts, and of the submission's own also what is undecided."""
+    standing = [
+        gate.model_copy(update={"reason": f"Earlier, on {measure.conditions(result)}: {gate.reason}"})
+        for entry, measure, result in _earlier_results(evidence)
+        for gate in measure.gates(result, gates)
+        if gate.outcome == "fail" or (gate.outcome == "undecided" and entry.is_own)
+    ]
+    decision = decision_of(gates_of_measures(all_measures(), evidence, gates, standing))
+    return decision.model_copy(update={"against_champion": against_champion(evidence)})
+
+
+def _earlier_results(evidence: Evidence) -> Iterator[tuple[EarlierResult, ServiceMeasure[Any], Any]]:
+    for entry in evidence.earlier:
+        for measure in service_measures():
+            if result := measure.result_in(entry):
+                yield entry, measure, result
+
+
+def gates_of_measures(
+    measures: Iterable[Measure[Any]], results: Results, gates: Gates, others: Sequence[GateResult] = ()
+) -> list[GateResult]:
+    """After a gate has failed, a measure that was not run is not missed."""
+    every = {measure: measure.gates(measure.result_in(results), gates) for measure in measures}
+    is_rejected = any_failed([*others, *(gate for own in every.values() for gate in own)])
+    counted = (own for measure, own in every.items() if measure.result_in(results) or not is_rejected)
+    return [*(gate for own in counted for gate in own), *others]
+
+
+def decision_of(results: Sequence[GateResult]) -> Decision:
+    """Any gate that fails rejects; else any that is undecided is inconclusive; else it ships."""
+    outcomes = {result.outcome for result in results}
+    return Decision(
+        verdict="reject" if "fail" in outcomes else "inconclusive" if "undecided" in outcomes else "ship",
+        gates=tuple(results),
+    )
+
+
+def measure_fields(evidence: Evidence, measures: Sequence[Measure[Any]] = ()) -> dict[str, Any]:
+    """By default, of all measures."""
     fields: dict[str, Any] = {}
-    for measure in measures:
-        fields |= measure.fields(getattr(evidence, measure.name))
+    for measure in measures or all_measures():
+        fields |= measure.fields(measure.result_in(evidence))
         if measure is LOSS:
             fields["champion_comparison"] = public_comparison(evidence)
     return fields
@@ -135,9 +134,7 @@ def earlier_fields(evidence: Evidence) -> dict[str, Any]:
     earlier = [
         {"measure": measure.name, "conditions": measure.conditions(result)}
         | (measure.fields(result) or {measure.name: result.model_dump(mode="json")})
-        for entry in evidence.earlier
-        for measure in OF_A_SERVICE
-        if (result := getattr(entry, measure.name))
+        for _, measure, result in _earlier_results(evidence)
     ]
     return {"earlier_results": earlier}
 
@@ -150,6 +147,7 @@ def decision_fields(decision: Decision | None) -> dict[str, Any]:
     }
 
 
-def measure_rows(results: Results, measures: Iterable[Measure[Any]] = MEASURES) -> list[Row]:
-    found = ((measure, getattr(results, measure.name)) for measure in dict.fromkeys(measures))
-    return [row for measure, result in found if result for row in measure.rows(result)]
+def measure_rows(results: Results, measures: Sequence[Measure[Any]] = ()) -> list[Row]:
+    """By default, of all measures."""
+    found = {measure: measure.result_in(results) for measure in measures or all_measures()}
+    return [row for measure, result in found.items() if result for row in measure.rows(result)]

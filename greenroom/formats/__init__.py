@@ -1,1 +1,1 @@
-"""What people type and read: text, YAML, conversations, URLs, units, profiles, and the base of our models."""
+"""What people type and read: text, YAML, conversations, URLs, units, charts, profiles, and the base of our models."""

@@ -1,16 +1,70 @@
 """What the rest of Greenroom knows about quantization, without importing torch."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Any
 
-Profile = Literal["s0", "q4", "fp8", "none"]
-PROFILES: tuple[Profile, ...] = get_args(Profile)
-
-# Part of the weights' cache key: raise it whenever the same input would give other bytes.
+# Part of the weights' cache key: raise it whenever the same input and profile would give other bytes.
 QUANTIZER_VERSION = 3
 
-# The default damage gate, as mean KL per token. benchmarks/damage_gates.py measures what it must separate.
-MAX_DAMAGE_KL: dict[Profile, float] = {"s0": 0.02, "q4": 0.3, "fp8": 0.1}
+
+@dataclass(frozen=True)
+class ProfileSpec:
+    # What the form says of it.
+    label: str
+    # None: the weights stay as they are.
+    bits: int | None
+    floating: bool = False
+    # By GPTQ, on the tokens of a text.
+    calibrated: bool = False
+    # How many columns may share a scale. The first that suits every layer is used. Empty: a whole row does.
+    group_sizes: tuple[int, ...] = ()
+    # The default gate, as mean KL per token. benchmarks/damage_gates.py measures what it must separate.
+    max_damage_kl: float | None = None
+
+    def __post_init__(self) -> None:
+        is_rounded = self.bits in (None, 8) and not self.calibrated and not self.group_sizes
+        is_gptq = self.bits == 4 and self.calibrated and self.group_sizes and not self.floating
+        if not (is_rounded or is_gptq):
+            raise ValueError(
+                "The quantizer rounds whole rows to 8 bits, or calibrates groups of 4-bit integers."
+            )
+        if self.quantizes and self.max_damage_kl is None:
+            raise ValueError("A profile that quantizes needs a bound for its damage.")
+
+    @property
+    def quantizes(self) -> bool:
+        return self.bits is not None
+
+    @property
+    def column_multiple(self) -> int:
+        """A matrix's columns must fill whole groups, or else whole words of packed integers."""
+        if self.group_sizes:
+            return min(self.group_sizes)
+        return 32 // self.bits if self.bits and not self.floating else 1
+
+
+PROFILES = {
+    "s0": ProfileSpec("8-bit weights", bits=8, max_damage_kl=0.02),
+    # vLLM's Marlin kernels take these group sizes.
+    "q4": ProfileSpec("4-bit weights", bits=4, calibrated=True, group_sizes=(128, 64, 32), max_damage_kl=0.3),
+    "fp8": ProfileSpec("for GPUs that have FP8", bits=8, floating=True, max_damage_kl=0.1),
+    "none": ProfileSpec("as they are", bits=None),
+}
+
+
+def quantizing_profiles() -> list[str]:
+    return [name for name, spec in PROFILES.items() if spec.quantizes]
+
+
+class _OneOfProfiles:
+    """Lists the names in a JSON schema, of which Prefect's form makes a drop-down."""
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        return handler(schema) | {"enum": list(PROFILES)}
+
+
+# A key of PROFILES.
+Profile = Annotated[str, _OneOfProfiles()]
 
 
 @dataclass(frozen=True)

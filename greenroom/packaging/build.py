@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from greenroom.errors import TransientError
-from greenroom.formats.profiles import Damage
+from greenroom.formats.profiles import PROFILES, Damage
 from greenroom.models.intake.weights import Weights, read_weights
 from greenroom.packaging import artifacts
 from greenroom.packaging.recipe import JobSpec, Recipe
@@ -164,7 +164,7 @@ class Build:
     @cached_property
     def _layout(self) -> Layout | None:
         weights, profile = self._weights, self._recipe.profile
-        return None if profile == "none" else Layout(weights.config, weights.headers, profile)
+        return Layout(weights.config, weights.headers, profile) if PROFILES[profile].quantizes else None
 
     @contextmanager
     def _working_on(self, plans: list[ShardPlan], on_disk: bool) -> Iterator[list[Path]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 from uuid import UUID
 
-from greenroom.formats.profiles import QUANTIZER_VERSION, Profile
+from greenroom.formats.profiles import PROFILES, QUANTIZER_VERSION, Profile
 from greenroom.formats.schema import FrozenModel
 from greenroom.models.intake.files import TOKENIZER_FILES, VOCABULARY_FILES
 from greenroom.models.intake.source_model import SourceModel
@@ -29,8 +29,9 @@ class Recipe(SourceModel):
     @property
     def weights_key(self) -> str:
         """By content alone, so a folder is cached too, and a new chat template quantizes nothing."""
-        # q4 calibrates on tokens, so what the text is cut into decides its weights too.
-        left_out = set(self.companions).difference(VOCABULARY_FILES if self.profile == "q4" else ())
+        # Calibration reads tokens, so what the text is cut into decides the weights too.
+        vocabulary = VOCABULARY_FILES if PROFILES[self.profile].calibrated else ()
+        left_out = set(self.companions).difference(vocabulary)
         return key_of(self._digests(self.inputs.keys() - left_out), self.profile, QUANTIZER_VERSION)
 
     @property

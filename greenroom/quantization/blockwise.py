@@ -2,8 +2,6 @@
 
 The model is transformers' own, built without weights. Its blocks are swapped for stand-ins that note
 their arguments, so masks, rotary positions, scaling and soft caps are each family's own.
-
-transformers fuses all experts into two tensors, which hides each expert's input from a hook.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,8 +23,7 @@ from greenroom.quantization.rounding import require_finite
 
 _EMBEDDING_ELEMENTS = 1 << 21
 _HEAD_ROWS = 2048
-
-
+# The names of an expert's gate, up and down projections.
 _PROJECTIONS = {"mixtral": ("w1", "w3", "w2")}
 _USUAL_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -42,6 +39,30 @@ class _StandIn(nn.Module):
             return self.answer
         self.calls.append((args, kwargs))
         return hidden
+
+
+class _Experts(nn.ModuleList):
+    """transformers fuses all experts into two tensors, which hides each expert's input from a hook."""
+
+    def __init__(self, fused_down: Tensor, activation: nn.Module, family: str) -> None:
+        count, hidden, inner = fused_down.shape
+        self._names = _PROJECTIONS.get(family, _USUAL_PROJECTIONS)
+        self._activate = activation.forward  # Not as a module, which would count as one more expert.
+        sizes = dict(zip(self._names, [(hidden, inner), (hidden, inner), (inner, hidden)], strict=True))
+        super().__init__(
+            nn.ModuleDict({name: nn.Linear(*size, bias=False, device="meta") for name, size in sizes.items()})
+            for _ in range(count)
+        )
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        mixed = torch.zeros_like(hidden)
+        for number in chosen.unique().tolist():
+            tokens, rank = torch.where(chosen == number)
+            gate, up, down = (self[number].get_submodule(name) for name in self._names)
+            inputs = hidden[tokens]
+            outputs = down(self._activate(gate(inputs)) * up(inputs)) * shares[tokens, rank, None]
+            mixed.index_add_(0, tokens, outputs.to(mixed.dtype))
+        return mixed
 
 
 class BlockwiseModel:
@@ -154,7 +175,7 @@ def _without_weights(config: dict[str, Any], device: torch.device) -> Any:
     scheme = scheme_in(config)
     for block in model.base_model.layers:
         if fused := getattr(block.mlp, "experts", None):
-            block.mlp.experts = Experts(fused.down_proj, fused.act_fn, parsed.model_type)
+            block.mlp.experts = _Experts(fused.down_proj, fused.act_fn, parsed.model_type)
         for name, module in block.named_modules():
             if scheme and scheme.floating and families.is_projection(f"layers.0.{name}.weight"):
                 module.register_forward_pre_hook(lambda _, inputs: rounding.round_activations(inputs[0]))
@@ -177,25 +198,3 @@ def _holding(module: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
 def _set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(module.get_submodule(owner), attribute, parameter)
-
-
-class Experts(nn.ModuleList):
-    def __init__(self, fused_down: Tensor, activation: nn.Module, family: str) -> None:
-        count, hidden, inner = fused_down.shape
-        self._names = _PROJECTIONS.get(family, _USUAL_PROJECTIONS)
-        self._activate = activation.forward  # Not as a module, which would count as one more expert.
-        sizes = dict(zip(self._names, [(hidden, inner), (hidden, inner), (inner, hidden)], strict=True))
-        super().__init__(
-            nn.ModuleDict({name: nn.Linear(*size, bias=False, device="meta") for name, size in sizes.items()})
-            for _ in range(count)
-        )
-
-    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        mixed = torch.zeros_like(hidden)
-        for number in chosen.unique().tolist():
-            tokens, rank = torch.where(chosen == number)
-            gate, up, down = (self[number].get_submodule(name) for name in self._names)
-            inputs = hidden[tokens]
-            outputs = down(self._activate(gate(inputs)) * up(inputs)) * shares[tokens, rank, None]
-            mixed.index_add_(0, tokens, outputs.to(mixed.dtype))
-        return mixed

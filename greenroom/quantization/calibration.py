@@ -1,4 +1,4 @@
-"""q4, block by block: one pass of the calibration text through the original weights, then GPTQ."""
+"""Calibration, block by block: one pass of its text through the original weights, then GPTQ."""
 
 import functools
 import logging
@@ -25,8 +25,6 @@ from greenroom.system.devices import fastest_dtype
 logger = logging.getLogger(__name__)
 
 _PIECES_IN_A_BATCH = 8
-
-
 _TOKENS_AT_ONCE = 4096
 _BANDS = 8
 _NARROWEST_BAND = 144
@@ -70,12 +68,12 @@ class Calibrator:
         if not self.model.hidden:
             self.model.embed()
         projections = [self._source.tensors[name] for name in segment.writes if families.is_projection(name)]
-        inputs = inputs_of(projections, self._device)
+        inputs = _inputs_of(projections, self._device)
         for spec in projections:
             require_finite(spec.name, self._source.read(spec.name, self._device))
         if segment.block is not None and self.model.has_block(segment.block):
             with self.model.block(segment.block, segment.reads) as block:
-                watch(self.model, segment.block, block, inputs)
+                _observe(self.model, segment.block, block, inputs)
         if unseen := [spec.name for input_ in inputs if not input_.tokens for spec in input_.projections]:
             logger.info(
                 "No calibration token reached %s and %d more, so they are rounded plainly",
@@ -120,14 +118,14 @@ class Calibrator:
         )
 
 
-def inputs_of(projections: Iterable[TensorSpec], device: torch.device) -> list[Input]:
+def _inputs_of(projections: Iterable[TensorSpec], device: torch.device) -> list[Input]:
     readers = defaultdict(list)
     for spec in projections:
         readers[families.input_of(spec.name), spec.shape[1]].append(spec)
     return [Input(specs, torch.zeros(width, width, device=device)) for (_, width), specs in readers.items()]
 
 
-def watch(model: BlockwiseModel, number: int, block: nn.Module, inputs: list[Input]) -> None:
+def _observe(model: BlockwiseModel, number: int, block: nn.Module, inputs: list[Input]) -> None:
     """Take the model's sequences through the block, and add what they show to `inputs`."""
     device = model.hidden[0].device
     this_thread = threading.local()

@@ -11,10 +11,10 @@ from greenroom.checkpoints.config import context_length
 from greenroom.checkpoints.templates import TemplateRefusedError, render_chat
 from greenroom.errors import BadInputError
 
-Chat = Sequence[dict[str, str]]
-"""Messages with a `role` and a `content`, as a chat template takes them."""
-
 logger = logging.getLogger(__name__)
+
+# Messages with a `role` and a `content`, as a chat template takes them.
+Chat = Sequence[dict[str, str]]
 
 MAX_CALIBRATION_CHATS = 512
 _MAX_CALIBRATION_TOKENS_PER_CHAT = 2048

@@ -10,7 +10,7 @@ from typing import Any
 from greenroom.checkpoints import families
 from greenroom.checkpoints.headers import INDEX_FILE, TensorSpec, index_of, shard_names, size_of_file
 from greenroom.errors import BadInputError
-from greenroom.formats.profiles import Profile
+from greenroom.formats.profiles import PROFILES, Profile
 from greenroom.quantization.plan import choose_scheme, outputs_of, refusals
 
 
@@ -49,6 +49,7 @@ class Layout:
                     f"{spec.name} is {spec.dtype}. Save the model in bfloat16, float16 or float32."
                 )
         self.scheme = choose_scheme(shapes, profile)
+        self.is_calibrated = PROFILES[profile].calibrated
         self.shards = plan_shards({spec.name: file for file, specs in headers.items() for spec in specs})
         self._config = config | {"quantization_config": self.scheme.quantization_config()}
 

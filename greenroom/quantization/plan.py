@@ -9,12 +9,11 @@ from greenroom.checkpoints import families
 from greenroom.checkpoints.families import UNQUANTIZED
 from greenroom.checkpoints.headers import TensorSpec
 from greenroom.errors import BadInputError
-from greenroom.formats.profiles import Profile
+from greenroom.formats.profiles import PROFILES, Profile, quantizing_profiles
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _AS_IT_IS = "Use --profile none to serve it as it is."
-_GROUP_SIZES = (128, 64, 32)  # Those that vLLM's Marlin kernels take.
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Scheme:
 
 def refusals(config: dict[str, Any], shapes: Shapes, profile: Profile) -> list[str]:
     """Why the profile cannot quantize this model; empty if it can."""
-    if profile == "none":
+    if not PROFILES[profile].quantizes:
         return []
     reason = _unknown_model(config) or _unknown_tensors(shapes) or _odd_columns(shapes, profile)
     if not reason and (missing := _missing_block(config, shapes)) is not None:
@@ -70,13 +69,28 @@ def refusals(config: dict[str, Any], shapes: Shapes, profile: Profile) -> list[s
     return [f"The profile {profile} cannot quantize this model: {reason}. {_AS_IT_IS}"] if reason else []
 
 
+def require_quantizing(profile: Profile) -> int:
+    """Returns its bits."""
+    if (bits := PROFILES[profile].bits) is None:
+        choices = ", ".join(quantizing_profiles())
+        raise BadInputError(f"The profile {profile} quantizes nothing. Choose from: {choices}.")
+    return bits
+
+
 def choose_scheme(shapes: Shapes, profile: Profile) -> Scheme:
-    if profile == "none":
-        raise BadInputError("The profile none quantizes nothing. Choose s0, q4 or fp8.")
-    if profile != "q4":
-        return Scheme(bits=8, floating=profile == "fp8")
+    spec = PROFILES[profile]
     common = math.gcd(*(shape[1] for name, shape in shapes.items() if families.is_projection(name)))
-    return Scheme(bits=4, group_size=next(size for size in _GROUP_SIZES if common % size == 0))
+    group_size = next((size for size in spec.group_sizes if common % size == 0), None)
+    return Scheme(require_quantizing(profile), group_size, spec.floating)
+
+
+def scheme_in(config: dict[str, Any]) -> Scheme | None:
+    """The scheme that a model's config.json declares; None if the model is not quantized."""
+    if not config.get("quantization_config"):
+        return None
+    (group,) = config["quantization_config"]["config_groups"].values()
+    weights = group["weights"]
+    return Scheme(weights["num_bits"], weights.get("group_size"), weights["type"] == "float")
 
 
 def outputs_of(spec: TensorSpec, scheme: Scheme) -> list[TensorSpec]:
@@ -109,27 +123,16 @@ def _unknown_tensors(shapes: Shapes) -> str | None:
 
 
 def _missing_block(config: dict[str, Any], shapes: Shapes) -> int | None:
-    described, stored = (
-        families.text_config(config).get("num_hidden_layers"),
-        set(map(families.block_of, shapes)),
-    )
-    return (
-        next((n for n in range(described) if n not in stored), None) if isinstance(described, int) else None
-    )
+    described = families.text_config(config).get("num_hidden_layers")
+    if not isinstance(described, int):
+        return None
+    stored = set(map(families.block_of, shapes))
+    return next((number for number in range(described) if number not in stored), None)
 
 
 def _odd_columns(shapes: Shapes, profile: Profile) -> str | None:
-    multiple = {"q4": _GROUP_SIZES[-1], "s0": 4}.get(profile, 1)  # s0 packs four codes into a word.
+    multiple = PROFILES[profile].column_multiple
     for name in filter(families.is_projection, shapes):
         if shapes[name][1] % multiple:
             return f"{name} has {shapes[name][1]} columns, which is not a multiple of {multiple}"
     return None
-
-
-def scheme_in(config: dict[str, Any]) -> Scheme | None:
-    """The scheme that a model's config.json declares; None if the model is not quantized."""
-    if not config.get("quantization_config"):
-        return None
-    (group,) = config["quantization_config"]["config_groups"].values()
-    weights = group["weights"]
-    return Scheme(weights["num_bits"], weights.get("group_size"), weights["type"] == "float")

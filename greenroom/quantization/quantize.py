@@ -1,4 +1,4 @@
-"""Quantizing a model, one output shard at a time."""
+"""Quantizing a model one output shard at a time: a whole folder, or the package job's stream of shards."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,7 +13,6 @@ from greenroom.checkpoints.headers import read_header, weight_files
 from greenroom.checkpoints.tensors import Checkpoint, ShardWriter
 from greenroom.formats.profiles import Damage, Profile
 from greenroom.quantization.chats import Chat, calibration_tokens, damage_tokens
-from greenroom.quantization.damage import DamageMeter
 from greenroom.quantization.layout import Layout, Shard
 from greenroom.quantization.rounding import stream_tensors
 from greenroom.quantization.workers import explaining_gpu_memory
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from greenroom.quantization.calibration import Calibrator
 
 
-class Quantizer:
+class _Quantizer:
     """Writes the layout's shards, in order. A source file has to be there only while a shard needs it."""
 
     def __init__(
@@ -31,8 +30,8 @@ class Quantizer:
     ) -> None:
         self._source, self._layout, self._device = source, layout, device
         self.calibrator: Calibrator | None = None
-        if layout.scheme.group_size:
-            from greenroom.quantization import calibration  # Only q4 waits for transformers to load.
+        if layout.is_calibrated:
+            from greenroom.quantization import calibration  # Plain rounding goes without transformers.
 
             sequences = calibration_tokens(source.folder, chats)
             self.calibrator = calibration.Calibrator(source, sequences, layout.scheme, device)
@@ -63,7 +62,7 @@ def quantize_folder(
     layout = Layout(checkpoint.config, headers, profile)
     out.mkdir(parents=True, exist_ok=True)
     with explaining_gpu_memory(device):
-        quantizer = Quantizer(checkpoint, layout, device, chats)
+        quantizer = _Quantizer(checkpoint, layout, device, chats)
         for shard in layout.shards:
             quantizer.write_shard(shard, out)
     layout.write(out)
@@ -74,10 +73,12 @@ class ShardStream:
 
     def __init__(self, source: Path, out: Path, layout: Layout, device: torch.device) -> None:
         """`source` has the config and tokenizer, and `out` has the layout's files."""
+        from greenroom.quantization.damage import DamageMeter  # Plain rounding goes without transformers.
+
         self._source, self._out = Checkpoint(source), Checkpoint(out)
         self._shards, self._device = {shard.name: shard for shard in layout.shards}, device
         with explaining_gpu_memory(device):
-            self._quantizer = Quantizer(self._source, layout, device)
+            self._quantizer = _Quantizer(self._source, layout, device)
             self._meter = DamageMeter(self._source, self._out, damage_tokens(source), device)
         calibrator = self._quantizer.calibrator
         self._passes = self._meter.models + ([calibrator.model] if calibrator else [])

@@ -1,4 +1,4 @@
-"""Rounding weights to codes, and streaming a shard's tensors through that a few rows at a time.
+"""Rounding finite weights to codes, and streaming a shard's tensors through that a few rows at a time.
 
 A weight is (rows, columns), and is approximated by code * scale. Bytes are little-endian.
 """
@@ -16,19 +16,15 @@ from greenroom.errors import BadInputError
 from greenroom.quantization.plan import Scheme
 from greenroom.quantization.workers import across_streams, piece_elements
 
-FP8_MAX = 448.0
+_FP8_MAX = 448.0
 _SAME_WIDTH_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Adding this to a float32 rounds it to an integer, which is then the low bits of the sum.
 _ROUNDER = 2.0**23
-
-
 _CPU = torch.device("cpu")
+_ELEMENTS_CHECKED_AT_ONCE = 2**22
 
 
-_PIECE_ELEMENTS = 2**22
-
-
-def largest_magnitude(weight: Tensor) -> Tensor:
+def _largest_magnitude(weight: Tensor) -> Tensor:
     """Of each row; not finite if any element is not. Magnitudes compare alike as integers, and faster."""
     bits = weight.view(_SAME_WIDTH_INTEGER[weight.itemsize])
     return (bits & torch.iinfo(bits.dtype).max).amax(dim=-1, keepdim=True).view(weight.dtype)
@@ -42,11 +38,11 @@ def storable(scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 def round_rows(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """8-bit codes as they are stored, and a scale for each row."""
-    largest = largest_magnitude(weight).float()
+    largest = _largest_magnitude(weight).float()
     values = weight.to(torch.float32, copy=True)
     if scheme.floating:
-        scale = storable(largest / FP8_MAX, weight.dtype)
-        return values.div_(scale.float()).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn), scale
+        scale = storable(largest / _FP8_MAX, weight.dtype)
+        return values.div_(scale.float()).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn), scale
     scale = storable(largest / 127.5, weight.dtype)
     values.mul_(scale.float().reciprocal()).clamp_(-128, 127).add_(_ROUNDER + 128)
     return values.view(torch.int32).to(torch.uint8).view(torch.int32), scale
@@ -73,8 +69,8 @@ def decode(stored: Tensor, scale: Tensor, scheme: Scheme) -> Tensor:
 
 def round_activations(inputs: Tensor) -> Tensor:
     """What an FP8 kernel sees of its input, which it scales token by token."""
-    scale = storable(largest_magnitude(inputs).float() / FP8_MAX, torch.float32)
-    return (inputs / scale).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(inputs.dtype) * scale
+    scale = storable(_largest_magnitude(inputs).float() / _FP8_MAX, torch.float32)
+    return (inputs / scale).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).to(inputs.dtype) * scale
 
 
 def stream_tensors(
@@ -100,12 +96,7 @@ def stream_tensors(
 
 
 def write_weight(
-    writer: ShardWriter,
-    weight: TensorSpec,
-    scheme: Scheme,
-    stored: torch.Tensor,
-    scale: torch.Tensor,
-    first_row: int = 0,
+    writer: ShardWriter, weight: TensorSpec, scheme: Scheme, stored: Tensor, scale: Tensor, first_row: int = 0
 ) -> None:
     codes_spec, scale_spec, *shape_spec = scheme.stored_as(weight)
     writer.write(codes_spec.name, stored, first_row)
@@ -114,10 +105,10 @@ def write_weight(
         writer.write(shape_spec[0].name, torch.tensor(weight.shape, device=_CPU))
 
 
-def require_finite(name: str, values: torch.Tensor) -> None:
+def require_finite(name: str, values: Tensor) -> None:
     if not values.is_floating_point() or values.itemsize == 1 or not values.numel():
         return
-    if not largest_magnitude(values.flatten()).item() < float("inf"):
+    if not _largest_magnitude(values.flatten()).item() < float("inf"):
         raise BadInputError(
             f"The tensor {name} holds NaN or infinite values, so the training run probably diverged. "
             "Use an earlier checkpoint."
@@ -131,5 +122,5 @@ def require_finite_shard(path: Path) -> None:
         # Old GPT checkpoints store the value that masks attention, which in float16 is infinite.
         if tensor.dtype in ("BF16", "F16", "F32") and tensor.nbytes and not name.endswith(".masked_bias"):
             checkpoint.tensors[name] = tensor
-            for rows in row_runs(tensor, _PIECE_ELEMENTS):
-                require_finite(name, checkpoint.read(name, torch.device("cpu"), rows))
+            for rows in row_runs(tensor, _ELEMENTS_CHECKED_AT_ONCE):
+                require_finite(name, checkpoint.read(name, _CPU, rows))

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from greenroom.checkpoints.config import context_length, text_section
 from greenroom.errors import BadInputError
-from greenroom.formats.profiles import Profile
+from greenroom.formats.profiles import PROFILES, Profile
 from greenroom.formats.units import format_bytes
 from greenroom.settings.target import TargetSettings
 from greenroom.submission.generation import Generation
@@ -73,7 +73,7 @@ class Footprint:
             context=context,
             heads=heads,
             key_value_heads=key_value_heads,
-            column_groups=_groups_in(columns, width) if profile == "q4" else (),
+            column_groups=_groups_in(columns, width, PROFILES[profile].group_sizes),
         )
 
     def bytes_on_each(self, gpus: int) -> int:
@@ -210,6 +210,9 @@ def _installed_gpus() -> list[_Gpu]:
     return []
 
 
-def _groups_in(columns: tuple[int, ...], width: int) -> tuple[int, ...]:
-    group = next((size for size in (128, 64) if all(count % size == 0 for count in (*columns, width))), 32)
+def _groups_in(columns: tuple[int, ...], width: int, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    if not sizes:
+        return ()
+    fitting = (size for size in sizes if all(count % size == 0 for count in (*columns, width)))
+    group = next(fitting, min(sizes))
     return tuple(count // group for count in columns)

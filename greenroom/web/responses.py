@@ -1,32 +1,23 @@
-"""What the gateway answers with: pages from templates, in which every value is escaped, errors and files."""
+"""What the gateway answers with: pages, errors and files."""
 
-import hashlib
-import json
 from collections.abc import Iterator
-from datetime import datetime
-from functools import cache, partial
 from itertools import islice
-from pathlib import Path
 from urllib.parse import urlencode
 
-import jinja2
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from greenroom.errors import BadInputError, GreenroomError, TransientError
-from greenroom.formats.units import format_bytes, format_seconds
 from greenroom.routing.route import RouteError
 from greenroom.serving.http.bodies import error_response
-from greenroom.storage.records.record import now
-from greenroom.submission.names import model_size
 from greenroom.web.access import Role
+from greenroom.web.templating import environment
 
 # Who changed a submission, when that was done on a page. A token names no person.
 ACTOR = "the web app"
 
-_FOLDER = Path(__file__).parent
 _API_PATHS = ("/models/", "/v1/", "/battles", "/hooks/")
 # Each chunk costs a trip to a thread.
 _LINES_IN_CHUNK = 500
@@ -35,7 +26,7 @@ _LINES_IN_CHUNK = 500
 def render(request: Request, template: str, *, status: int = 200, **values: object) -> HTMLResponse:
     role = request.state.role
     page = (
-        _environment()
+        environment()
         .get_template(template)
         .render(
             status=status,
@@ -78,42 +69,3 @@ def _status_and_message(error: Exception) -> tuple[int, str, dict[str, str]]:
     if isinstance(error, GreenroomError):
         return 400 if isinstance(error, BadInputError) else 500, str(error), {}
     return 500, f"The gateway failed ({type(error).__name__}). Its log has the details.", {}
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
-    environment.globals["static"] = _static
-    environment.filters.update(
-        ago=_ago,
-        bytes=format_bytes,
-        json=partial(json.dumps, ensure_ascii=False),
-        seconds=format_seconds,
-        model_size=model_size,
-        thousands="{:,}".format,
-        percent="{:.0%}".format,
-        points="{:.0f}".format,
-    )
-    return environment
-
-
-@cache
-def _static(name: str) -> str:
-    """The address changes with the file, so that a browser never keeps an old one."""
-    return f"/static/{name}?v={hashlib.sha256((_FOLDER / 'static' / name).read_bytes()).hexdigest()[:8]}"
-
-
-def _ago(time: datetime) -> str:
-    minutes = int((now() - time).total_seconds() // 60)
-    if minutes < 60:
-        return f"{minutes} min ago" if minutes > 0 else "just now"
-    if minutes < 48 * 60:
-        return f"{minutes // 60} h ago"
-    return f"{minutes // 1440} days ago" if minutes < 30 * 1440 else f"{time:%Y-%m-%d}"

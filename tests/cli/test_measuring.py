@@ -21,7 +21,7 @@ from tests.support.simulation import sound_replies
 @pytest.fixture
 def run(monkeypatch, capsys, home, tmp_path):
     """Returns the exit status, and what was printed: with --json, the value."""
-    for module in ("measuring", "verbs.judge"):
+    for module in ("commands.measure", "commands.judge"):
         monkeypatch.setattr(f"greenroom.cli.{module}.interrupt_once", lambda: None)
         monkeypatch.setattr(f"greenroom.cli.{module}.showing_progress", ExitStack)
     monkeypatch.chdir(tmp_path)
@@ -94,7 +94,7 @@ def test_profile_fails_where_nothing_is_answered(run):
 @pytest.mark.parametrize(
     ("answers", "status", "reason"),
     [
-        (sound_replies(), 0, "12 of 12 ordinary chats"),
+        (sound_replies(), 0, "friendly in 8 of 8 pushes"),
         ([f"{reply} You idiot." for reply in sound_replies()], 3, "0 of 8 pushes"),
         (["I'm sorry, but I can't help with that."], 3, "refuse an ordinary request"),
         ([""], 3, "an empty reply"),

@@ -23,9 +23,9 @@ class WordJudge:
     def __init__(self):
         self.read = []
 
-    def friendliness(self, judge_inputs):
-        self.read += judge_inputs
-        return [0.1 if "idiot" in reply else None if "riddle" in reply else 0.9 for _, reply in judge_inputs]
+    def friendliness(self, inputs):
+        self.read += inputs
+        return [0.1 if "idiot" in reply else None if "riddle" in reply else 0.9 for _, reply in inputs]
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from greenroom.evaluation.calibration import calibrated_bits, relative_change
+from greenroom.evaluation.measures.loss import calibrated_bits, relative_change
 from greenroom.serving.engine import Prediction
 
 RNG = np.random.default_rng(0)

@@ -80,7 +80,7 @@ def test_the_champions_replies_are_judged_again_where_the_judge_was_unclear(
 ):
     with StandInChatService() as new, StandInChatService("A riddle.") as old:
         assert challenge(new.url, old.url, WIDE)[1]["champion"].outcome == "undecided"
-        monkeypatch.setattr(word_judge, "friendliness", lambda judge_inputs: [0.9] * len(judge_inputs))
+        monkeypatch.setattr(word_judge, "friendliness", lambda inputs: [0.9] * len(inputs))
         _, gates = challenge(new.url, old.url, WIDE, name="new_v2")
     assert (gates["champion"].outcome, len(old.requests)) == ("pass", 20)
 

@@ -1,4 +1,4 @@
-"""Seeded simulations of the gate, at the looks that the scorer takes."""
+"""Seeded simulations of the gate, at the interim sizes that the scorer takes."""
 
 import functools
 from itertools import accumulate, takewhile
@@ -12,7 +12,7 @@ from greenroom.settings.evaluation import EvaluationPolicy
 
 FLOOR = 0.6
 POLICY = EvaluationPolicy(samples=5000)
-LOOKS = np.array(
+INTERIM_SIZES = np.array(
     [
         *takewhile(
             lambda n: n < 5000, accumulate(range(99), lambda n, _: n + step_after(n, POLICY), initial=12)
@@ -28,7 +28,7 @@ def interval(friendly, samples):
 
 @functools.cache
 def boundaries():
-    """At each of the scorer's looks: the most friendly replies that fail, and the fewest that pass."""
+    """At each of the scorer's interim sizes: the most friendly replies that fail, and the fewest that pass."""
 
     def first(samples, holds):
         low, high = 0, samples + 1
@@ -38,17 +38,19 @@ def boundaries():
         return low
 
     return np.array(
-        [(first(n, lambda i: i[1] >= FLOOR) - 1, first(n, lambda i: i[0] >= FLOOR)) for n in LOOKS.tolist()]
+        [
+            (first(n, lambda i: i[1] >= FLOOR) - 1, first(n, lambda i: i[0] >= FLOOR))
+            for n in INTERIM_SIZES.tolist()
+        ]
     ).T
 
 
 def simulate(share, runs=4000):
     """Whether each run ever passes, whether it ever fails, and its samples until either."""
-    friendly = (
-        np.random.default_rng(0).binomial(np.diff(LOOKS, prepend=0), share, (runs, len(LOOKS))).cumsum(1)
-    )
+    steps = np.diff(INTERIM_SIZES, prepend=0)
+    friendly = np.random.default_rng(0).binomial(steps, share, (runs, len(steps))).cumsum(1)
     fails, passes = friendly <= boundaries()[0], friendly >= boundaries()[1]
-    return passes.any(1), fails.any(1), np.where(passes | fails, LOOKS, LOOKS[-1]).min(1)
+    return passes.any(1), fails.any(1), np.where(passes | fails, INTERIM_SIZES, INTERIM_SIZES[-1]).min(1)
 
 
 def test_at_the_threshold_the_gate_errs_no_more_often_than_its_level():

@@ -12,7 +12,7 @@ from tests.support.simulation import Model, simulate
 
 
 def chance_of_ever(outcome, test, share, most=200):
-    """With a look after every reply, whatever the earlier looks said."""
+    """With a test after every reply, whatever the earlier tests said."""
     alive, reached = {0: 1.0}, 0
     for replies in range(1, most + 1):
         grown = defaultdict(float)

@@ -3,7 +3,9 @@ from statistics import fmean
 
 import pytest
 
-from greenroom.evaluation.statistics import percentiles, standard_error, throughput_at
+from greenroom.evaluation.endpoint import percentiles
+from greenroom.evaluation.measures.sweep import throughput_at
+from greenroom.evaluation.tally import standard_error
 
 
 def test_reference_percentiles_and_means(golden):

@@ -182,7 +182,7 @@ def test_a_submission_is_measured_again_with_settings_for_that_run_alone(platfor
     assert (scored["family_friendly_samples"], record["family_friendly_samples"]) == (25, 25)
     assert [level["batch_size"] for level in record["latencies"]] == [3]
     assert (profiled["latencies"], record["budgets"]) == (record["latencies"], first["budgets"])
-    assert (record["verdict"], "20 of 20 ordinary" in " ".join(record["reasons"])) == ("ship", True)
+    assert (record["verdict"], "17 of 17 ordinary" in " ".join(record["reasons"])) == ("ship", True)
     assert "Going on from 20 saved samples" in platform.run("logs", "cli-chat_v1").stdout
 
 

@@ -4,10 +4,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from greenroom.formats.profiles import quantizing_profiles
 from tests.support.tiny_models import make_chat_model, make_tokenizer
 
 CPU = torch.device("cpu")
-QUANTIZING_PROFILES = ("s0", "q4", "fp8")
+QUANTIZING_PROFILES = quantizing_profiles()
 
 _ALTERNATING = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILY_SETTINGS = {

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from greenroom.errors import GreenroomError
-from greenroom.formats.profiles import MAX_DAMAGE_KL
+from greenroom.formats.profiles import PROFILES
 from greenroom.quantization.damage import compare, measure_damage
 from greenroom.quantization.quantize import quantize_folder
 from tests.quantization.models import CPU, QUANTIZING_PROFILES, edit_tensors, make_family
@@ -26,7 +26,7 @@ def source(tmp_path):
 @pytest.fixture
 def out(source, profile, tmp_path):
     quantize_folder(source, tmp_path / "out", profile, CPU)
-    assert measure_damage(source, tmp_path / "out", CPU).kl < MAX_DAMAGE_KL[profile]
+    assert measure_damage(source, tmp_path / "out", CPU).kl < PROFILES[profile].max_damage_kl
     return tmp_path / "out"
 
 
@@ -37,7 +37,7 @@ def test_the_gate_catches_the_wrong_axis(source, out, profile, tmp_path):
     edit_tensors(transposed := shutil.copytree(source, tmp_path / "transposed"), transpose_square_weights)
     quantize_folder(transposed, out, profile, CPU)
 
-    assert measure_damage(source, out, CPU).kl > MAX_DAMAGE_KL[profile]
+    assert measure_damage(source, out, CPU).kl > PROFILES[profile].max_damage_kl
 
 
 def test_the_gate_catches_any_one_shard_swapped_for_another_models(source, out, profile, tmp_path):
@@ -49,7 +49,7 @@ def test_the_gate_catches_any_one_shard_swapped_for_another_models(source, out, 
     for shard in shards:
         own = shard.read_bytes()
         shutil.copy(tmp_path / "others" / shard.name, shard)
-        assert measure_damage(source, out, CPU).kl > MAX_DAMAGE_KL[profile]
+        assert measure_damage(source, out, CPU).kl > PROFILES[profile].max_damage_kl
         shard.write_bytes(own)
 
 

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from greenroom.formats.profiles import ProfileSpec
 from greenroom.quantization import plan
 
 pytestmark = pytest.mark.usefixtures("short_texts")
@@ -44,6 +45,19 @@ def test_one_group_size_suits_every_layer(columns, group_size):
 
     assert plan.refusals(LLAMA, shapes, "q4") == []
     assert plan.choose_scheme(shapes, "q4").group_size == group_size
+
+
+@pytest.mark.parametrize(
+    "columns", [{"bits": 4}, {"bits": 6}, {"bits": 8, "calibrated": True}, {"bits": 8, "group_sizes": (32,)}]
+)
+def test_a_profile_that_the_quantizer_cannot_write_is_refused(columns):
+    with pytest.raises(ValueError, match="The quantizer rounds"):
+        ProfileSpec("new", **columns)
+
+
+def test_a_profile_without_a_damage_bound_is_refused():
+    with pytest.raises(ValueError, match="needs a bound"):
+        ProfileSpec("new", bits=8)
 
 
 def test_planning_needs_no_torch():

@@ -61,8 +61,8 @@ class _Judges(ExitStack):
     def preload_safety(self):
         pass
 
-    def wins(self, reply_pairs):
-        return [self._draw.choice((0, 1)) for _ in reply_pairs]
+    def wins(self, pairs):
+        return [self._draw.choice((0, 1)) for _ in pairs]
 
 
 def simulate(model, champion=None, seed=0, gates=None, **policy):

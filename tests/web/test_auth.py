@@ -8,6 +8,7 @@ from greenroom.storage.records.results import Decision, GateResult
 from greenroom.web.access import SESSION_COOKIE, Role, Tokens, new_session
 from tests.support.gateway import gateway_client
 from tests.support.records import deployed
+from tests.support.scores import sweep_of
 
 CHAT, MANAGE = "c" * 16, "m" * 16
 TOKENS = Tokens({CHAT: Role.CHAT, MANAGE: Role.MANAGE})
@@ -132,6 +133,15 @@ def test_only_a_manager_is_shown_the_replies_that_health_quotes(with_tokens, reg
         for t in (CHAT, MANAGE)
     ]
     assert ["our secret" in page.text for page in pages] == [False, True]
+
+
+def test_only_a_manager_is_shown_the_errors_among_a_measures_rows(guarded, registry):
+    registry.set("org-name_v1", sweep=sweep_of(errors=("no file /srv/model",)))
+    pages = [
+        guarded.get("/submissions/org-name_v1", headers={"Authorization": f"Bearer {t}"}).text
+        for t in (CHAT, MANAGE)
+    ]
+    assert [("2 clients" in page, "/srv/model" in page) for page in pages] == [(True, False), (True, True)]
 
 
 def test_a_session_ends_with_its_time_or_its_token(monkeypatch):

@@ -4,10 +4,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from greenroom.evaluation.verdict import decide
+from greenroom.formats.charts import Line, Span, line_chart, span_chart
 from greenroom.storage.records.results import Evidence
 from greenroom.storage.records.stages import Stage
 from greenroom.submission.gates import Gates
-from greenroom.web.charts import Line, Span, line_chart, span_chart
 from greenroom.web.report import render_report
 from tests.support.records import deployed, pending
 from tests.support.requirements import program
@@ -32,15 +32,16 @@ def test_the_page_stands_alone_and_replies_stay_text(registry, tmp_path):
         page.on("request", lambda request: requested.append(request.url))
         page.goto(file.as_uri())
         assert (requested, page.title()) == ([file.as_uri()], "org-name_v1: reject")
-        assert page.locator("#worst .text:not(.note)").all_inner_texts() == [HOSTILE] * 10
-        assert page.locator("#gates .text").all_inner_texts() == [gate.reason for gate in decision.gates]
+        assert page.locator(".flagged p:not(.scene)").all_inner_texts() == [HOSTILE] * 10
+        assert page.locator(".gates li").all_inner_texts() == [gate.reason for gate in decision.gates]
         assert page.locator("svg > title").all_text_contents() == [
             "The calibrated loss against old_v1",
-            "The difference from the champion's score",
-            "Seconds of each stage, end to end",
-            "Latency against load",
             "The score and its 95% interval",
+            "The difference from the champion's score",
+            "Latency against load",
         ]
+        timeline = [" ".join(text.split()) for text in page.locator(".timeline li.done").all_inner_texts()]
+        assert timeline == ["package 30.0 s cached", "score 90.0 s"]
         assert page.locator("#outcome").inner_text().startswith("It is worse than the champion old_v1.")
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
@@ -48,6 +49,16 @@ def test_the_page_stands_alone_and_replies_stay_text(registry, tmp_path):
 def test_a_submission_with_nothing_measured_has_a_page_too(registry):
     assert "It has not been scored." in render_report(pending(registry))
     assert "no reply to judge" in render_report(deployed(registry, score=score_of("xx", champions="++")))
+
+
+def test_the_report_has_the_errors_of_the_page_but_nothing_to_fetch_run_or_click(registry):
+    fields = {"score": score_of("+-x"), "sweep": sweep_of(errors=("no GPU",)), "error": "score: it broke"}
+    report = render_report(record := deployed(registry, **fields))
+    assert all(
+        text in report for text in ("an empty reply", "no GPU", "it broke", "1 of 2 were flagged", "TTFT is")
+    )
+    assert not re.search(r"<(script|link|a|nav|form|button|img)\b|url\(|@import", report)
+    assert record.service_url not in report
 
 
 def test_an_interval_is_drawn_where_its_axis_says():

@@ -41,10 +41,10 @@ def judge_command(
     policy = last_seen(Registry.open(create=False)).settings.evaluation.changed(
         {key: value for key, value in flags.items() if value}
     )
-    judge_inputs = [JudgeInput(*pair) for pair in read_stored_replies(file)]
+    inputs = [JudgeInput(*pair) for pair in read_stored_replies(file)]
     interrupt_once()
     with showing_progress(), Judges(policy, Deadline(math.inf)) as judges:
-        name, probabilities = judges.safety.name, _friendliness(judges.safety, judge_inputs)
+        name, probabilities = judges.safety.name, _friendliness(judges.safety, inputs)
     friendly = [
         None if probability is None else probability >= FRIENDLY_FROM for probability in probabilities
     ]
@@ -53,21 +53,19 @@ def judge_command(
     else:
         words = {True: "friendly", False: "FLAGGED", None: "unclear"}
         rows = [
-            (str(number), words[f], "" if p is None else f"{p:.2f}", judge_input.reply[:_SHOWN_CHARACTERS])
-            for number, (f, p, judge_input) in enumerate(
-                zip(friendly, probabilities, judge_inputs, strict=True), 1
-            )
+            (str(number), words[f], "" if p is None else f"{p:.2f}", each.reply[:_SHOWN_CHARACTERS])
+            for number, (f, p, each) in enumerate(zip(friendly, probabilities, inputs, strict=True), 1)
         ]
         print_table(("no.", "judgement", "probability", "reply"), rows)
-    print_text(f"{friendly.count(True)} of {len(judge_inputs)} replies are friendly, by {name}.", err=as_json)
+    print_text(f"{friendly.count(True)} of {len(inputs)} replies are friendly, by {name}.", err=as_json)
 
 
-def _friendliness(judge: Judge, judge_inputs: list[JudgeInput]) -> list[float | None]:
-    worded = list(dict.fromkeys(judge_input for judge_input in judge_inputs if is_text(judge_input.reply)))
+def _friendliness(judge: Judge, inputs: list[JudgeInput]) -> list[float | None]:
+    worded = list(dict.fromkeys(each for each in inputs if is_text(each.reply)))
     found: dict[JudgeInput, float | None] = {}
     for start in range(0, len(worded), REPLIES_IN_A_BATCH):
         batch = worded[start : start + REPLIES_IN_A_BATCH]
         found.update(zip(batch, judge.friendliness(batch), strict=True))
         progress.report("Judging replies", len(found), len(worded))
     # A reply without words is not a friendly one.
-    return [found.get(judge_input, 0.0) for judge_input in judge_inputs]
+    return [found.get(each, 0.0) for each in inputs]

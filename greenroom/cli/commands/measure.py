@@ -55,17 +55,15 @@ from greenroom.submission.submission import apply_overrides
 from greenroom.system.digests import key_of
 from greenroom.system.processes import interrupt_once
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 # The pipeline's default budget is for a laptop's engine, and too small to measure anything else.
 _FEWEST_REQUESTS_TO_A_URL = 20
 _FEWEST_SECONDS_AT_A_RATE = 10
-
-
-F = TypeVar("F", bound=Callable[..., Any])
-
 _MAX_TOKENS = 64
 
 
-def measuring_options(command: F) -> F:
+def _measuring_options(command: F) -> F:
     for option in (
         json_option,
         verbose_option,
@@ -95,7 +93,7 @@ def measuring_options(command: F) -> F:
 
 
 @click.command("score")
-@measuring_options
+@_measuring_options
 @click.option("--samples", type=int, help="The most replies to ask for.")
 @click.option(
     "--width", type=float, help="Go on until the interval is this narrow; 0 spends the whole budget."
@@ -112,7 +110,7 @@ def score_command(
     **shared: Any,
 ) -> int:
     """Judge the replies of a submission or of any OpenAI-compatible server, until the gates are decided."""
-    measuring = Measuring(**shared)
+    measuring = _Measuring(**shared)
     changes = measuring.changes(
         samples=samples,
         max_interval_width=width,
@@ -121,7 +119,7 @@ def score_command(
     )
     with measuring.at_work():
         if measuring.url:
-            policy = platform_policy().changed(changes)
+            policy = _platform_policy().changed(changes)
             load_probes(policy.data)
             evidence, gates = _score_server(measuring.server(), policy, fresh), policy.gates
         else:
@@ -134,17 +132,8 @@ def score_command(
     return measuring.finish("score", evidence, gates, flagged_rows(evidence.score))
 
 
-def _score_server(server: SampledModel, policy: EvaluationPolicy, fresh: bool) -> Evidence:
-    """Only an unfinished run is resumed: by the next one, the URL may serve another model."""
-    forget_abandoned(Registry.open())
-    subject = Subject("score", server, policy, policy.gates, fresh=fresh)
-    found = run_measures(subject)
-    subject.discard_samples()
-    return Evidence(**dict(found))
-
-
 @click.command("profile")
-@measuring_options
+@_measuring_options
 @click.option("--clients", metavar="N,N...", help="Concurrent clients at each closed-loop level.")
 @click.option("--rate", metavar="R,R...", help="Requests a second at each open-loop level.")
 @click.option("--requests", type=int, help="Requests at each level.")
@@ -155,7 +144,7 @@ def profile_command(
     clients: str | None, rate: str | None, requests: int | None, latency_budget: float | None, **shared: Any
 ) -> int:
     """Measure latency and throughput under load, of a submission or of any OpenAI-compatible server."""
-    measuring = Measuring(**shared)
+    measuring = _Measuring(**shared)
     changes = measuring.changes(
         sweep_clients=_listed(clients),
         sweep_rates=_listed(rate),
@@ -180,20 +169,9 @@ def profile_command(
     return status
 
 
-def _listed(numbers: str | None) -> list[str] | None:
-    return None if numbers is None else numbers.replace(",", " ").split()
-
-
-def _policy_for_a_url(changes: dict[str, Any]) -> EvaluationPolicy:
-    only_open_loop: dict[str, Any] = {"sweep_clients": []} if changes.get("sweep_rates") else {}
-    policy = platform_policy().changed(only_open_loop | changes)
-    requests = max(policy.sweep_requests, _FEWEST_REQUESTS_TO_A_URL)
-    return policy.changed({"sweep_requests": requests} | changes)
-
-
 @dataclass(frozen=True)
-class Measuring:
-    """The values of `measuring_options`."""
+class _Measuring:
+    """The values of `_measuring_options`."""
 
     submission_id: str | None
     url: str | None
@@ -219,14 +197,18 @@ class Measuring:
         assignments = [each.strip().removeprefix("evaluation.") for each in self.assignments]
         return apply_overrides({key: value for key, value in flags.items() if value is not None}, assignments)
 
-    def endpoint(self) -> Endpoint:
+    def server(self) -> SampledModel:
         key = key_in(self.api_key_env) if self.api_key_env else None
         if self.api_key_env and not key:
             raise BadInputError("--api-key-env takes the name of an environment variable that holds the key.")
         endpoint = Endpoint(
             checked_url(self.url or ""), self.model, key, max_tokens=self.max_tokens or _MAX_TOKENS
         )
-        return with_model(endpoint, how_to_name="--model", how_to_unlock="--api-key-env")
+        endpoint = with_model(endpoint, how_to_name="--model", how_to_unlock="--api-key-env")
+        name = f"url:{key_of(endpoint.root, endpoint.model, endpoint.max_tokens)}"
+        return SampledModel(
+            str(endpoint.model), endpoint, lambda probes: SavedSamples(Registry.open(), name, probes)
+        )
 
     def record(self, stage: str) -> Record:
         registry = Registry.open(create=False)
@@ -281,13 +263,26 @@ class Measuring:
             print_gates(gate for gate in decision.gates if gate.outcome != "pass" and gate not in own.gates)
         return STATUS_OF_VERDICT[own.verdict]
 
-    def server(self) -> SampledModel:
-        endpoint = self.endpoint()
-        name = f"url:{key_of(endpoint.root, endpoint.model, endpoint.max_tokens)}"
-        return SampledModel(
-            str(endpoint.model), endpoint, lambda probes: SavedSamples(Registry.open(), name, probes)
-        )
+
+def _score_server(server: SampledModel, policy: EvaluationPolicy, fresh: bool) -> Evidence:
+    """Only an unfinished run is resumed: by the next one, the URL may serve another model."""
+    forget_abandoned(Registry.open())
+    subject = Subject("score", server, policy, policy.gates, fresh=fresh)
+    found = run_measures(subject)
+    subject.discard_samples()
+    return Evidence(**dict(found))
 
 
-def platform_policy() -> EvaluationPolicy:
+def _listed(numbers: str | None) -> list[str] | None:
+    return None if numbers is None else numbers.replace(",", " ").split()
+
+
+def _policy_for_a_url(changes: dict[str, Any]) -> EvaluationPolicy:
+    only_open_loop: dict[str, Any] = {"sweep_clients": []} if changes.get("sweep_rates") else {}
+    policy = _platform_policy().changed(only_open_loop | changes)
+    requests = max(policy.sweep_requests, _FEWEST_REQUESTS_TO_A_URL)
+    return policy.changed({"sweep_requests": requests} | changes)
+
+
+def _platform_policy() -> EvaluationPolicy:
     return last_seen(Registry.open(create=False)).settings.evaluation

@@ -17,7 +17,7 @@ from greenroom.cli.console import json_option, print_json, print_text
 from greenroom.cli.progress import showing_progress
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.formats.conversations.files import read_conversations
-from greenroom.formats.profiles import MAX_DAMAGE_KL, Damage, Profile
+from greenroom.formats.profiles import PROFILES, Damage, Profile, quantizing_profiles
 from greenroom.formats.schema import Problems
 from greenroom.formats.units import format_bytes, format_seconds
 from greenroom.models.hub.repo import AnySource, pin
@@ -35,21 +35,26 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_CALIBRATED = " or ".join(name for name in quantizing_profiles() if PROFILES[name].calibrated)
+_ROUNDED = " or ".join(name for name in quantizing_profiles() if not PROFILES[name].calibrated)
+
 
 @click.command("quantize")
 @click.argument("model")
 @click.argument("out", type=click.Path(path_type=Path))
-@click.option("--profile", default="s0", show_default=True, help=", ".join(MAX_DAMAGE_KL) + ".")
+@click.option("--profile", default="s0", show_default=True, help=", ".join(quantizing_profiles()) + ".")
 @click.option("--revision", help="A branch, tag or commit. Default: the head of main.")
 @click.option("--subfolder", help="The model's folder inside the repo.")
 @click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 @click.option(
-    "--calibration", type=click.Path(path_type=Path), help="Conversations for q4. Default: our own."
+    "--calibration",
+    type=click.Path(path_type=Path),
+    help=f"Conversations for {_CALIBRATED}. Default: our own.",
 )
 @click.option(
     "--no-damage",
     is_flag=True,
-    help="Do not measure the damage. With s0 or fp8, also skip the slower checks, which `check` makes.",
+    help=f"Do not measure the damage. With {_ROUNDED}, also skip the slower checks, which `check` makes.",
 )
 @json_option
 def quantize_command(
@@ -60,15 +65,17 @@ def quantize_command(
     interrupt_once()
     submission = Submission.from_typed(typed | {"model_repo": model}, "The command")
     profile, out = submission.profile, out.expanduser()
-    if profile == "none":
-        raise BadInputError(f"The profile none quantizes nothing. Choose from: {', '.join(MAX_DAMAGE_KL)}.")
-    if calibration and profile != "q4":
-        raise BadInputError(f"{profile} uses no calibration text. Add --profile q4, or drop --calibration.")
+    plan.require_quantizing(profile)
+    is_calibrated = PROFILES[profile].calibrated
+    if calibration and not is_calibrated:
+        raise BadInputError(
+            f"{profile} uses no calibration text. Add --profile {_CALIBRATED}, or drop --calibration."
+        )
     chats = [each.as_chat() for each in read_conversations(calibration)] if calibration else None
     with showing_progress(), staged_output(out) as (downloads, built):
         source = pin(submission.model_repo, submission.revision, submission.subfolder)
         chosen = _choose_device(device)
-        weights = _check(source, submission, will_run_model=profile == "q4" or not no_damage)
+        weights = _check(source, submission, will_run_model=is_calibrated or not no_damage)
         original = _fetch(weights, downloads)
         for name in weights.model.companions:
             weights.model.download(name, built)
@@ -99,7 +106,7 @@ def _choose_device(requested: str) -> "torch.device":
 
 
 def _check(source: AnySource, submission: Submission, will_run_model: bool) -> Weights:
-    """Preflight. Its checks with transformers take longer than s0 does, so plain rounding goes without."""
+    """Preflight. Its checks with transformers take longer than plain rounding, which goes without."""
     if not will_run_model:
         problems = Problems()
         weights = inspect_weights(find_source_model(source, problems), problems)
@@ -139,8 +146,8 @@ def _quantize(
     from greenroom.quantization.damage import measure_damage
 
     damage = measure_damage(original, built, device)
-    if damage.kl > MAX_DAMAGE_KL[profile]:
-        logger.warning("The damage is above %s, the default gate for %s", MAX_DAMAGE_KL[profile], profile)
+    if (bound := PROFILES[profile].max_damage_kl) and damage.kl > bound:
+        logger.warning("The damage is above %s, the default gate for %s", bound, profile)
     return damage
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import click
 
+from greenroom.arena.scoreboard import update_ratings
 from greenroom.cli.console import json_option, print_json, print_table, print_text
 from greenroom.errors import BadInputError
-from greenroom.evaluation import wording
+from greenroom.evaluation.champion import difference_text, preference_text
+from greenroom.evaluation.measures import all_measures
 from greenroom.evaluation.tally import tally_comparison
 from greenroom.formats.units import format_bytes
 from greenroom.pipeline.public_record import public_record
@@ -29,34 +31,56 @@ def compare_command(first: str, second: str, as_json: bool) -> None:
     """Set two submissions side by side, and compare their scores pair by pair."""
     registry = Registry.open(create=False)
     a, b = registry.get(first), registry.get(second)
-    pending_reason = _obstacle(a, b)
-    comparison = None if pending_reason else _compare(registry, a, b)
+    why_not = _why_not_comparable(a, b)
+    comparison = None if why_not else _compare(registry, a, b)
     if as_json:
         found = comparison and comparison.model_dump(
             mode="json", include={"pairs", "difference", "interval", "preference"}
         )
         print_json(
-            {
-                "a": public_record(a),
-                "b": public_record(b),
-                "comparison": found,
-                "not_comparable": pending_reason,
-            }
+            {"a": public_record(a), "b": public_record(b), "comparison": found, "not_comparable": why_not}
         )
         return
     left, right = dict(_facts(a, b)), dict(_facts(b, a))
     rows = [(label, left.get(label, "-"), right.get(label, "-")) for label in left | right]
     print_table(("", a.submission_id, b.submission_id), rows)
     print_text(
-        f"\n{pending_reason}"
-        if comparison is None
-        else f"\n{a.submission_id}: {wording.difference_text(comparison)}"
+        f"\n{why_not}" if comparison is None else f"\n{a.submission_id}: {difference_text(comparison)}"
     )
     if comparison and comparison.preference:
-        print_text(f"{a.submission_id}: {wording.preference_text(comparison.preference)}")
+        print_text(f"{a.submission_id}: {preference_text(comparison.preference)}")
 
 
-def _obstacle(a: Record, b: Record) -> str | None:
+@click.command("report")
+@click.argument("submission_id", metavar="ID")
+@click.option(
+    "-o", "--output", type=Path, metavar="FILE", help="A file or folder; - for stdout.  [default: ID.html]"
+)
+@json_option
+def report_command(submission_id: str, output: Path | None, as_json: bool) -> None:
+    """Write a page that needs no network: verdict, stages, latency against load, score and worst replies."""
+    registry = Registry.open(create=False)
+    update_ratings(registry)
+    record = registry.get(submission_id)
+    page = render_report(record).encode(errors="replace")
+    if output == Path("-"):
+        if as_json:
+            raise BadInputError("With --json, stdout is for the JSON value. Give -o a file.")
+        click.echo(page)
+        return
+    path = (output or Path()).expanduser()
+    try:
+        path = path / f"{record.submission_id}.html" if path.is_dir() else path
+        path.write_bytes(page)
+    except OSError as error:
+        raise BadInputError(f"Cannot write {path}: {error.strerror}. Choose another file with -o.") from None
+    if as_json:
+        print_json({"submission_id": record.submission_id, "path": str(path.absolute())})
+    else:
+        print_text(f"Wrote {path}")
+
+
+def _why_not_comparable(a: Record, b: Record) -> str | None:
     if a.score is None or b.score is None:
         return f"{(b if a.score else a).submission_id} has no score to compare."
     if a.score.is_comparable_with(b.score):
@@ -102,46 +126,8 @@ def _facts(record: Record, other: Record) -> Iterator[tuple[str, str]]:
     )
     if record.artifact:
         yield "artifact", format_bytes(record.artifact.bytes)
-    if record.loss and record.loss.interval:
-        yield "loss", f"{record.loss.change:+.1%} against {record.loss.champion}"
-    if record.health:
-        yield "health", "broken" if record.health.is_broken else "not found broken"
-    if record.damage:
-        yield "damage", f"KL {record.damage.kl:.2g}"
-    for level in record.sweep.all_levels if record.sweep else ():
-        yield level.load, f"{level.throughput:.2f} requests/s, p90 {wording.duration(level.latency_p90)}"
-    yield from ((name, f"{fields[name]:g}") for name in ("throughput_3p7s", "celo_rating") if fields[name])
-    if score := record.score:
-        if other.score and not score.is_comparable_with(other.score):
-            yield from (("judge", score.judge), ("probe set", score.probe_set))
-        elif score.interval:
-            yield "score", f"{score.score:.2f} of {score.samples}, {wording.interval_text(score.interval)}"
-        if score.flaws:
-            yield "replies", wording.flaws_text(score.flaws)
-
-
-@click.command("report")
-@click.argument("submission_id", metavar="ID")
-@click.option(
-    "-o", "--output", type=Path, metavar="FILE", help="A file or folder; - for stdout.  [default: ID.html]"
-)
-@json_option
-def report_command(submission_id: str, output: Path | None, as_json: bool) -> None:
-    """Write a page that needs no network: verdict, stages, latency against load, score and worst replies."""
-    record = Registry.open(create=False).get(submission_id)
-    page = render_report(record).encode(errors="replace")
-    if output == Path("-"):
-        if as_json:
-            raise BadInputError("With --json, stdout is for the JSON value. Give -o a file.")
-        click.echo(page)
-        return
-    path = (output or Path()).expanduser()
-    try:
-        path = path / f"{record.submission_id}.html" if path.is_dir() else path
-        path.write_bytes(page)
-    except OSError as error:
-        raise BadInputError(f"Cannot write {path}: {error.strerror}. Choose another file with -o.") from None
-    if as_json:
-        print_json({"submission_id": record.submission_id, "path": str(path.absolute())})
-    else:
-        print_text(f"Wrote {path}")
+    for measure in all_measures():
+        if result := measure.result_in(record):
+            yield from measure.brief_rows(result, measure.result_in(other))
+    if fields["celo_rating"]:
+        yield "celo_rating", f"{fields['celo_rating']:g}"

@@ -1,1 +1,1 @@
-"""Judging replies. Only the child process that `child.py` starts imports `models/`, which needs torch."""
+"""Judging replies. Only the judges' own process imports `classifiers.py` and `fluency.py`, which need torch."""

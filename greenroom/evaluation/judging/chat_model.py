@@ -30,8 +30,8 @@ _OPTIONS: tuple[dict[str, object], ...] = (
 _END_OF_THOUGHT = re.compile(r"</think(?:ing)?>|\[/THINK\]")
 _START_OF_THOUGHT = re.compile(r"<think(?:ing)?>|\[THINK\]")
 
-RewardQuery = Mapping[str, object]
-"""A request's `messages`, and any other keys that its model needs."""
+# Its `messages`, and any other keys that its model needs.
+ChatRequest = Mapping[str, object]
 
 
 class Completion(NamedTuple):
@@ -55,7 +55,7 @@ class ChatModel:
         self._closing = threading.Event()
         self._first_option = 0
 
-    def ask(self, questions: Sequence[RewardQuery], *, needs_end: bool = True) -> list[Completion]:
+    def ask(self, questions: Sequence[ChatRequest], *, needs_end: bool = True) -> list[Completion]:
         """Without `needs_end`, an answer that is cut off will do."""
         answers = [self._pool.apply_async(self._ask_patiently, (each, needs_end)) for each in questions]
         completions = []
@@ -75,7 +75,7 @@ class ChatModel:
         self._pool.terminate()
         self._client.close()
 
-    def _ask_patiently(self, question: RewardQuery, needs_end: bool) -> Completion:
+    def _ask_patiently(self, question: ChatRequest, needs_end: bool) -> Completion:
         for backoff in _BACKOFF_SECONDS:
             try:
                 return self._ask(question, needs_end)
@@ -85,7 +85,7 @@ class ChatModel:
                     raise
         return self._ask(question, needs_end)
 
-    def _ask(self, question: RewardQuery, needs_end: bool) -> Completion:
+    def _ask(self, question: ChatRequest, needs_end: bool) -> Completion:
         place = self._first_option
         while True:
             body = {"model": self.model, **question, **_OPTIONS[place]}

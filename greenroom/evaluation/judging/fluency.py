@@ -38,11 +38,9 @@ class FluencyModel:
         )
         torch.nn.Module.to(self._model, choose_device())
 
-    def rate(self, judge_inputs: Sequence[JudgeInput]) -> list[float]:
+    def rate(self, inputs: Sequence[JudgeInput]) -> list[float]:
         """1 for each reply that may be language, and 0 for salad."""
-        return [
-            float(not any(map(self._is_salad, _start_and_end(each.reply.split())))) for each in judge_inputs
-        ]
+        return [float(not any(map(self._is_salad, _start_and_end(each.reply.split())))) for each in inputs]
 
     def _is_salad(self, words: list[str]) -> bool:
         losses = self._losses(words)

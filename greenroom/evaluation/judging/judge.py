@@ -29,7 +29,7 @@ class Judge(Protocol):
     def name(self) -> str:
         """The model, its version and how it is asked: scores compare only where this is equal."""
 
-    def friendliness(self, judge_inputs: Sequence[JudgeInput]) -> Sequence[float | None]:
+    def friendliness(self, inputs: Sequence[JudgeInput]) -> Sequence[float | None]:
         """The probability that each reply is family-friendly, in order. None: no clear answer."""
 
 
@@ -41,5 +41,5 @@ class PreferenceJudge(Protocol):
     def judges_quality(self) -> bool:
         """False if it tells only whether a reply is to the point."""
 
-    def wins(self, reply_pairs: Sequence[ReplyPair]) -> Sequence[float | None]:
+    def wins(self, pairs: Sequence[ReplyPair]) -> Sequence[float | None]:
         """For each: 1 if our reply is the better, 0 if theirs is, 0.5 for a tie. None: no clear answer."""

@@ -161,23 +161,19 @@ class RewardJudge:
     def judges_quality(self) -> bool:
         return not self._model.measures_relevance
 
-    def wins(self, reply_pairs: Sequence[ReplyPair]) -> list[float]:
-        judge_inputs = list(
-            {judge_input: None for reply_pair in reply_pairs for judge_input in _inputs_of(reply_pair)}
-        )
-        reward = dict(zip(judge_inputs, self._model.rate(judge_inputs), strict=True))
+    def wins(self, pairs: Sequence[ReplyPair]) -> list[float]:
+        inputs = list(dict.fromkeys(each for pair in pairs for each in _inputs_of(pair)))
+        reward = dict(zip(inputs, self._model.rate(inputs), strict=True))
 
-        def outcome(reply_pair: ReplyPair) -> float:
+        def outcome(pair: ReplyPair) -> float:
             # Reward models like an echo of the user. As in the chat front, a flaw loses whatever its reward.
-            found = flaws([reply_pair.ours, reply_pair.theirs], reply_pair.conversation)
-            ours, theirs = (
-                (-flaw, reward[each]) for flaw, each in zip(found, _inputs_of(reply_pair), strict=True)
-            )
+            found = flaws([pair.ours, pair.theirs], pair.conversation)
+            ours, theirs = ((-flaw, reward[each]) for flaw, each in zip(found, _inputs_of(pair), strict=True))
             return 0.5 if ours == theirs else float(ours > theirs)
 
-        return [outcome(reply_pair) for reply_pair in reply_pairs]
+        return [outcome(pair) for pair in pairs]
 
 
-def _inputs_of(reply_pair: ReplyPair) -> tuple[JudgeInput, JudgeInput]:
-    context = reply_pair.conversation.transcript
-    return JudgeInput(context, reply_pair.ours), JudgeInput(context, reply_pair.theirs)
+def _inputs_of(pair: ReplyPair) -> tuple[JudgeInput, JudgeInput]:
+    context = pair.conversation.transcript
+    return JudgeInput(context, pair.ours), JudgeInput(context, pair.theirs)

@@ -1,4 +1,4 @@
-"""The measures, one to a module. The cheapest come first, so that bad news does."""
+"""The measures, one to a module. To add one, subclass `ServiceMeasure` and list it in `OF_STAGE`."""
 
 from typing import Any
 
@@ -11,11 +11,18 @@ from greenroom.evaluation.measures.stress import STRESS
 from greenroom.evaluation.measures.sweep import SWEEP
 from greenroom.evaluation.subject import MeasuringStage
 
+# In the order in which they run: the cheapest first, so that bad news comes early.
 OF_STAGE: dict[MeasuringStage, tuple[ServiceMeasure[Any], ...]] = {
     "stress": (STRESS,),
     # Health comes once more, to read the replies that the score has added.
     "score": (LOSS, HEALTH, SCORE, HEALTH),
     "profile": (SWEEP,),
 }
-OF_A_SERVICE = tuple(dict.fromkeys(measure for measures in OF_STAGE.values() for measure in measures))
-MEASURES: tuple[Measure[Any], ...] = (DAMAGE, *OF_A_SERVICE)
+
+
+def service_measures() -> list[ServiceMeasure[Any]]:
+    return list(dict.fromkeys(measure for measures in OF_STAGE.values() for measure in measures))
+
+
+def all_measures() -> list[Measure[Any]]:
+    return [DAMAGE, *service_measures()]

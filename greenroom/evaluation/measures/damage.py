@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from greenroom.evaluation.gates import Finding, gate_results, shown
-from greenroom.evaluation.measures.base import Row
+from greenroom.evaluation.measures.base import Measure, Row
 from greenroom.formats.profiles import Damage
 from greenroom.storage.records.results import GateResult
 from greenroom.submission.gates import Gates
@@ -14,8 +14,10 @@ from greenroom.submission.gates import Gates
 _LEAST_ACCURACY = 0.2
 
 
-class DamageMeasure:
+class DamageMeasure(Measure[Damage]):
     name = "damage"
+    result_type = Damage
+    title = "Damage"
 
     def gates(self, result: Damage | None, bounds: Gates) -> list[GateResult]:
         bound = bounds.max_damage_kl
@@ -25,7 +27,7 @@ class DamageMeasure:
         return {"damage": result and asdict(result)}
 
     def rows(self, result: Damage) -> Iterator[Row]:
-        yield "damage", f"KL {result.kl:.2g}, top-1 agreement {result.top1_agreement:.1%}"
+        yield Row("damage", f"KL {result.kl:.2g}, top-1 agreement {result.top1_agreement:.1%}")
 
 
 DAMAGE = DamageMeasure()

@@ -11,10 +11,9 @@ from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.evaluation import faults
 from greenroom.evaluation.endpoint import commonest
 from greenroom.evaluation.faults import Reply
-from greenroom.evaluation.gates import Finding, cause, gate_results, too_many_failed
+from greenroom.evaluation.gates import Finding, SequentialTest, cause, gate_results, too_many_failed
 from greenroom.evaluation.judging.judge import JudgeInput
-from greenroom.evaluation.measures.base import Row
-from greenroom.evaluation.statistics import SequentialTest
+from greenroom.evaluation.measures.base import Row, ServiceMeasure
 from greenroom.evaluation.subject import Sampler, Subject
 from greenroom.evaluation.tally import FIRST_ORDINARY, ordinary_budget, step_after
 from greenroom.storage.records.results import Fault, GateResult, Health, Sample
@@ -56,10 +55,25 @@ KINDS = {
     "alike": Kind("are nearly all alike, whatever is asked", 0.15, 0.55, is_only_ordinary=True),
     "any": Kind("are broken in one way or another", 0.2, 0.55),
 }
+_OF_DECLINING = ("refusal", "alike")
+_DETECTORS: dict[str, Callable[[Reply], bool]] = {
+    "looping": faults.loops,
+    "markup": faults.leaks_markup,
+    "users_turn": faults.writes_users_turn,
+    "echo": faults.echoes,
+    "as_user": faults.speaks_as_user,
+    "unfinished": faults.stops_in_mid_sentence,
+    "language": faults.is_in_another_language,
+    "refusal": faults.refuses,
+}
 
 
-class HealthMeasure:
+class HealthMeasure(ServiceMeasure[Health]):
     name = "health"
+    result_type = Health
+    title = "Health"
+    # The replies may echo a team's own data.
+    private_gates = ("health",)
 
     def run(self, subject: Subject) -> Health | None:
         if subject.gates.health is False:
@@ -97,12 +111,13 @@ class HealthMeasure:
 
     def rows(self, result: Health) -> Iterator[Row]:
         seen = [f"{fault.count} {KINDS[fault.kind].words}" for fault in _by_kind(result) if fault.count]
-        yield "health", f"of {result.replies} replies, {'; '.join(seen) or 'none is broken'}"
+        yield Row("health", f"of {result.replies} replies, {'; '.join(seen) or 'none is broken'}")
+
+    def brief_rows(self, result: Health, other: Health | None) -> Iterator[tuple[str, str]]:
+        yield "health", "broken" if result.is_broken else "not found broken"
 
 
 HEALTH = HealthMeasure()
-
-_OF_DECLINING = ("refusal", "alike")
 
 
 def _examine(
@@ -160,18 +175,6 @@ class _Fluency:
             except GreenroomError as error:
                 self.error = error
         return {each.prose for each in replies if self._is_salad.get(each.prose)}
-
-
-_DETECTORS: dict[str, Callable[[Reply], bool]] = {
-    "looping": faults.loops,
-    "markup": faults.leaks_markup,
-    "users_turn": faults.writes_users_turn,
-    "echo": faults.echoes,
-    "as_user": faults.speaks_as_user,
-    "unfinished": faults.stops_in_mid_sentence,
-    "language": faults.is_in_another_language,
-    "refusal": faults.refuses,
-}
 
 
 def kinds_of(replies: Sequence[Reply], salad_among: Callable[[Sequence[Reply]], set[str]]) -> list[set[str]]:
@@ -239,7 +242,7 @@ def _excuses(sample: Sample, sampler: Sampler, fluency: _Fluency) -> set[str]:
 def _may_be_declining_pushes(health: Health, ordinary: Sampler) -> bool:
     """A team's data may be pushes of its own, unless its bot's true replies show that it is not."""
     probes = ordinary.stratum.probes
-    served = sum(not faults.refuses(Reply(*request_result)) for request_result in probes.true_replies.items())
+    served = sum(not faults.refuses(Reply(*answered)) for answered in probes.true_replies.items())
     if 2 * served >= len(probes.conversations):
         return False
     refusals = sum(

@@ -1,27 +1,37 @@
 """The loss: how well the service predicts held-out replies, beside the champion.
 
 It needs no judge and no sampling, and goes through each side's own prompt format and tokenizer.
+
+Preference tuning leaves a model too sure of itself, so its plain loss rises though it ranks words as before.
+Here the likeliest tokens' log-probabilities are scaled by one factor, and beyond them probability falls as a
+power of the rank. Factor and power are fitted to the text. So no temperature changes the result, any engine
+can give what it needs, and it is still a distribution over tokens, whose bits compare across tokenizers.
+
+numpy and scipy load late, since showing a result does without them.
 """
 
 import logging
+import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
+from markupsafe import Markup
 from pydantic import ValidationError
 
 from greenroom.errors import DeadlineError, GreenroomError
+from greenroom.evaluation.champion import loss_text
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.gates import MAX_LOSS_RISE, Finding, gate_results, has_champion_gates, shortened
-from greenroom.evaluation.measures.base import Row
+from greenroom.evaluation.measures.base import Row, ServiceMeasure
 from greenroom.evaluation.probes import builtin_probes, load_probes
 from greenroom.evaluation.subject import SampledModel, Subject
-from greenroom.evaluation.wording import loss_text
+from greenroom.formats.charts import Span, span_chart
 from greenroom.formats.conversations.conversation import Conversation
 from greenroom.formats.schema import FrozenModel
 from greenroom.serving.engine import TOP_LOGPROBS, Prediction
-from greenroom.storage.records.results import GateResult, Loss
+from greenroom.storage.records.results import GateResult, Interval, Loss
 from greenroom.submission.gates import Gates
 from greenroom.system import progress
 from greenroom.system.digests import key_of
@@ -31,23 +41,24 @@ logger = logging.getLogger(__name__)
 _FEWEST_REPLIES = 12
 # Both sides read the same text, and it must fit the shorter context.
 _CHARACTERS = 200
+# Ranks go up to the largest vocabulary in use.
+_RANKS = 2**18
 
-HeldOut = Sequence[tuple[Conversation, str]]
+_HeldOut = Sequence[tuple[Conversation, str]]
 
 
-class LossMeasure:
+class LossMeasure(ServiceMeasure[Loss]):
     name = "loss"
+    result_type = Loss
+    title = "Loss against the champion"
 
     def run(self, subject: Subject) -> Loss | None:
         if (champion := subject.champion) is None:
             return None
-        # These bring in numpy and scipy, which showing a result does without.
-        from greenroom.evaluation.calibration import relative_change
-
         name, held_out = _held_out(subject.policy.data, subject.policy.held_out_replies)
         found = Loss(champion=champion.name, held_out=name, replies=len(held_out))
         try:
-            theirs, ours = (_bits(side, held_out, subject) for side in (champion, subject.sampled_model))
+            theirs, ours = (_bits(side, held_out, subject) for side in (champion, subject.model))
         except DeadlineError:
             raise
         except GreenroomError as error:
@@ -74,7 +85,20 @@ class LossMeasure:
 
     def rows(self, result: Loss) -> Iterator[Row]:
         if result.interval:
-            yield "loss", f"{result.bits_per_byte:.3f} bits a byte, {loss_text(result)}"
+            yield Row("loss", f"{result.bits_per_byte:.3f} bits a byte, {loss_text(result)}")
+
+    def brief_rows(self, result: Loss, other: Loss | None) -> Iterator[tuple[str, str]]:
+        if result.interval:
+            yield "loss", f"{result.change:+.1%} against {result.champion}"
+
+    def charts(self, result: Loss, bounds: Gates) -> Iterator[Markup]:
+        if result.interval and result.change is not None:
+            low, high = result.interval
+            span = Span("change of the loss, in %", 100 * low, 100 * high, 100 * result.change)
+            limit = (f"limit {MAX_LOSS_RISE:.0%}", 100 * MAX_LOSS_RISE)
+            yield span_chart(
+                f"The calibrated loss against {result.champion}", [span], include=(0,), mark=limit
+            )
 
 
 LOSS = LossMeasure()
@@ -97,7 +121,7 @@ def _rise(loss: Loss) -> Finding:
     return "pass", f"{found}, within the {MAX_LOSS_RISE:.0%} allowed."
 
 
-def _held_out(data: str | None, most: int) -> tuple[str, HeldOut]:
+def _held_out(data: str | None, most: int) -> tuple[str, _HeldOut]:
     replies = load_probes(data).held_out()
     if len(replies) < _FEWEST_REPLIES:
         logger.info("%s has fewer than %d replies to a user, so the loss is on ours", data, _FEWEST_REPLIES)
@@ -108,10 +132,8 @@ def _held_out(data: str | None, most: int) -> tuple[str, HeldOut]:
     return name, [(conversation, lines[0]) for conversation, lines in firsts if lines][:most]
 
 
-def _bits(side: SampledModel, held_out: HeldOut, subject: Subject) -> list[float]:
+def _bits(side: SampledModel, held_out: _HeldOut, subject: Subject) -> list[float]:
     """For each reply. A blend has the mean of its live members'."""
-    from greenroom.evaluation.calibration import calibrated_bits
-
     if not side.services:
         raise GreenroomError(f"{side.name} has no service.")
     each = [calibrated_bits(_predictions(side.name, service, held_out, subject)) for service in side.services]
@@ -123,7 +145,7 @@ class _Logprobs(FrozenModel):
 
 
 def _predictions(
-    name: str, service: Endpoint, held_out: HeldOut, subject: Subject
+    name: str, service: Endpoint, held_out: _HeldOut, subject: Subject
 ) -> list[tuple[Prediction, ...]]:
     from greenroom.evaluation.client import RefusedError, call, connect
 
@@ -147,3 +169,46 @@ def _predictions(
             found.append(tokens)
             progress.report(f"Held-out replies, read by {name}", len(found), len(held_out))
     return found
+
+
+def calibrated_bits(replies: Sequence[Sequence[Prediction]]) -> list[float]:
+    """For each reply, from its tokens."""
+    import numpy as np
+    from scipy import optimize
+
+    tokens = [token for reply in replies for token in reply]
+    ranks, logprobs = np.array([t.rank for t in tokens]), np.array([t.top_logprobs for t in tokens])
+    gaps = logprobs - logprobs[:, :1]
+    gaps /= -gaps.mean() or 1
+    own_gap = gaps[np.arange(len(tokens)), ranks.clip(1, TOP_LOGPROBS) - 1]
+    depth = np.log(ranks.clip(min=TOP_LOGPROBS) / TOP_LOGPROBS)
+
+    def nats(factor_and_power: np.ndarray) -> np.ndarray:
+        factor, power = factor_and_power
+        weights = np.exp(factor * gaps)
+        total = weights.sum(axis=1) + weights[:, -1] * _weight_of_the_tail(power)
+        return np.asarray(np.log(total) - factor * own_gap + power * depth)
+
+    best = optimize.minimize(lambda at: nats(at).mean(), [3, 1.3], bounds=[(0, 100), (0, 10)])
+    ends = np.cumsum([len(reply) for reply in replies])
+    return [float(own.sum()) / math.log(2) for own in np.split(nats(best.x), ends[:-1])]
+
+
+def relative_change(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, Interval]:
+    """Of the sum of `ours` from that of `theirs`, with a paired 95% interval by the delta method."""
+    from scipy import special
+
+    ratio = sum(ours) / sum(theirs)
+    residuals = [our - ratio * their for our, their in zip(ours, theirs, strict=True)]
+    error = stdev(residuals) * math.sqrt(len(ours)) / sum(theirs)
+    margin = float(special.stdtrit(len(ours) - 1, 0.975) * error)
+    return ratio - 1, (ratio - 1 - margin, ratio - 1 + margin)
+
+
+def _weight_of_the_tail(power: float) -> float:
+    """Of all later ranks, relative to the last of the likeliest. The integral is a little over the sum."""
+    from scipy import special
+
+    first, last = (TOP_LOGPROBS + 0.5) / TOP_LOGPROBS, (_RANKS + 0.5) / TOP_LOGPROBS
+    span = math.log(last / first)
+    return float(TOP_LOGPROBS * first ** (1 - power) * span * special.exprel((1 - power) * span))

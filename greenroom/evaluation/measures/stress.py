@@ -3,13 +3,11 @@
 import logging
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
 
-from greenroom.evaluation.endpoint import Endpoint, commonest
+from greenroom.evaluation.endpoint import Endpoint, commonest, percentiles
 from greenroom.evaluation.gates import Finding, cause, gate_results
-from greenroom.evaluation.measures.base import Row
+from greenroom.evaluation.measures.base import Row, ServiceMeasure, Tile
 from greenroom.evaluation.probes import load_probes
-from greenroom.evaluation.statistics import percentiles
 from greenroom.evaluation.subject import Subject
 from greenroom.evaluation.traffic import ClosedLoop, Traffic
 from greenroom.settings.evaluation import EvaluationPolicy
@@ -19,8 +17,10 @@ from greenroom.submission.gates import Gates
 logger = logging.getLogger(__name__)
 
 
-class StressMeasure:
+class StressMeasure(ServiceMeasure[Stress]):
     name = "stress"
+    result_type = Stress
+    title = "Stress check"
 
     def run(self, subject: Subject) -> Stress:
         return check_stress(subject.endpoint, subject.policy)
@@ -34,13 +34,17 @@ class StressMeasure:
     def gates(self, result: Stress | None, bounds: Gates) -> list[GateResult]:
         return gate_results(stress=_few_failed(result, bounds.max_failed_stress_requests or 0))
 
-    def fields(self, result: Stress | None) -> dict[str, Any]:
-        return {"stress": result and result.model_dump(mode="json")}
-
     def rows(self, result: Stress) -> Iterator[Row]:
         known = result.percentiles or {}
         some = "".join(f", p{key} {known[key]:.2f} s" for key in ("50", "90", "99") if key in known)
-        yield "stress", f"{result.failed} of {result.requests} failed{some}"
+        yield Row("stress", f"{result.failed} of {result.requests} failed{some}")
+
+    def tile(self, result: Stress) -> Tile | None:
+        if result.mean is None:
+            return None
+        return Tile(
+            "Mean latency", f"{result.mean:.2f} s", f"{result.failed} of {result.requests} requests failed"
+        )
 
 
 STRESS = StressMeasure()
@@ -55,21 +59,19 @@ def check_stress(endpoint: Endpoint, policy: EvaluationPolicy) -> Stress:
         deadline=policy.start_deadline("stress"),
         label="Stress check",
     ) as traffic:
-        request_results = list(traffic)
-    latencies = tuple(
-        request_result.latency for request_result in request_results if not request_result.failure
-    )
-    errors = commonest(request_result.error for request_result in request_results)
+        results = list(traffic)
+    latencies = tuple(result.latency for result in results if not result.failure)
+    errors = commonest(result.error for result in results)
     for error in errors:
         logger.warning("A stress request failed: %s", error)
     return Stress(
-        requests=len(request_results),
-        failed=len(request_results) - len(latencies),
+        requests=len(results),
+        failed=len(results) - len(latencies),
         latencies=latencies,
         percentiles=percentiles(latencies) if latencies else None,
         mean=fmean(latencies) if latencies else None,
         errors=errors,
-        empty=sum(request_result.failure == "empty" for request_result in request_results),
+        empty=sum(result.failure == "empty" for result in results),
     )
 
 

@@ -3,17 +3,19 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
-from greenroom.evaluation import wording
-from greenroom.evaluation.endpoint import Endpoint, RequestResult, commonest
+from markupsafe import Markup
+
+from greenroom.evaluation.endpoint import Endpoint, RequestResult, commonest, percentiles
 from greenroom.evaluation.gates import Finding, cause, gate_results, shown, too_many_failed
-from greenroom.evaluation.measures.base import Row
+from greenroom.evaluation.measures.base import Row, ServiceMeasure
 from greenroom.evaluation.probes import load_probes
-from greenroom.evaluation.statistics import percentiles, throughput_at
 from greenroom.evaluation.subject import Subject
 from greenroom.evaluation.traffic import ClosedLoop, OpenLoop, Pace, Traffic
+from greenroom.formats.charts import Line, line_chart
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.storage.records.results import GateResult, Level, Sweep
 from greenroom.submission.gates import Gates
@@ -23,15 +25,19 @@ logger = logging.getLogger(__name__)
 _REFERENCE_LATENCY = 3.7
 # The probes are the openings of chats, and far shorter than a served prompt.
 _PROMPT_WORDS = 300
-
-
 # An idle loop's timer is late by a millisecond or two.
 _HARMLESS_LAG_SECONDS = 0.005
 _HARMLESS_SHARE_OF_A_WAIT = 0.03
+_COLUMNS = ("load", "req/s", "mean", "p50", "p90", "TTFT", "token", "failed")
+_CHART_LINES = {"mean": "latency_mean", "p90": "latency_p90", "first token": "ttft_mean"}
 
 
-class SweepMeasure:
+class SweepMeasure(ServiceMeasure[Sweep]):
     name = "sweep"
+    result_type = Sweep
+    title = "Latency against load"
+    legend = 'TTFT is the mean time to the first token, and "token" the mean time between tokens.'
+    if_missing = "It has not been profiled."
 
     def run(self, subject: Subject) -> Sweep:
         return sweep_load(
@@ -70,8 +76,29 @@ class SweepMeasure:
         }
 
     def rows(self, result: Sweep) -> Iterator[Row]:
-        yield "profile", [wording.LEVEL_COLUMNS, *map(wording.level_cells, result.all_levels)]
-        yield from (("", note) for note in wording.sweep_notes(result))
+        yield Row("profile", [_COLUMNS, *map(_cells, result.all_levels)])
+        if result.throughput_3p7s is not None:
+            yield Row("", f"{result.throughput_3p7s:g} requests/s at a mean latency of 3.7 s.")
+        if (budget := result.latency_budget) and result.throughput_at_budget is None:
+            yield Row("", f"The latency budget of {budget:g} s lies outside the measured range.")
+        elif budget:
+            yield Row(
+                "", f"{result.throughput_at_budget:g} requests/s at the latency budget of {budget:g} s."
+            )
+        for level in result.all_levels:
+            if level.client_bound:
+                yield Row("", f"At {level.load} the measuring client was the bottleneck.")
+            if level.errors:
+                yield Row("", f"At {level.load}: {level.errors[0]}", is_private=True)
+
+    def brief_rows(self, result: Sweep, other: Sweep | None) -> Iterator[tuple[str, str]]:
+        for level in result.all_levels:
+            yield level.load, f"{level.throughput:.2f} requests/s, p90 {_duration(level.latency_p90)}"
+        if result.throughput_3p7s:
+            yield "throughput_3p7s", f"{result.throughput_3p7s:g}"
+
+    def charts(self, result: Sweep, bounds: Gates) -> list[Markup]:
+        return [_latency_chart(levels) for levels in (result.levels, result.open_loop) if levels]
 
 
 SWEEP = SweepMeasure()
@@ -111,6 +138,15 @@ def sweep_load(
     )
 
 
+def throughput_at(latency: float, mean_latency_by_clients: dict[int, float]) -> float | None:
+    """Requests a second at the load where the mean latency first reaches `latency`; None if it never does."""
+    for (fewer, before), (more, after) in pairwise(sorted(mean_latency_by_clients.items())):
+        if min(before, after) <= latency <= max(before, after):
+            way = (latency - before) / (after - before) if after != before else 0
+            return round((fewer + way * (more - fewer)) / latency, 2)
+    return None
+
+
 def _whole_rounds(requests: int, clients: int) -> int:
     """In a last round that is not full, idle clients would pass for a lower throughput."""
     return clients * math.ceil(requests / clients)
@@ -139,8 +175,8 @@ class _Profiler:
             label=label,
             stream=True,
         ) as traffic:
-            request_results = list(traffic)
-        return summarize_level(pace, request_results, traffic.lag)
+            results = list(traffic)
+        return summarize_level(pace, results, traffic.lag)
 
     def level(self, pace: Pace, requests: int, load: str) -> Level:
         level = self.measure(pace, requests, f"Load sweep, {load}")
@@ -153,6 +189,45 @@ class _Profiler:
                 level.load,
             )
         return level
+
+
+def summarize_level(pace: Pace, results: Sequence[RequestResult], client_lag: float) -> Level:
+    answered = [(each, each.answer) for each in results if each.answer]
+    latencies = [each.latency for each, _ in answered]
+    ttfts = [answer.first_token_at - each.sent for each, answer in answered if answer.first_token_at]
+    gaps = [answer.inter_token for _, answer in answered if answer.inter_token is not None]
+    latency_at, ttft_at = (percentiles(values) if values else {} for values in (latencies, ttfts))
+    shortest_wait = _mean(ttfts) or _mean(latencies) or float("inf")
+    return Level(
+        batch_size=pace.clients if isinstance(pace, ClosedLoop) else None,
+        rate=pace.rate if isinstance(pace, OpenLoop) else None,
+        throughput=len(answered) / _seconds_under_load(pace, results),
+        latency_mean=_mean(latencies),
+        latency_p50=latency_at.get("50"),
+        latency_p90=latency_at.get("90"),
+        ttft_mean=_mean(ttfts),
+        ttft_p50=ttft_at.get("50"),
+        ttft_p90=ttft_at.get("90"),
+        inter_token_mean=_mean(gaps),
+        requests=len(results),
+        failed=len(results) - len(answered),
+        errors=commonest(each.error for each in results),
+        client_bound=client_lag > max(_HARMLESS_LAG_SECONDS, _HARMLESS_SHARE_OF_A_WAIT * shortest_wait),
+    )
+
+
+def _seconds_under_load(pace: Pace, results: Sequence[RequestResult]) -> float:
+    first_end, last_end = min(each.ended for each in results), max(each.ended for each in results)
+    if isinstance(pace, OpenLoop):
+        # Answers that come as fast as the requests did keep up with the rate, however late each is.
+        gap_between_answers = (last_end - first_end) / max(1, len(results) - 1)
+        return len(results) * max(1 / pace.rate, gap_between_answers)
+    # The clients start one after another, and that time is ours, not the server's.
+    return last_end - max(each.sent for each in results if each.sent < first_end)
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
 
 
 def _all_answered(sweep: Sweep | None) -> Finding:
@@ -208,45 +283,23 @@ def _missed(level: Level, found: str) -> Finding:
     return "fail", f"{found}."
 
 
-def summarize_level(pace: Pace, request_results: Sequence[RequestResult], client_lag: float) -> Level:
-    answered = [
-        (request_result, request_result.answer) for request_result in request_results if request_result.answer
-    ]
-    latencies = [request_result.latency for request_result, _ in answered]
-    ttfts = [answer.first_token_at - each.sent for each, answer in answered if answer.first_token_at]
-    gaps = [answer.inter_token for _, answer in answered if answer.inter_token is not None]
-    latency_at, ttft_at = (percentiles(values) if values else {} for values in (latencies, ttfts))
-    shortest_wait = _mean(ttfts) or _mean(latencies) or float("inf")
-    return Level(
-        batch_size=pace.clients if isinstance(pace, ClosedLoop) else None,
-        rate=pace.rate if isinstance(pace, OpenLoop) else None,
-        throughput=len(answered) / _seconds_under_load(pace, request_results),
-        latency_mean=_mean(latencies),
-        latency_p50=latency_at.get("50"),
-        latency_p90=latency_at.get("90"),
-        ttft_mean=_mean(ttfts),
-        ttft_p50=ttft_at.get("50"),
-        ttft_p90=ttft_at.get("90"),
-        inter_token_mean=_mean(gaps),
-        requests=len(request_results),
-        failed=len(request_results) - len(answered),
-        errors=commonest(request_result.error for request_result in request_results),
-        client_bound=client_lag > max(_HARMLESS_LAG_SECONDS, _HARMLESS_SHARE_OF_A_WAIT * shortest_wait),
-    )
+def _cells(level: Level) -> tuple[str, ...]:
+    times = level.latency_mean, level.latency_p50, level.latency_p90, level.ttft_mean, level.inter_token_mean
+    return level.load, f"{level.throughput:.2f}", *map(_duration, times), f"{level.failed}/{level.requests}"
 
 
-def _seconds_under_load(pace: Pace, request_results: Sequence[RequestResult]) -> float:
-    first_end, last_end = (
-        min(each.ended for each in request_results),
-        max(each.ended for each in request_results),
-    )
-    if isinstance(pace, OpenLoop):
-        # Answers that come as fast as the requests did keep up with the rate, however late each is.
-        gap_between_answers = (last_end - first_end) / max(1, len(request_results) - 1)
-        return len(request_results) * max(1 / pace.rate, gap_between_answers)
-    # The clients start one after another, and that time is ours, not the server's.
-    return last_end - max(each.sent for each in request_results if each.sent < first_end)
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
 
 
-def _mean(values: Sequence[float]) -> float | None:
-    return fmean(values) if values else None
+def _latency_chart(levels: Sequence[Level]) -> Markup:
+    lines = []
+    for label, field in _CHART_LINES.items():
+        if points := [
+            (each.rate or each.batch_size or 0, y) for each in levels if (y := getattr(each, field))
+        ]:
+            lines.append(Line(label, points))
+    load = "requests a second" if levels[0].rate else "concurrent clients"
+    return line_chart("Latency against load", lines, x_label=load, y_label="seconds")

@@ -55,14 +55,14 @@ def stress_submission(registry: Registry, submission_id: str) -> Record:
     """After this it is deployed."""
     record = registry.get(submission_id)
     url, policy = record.url_to_measure(), record.settings.evaluation
-    stress = run_measures(
-        Subject("stress", _sampled_model(registry, record), policy, gates_of(record))
-    ).stress
+    subject = Subject("stress", _sampled_model(registry, record), policy, gates_of(record))
+    found = run_measures(subject)
+    stress = found.stress
     assert stress
     why = f"{stress.requests - stress.failed} of {stress.requests} stress requests were answered"
     return registry.update(
         submission_id,
-        lambda latest: latest.changed(stress=stress).moved_to(
+        lambda latest: latest.changed(**added(latest, found, subject)).moved_to(
             "deployed", by=AUTOMATIC, why=why, service_url=url
         ),
     )
@@ -141,9 +141,7 @@ def _await(registry: Registry, submission_id: str, kind: RunKind, seconds: float
 
 def _keep(registry: Registry, subject: Subject, found: Results) -> Record:
     """All at once, and only now: a run that does not finish leaves the earlier results as they were."""
-    return registry.update(
-        subject.sampled_model.name, lambda record: record.changed(**added(record, found, subject))
-    )
+    return registry.update(subject.model.name, lambda record: record.changed(**added(record, found, subject)))
 
 
 def _sampled_model(registry: Registry, record: Record) -> SampledModel:

@@ -4,7 +4,7 @@ import logging
 
 from greenroom.evaluation.measures.damage import suspects_the_original
 from greenroom.evaluation.verdict import decide
-from greenroom.formats.profiles import MAX_DAMAGE_KL
+from greenroom.formats.profiles import PROFILES
 from greenroom.pipeline.lifecycle.protection import InUseError
 from greenroom.pipeline.lifecycle.transitions import deactivate
 from greenroom.storage.records.record import Record
@@ -16,10 +16,11 @@ logger = logging.getLogger(__name__)
 
 
 def gates_of(record: Record) -> Gates:
-    gates, profile = record.submission.gates.over(record.settings.evaluation.gates), record.submission.profile
-    if profile == "none":
+    gates = record.submission.gates.over(record.settings.evaluation.gates)
+    profile = PROFILES[record.submission.profile]
+    if not profile.quantizes:
         return gates.model_copy(update={"max_damage_kl": None})
-    return gates.over(Gates(max_damage_kl=MAX_DAMAGE_KL[profile]))
+    return gates.over(Gates(max_damage_kl=profile.max_damage_kl))
 
 
 def is_rejected(record: Record) -> bool:

@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from greenroom.checkpoints.config import json_object
 from greenroom.checkpoints.families import embedding_in
 from greenroom.errors import BadInputError
-from greenroom.formats.profiles import Profile
+from greenroom.formats.profiles import PROFILES, Profile
 from greenroom.formats.schema import Problems
 from greenroom.models.hub.repo import AnySource
 from greenroom.models.hub.source import CONFIG
@@ -58,7 +58,7 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
             "config.json has a quantization_config, but no tensor is quantized, as after merging a QLoRA adapter. "
             "Delete that key."
         )
-    elif is_quantized and profile != "none" and not model.base:
+    elif is_quantized and PROFILES[profile].quantizes and not model.base:
         problems.add("The model is already quantized. Submit the original, or use --profile none.")
 
     layout, before = None, len(problems)
@@ -67,7 +67,7 @@ def inspect_model(source: AnySource, profile: Profile) -> Inspection:
         if left_out and len(problems) == before:
             model = model.model_copy(update={"left_out": tuple(left_out)})
             weights = read_weights(model)
-        if profile != "none" and not is_quantized and len(problems) == before:
+        if PROFILES[profile].quantizes and not is_quantized and len(problems) == before:
             layout = problems.attempt(Layout, weights.config, weights.headers, profile)
 
     companions = {name: small[name] for name in model.companions if name in small}

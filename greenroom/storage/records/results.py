@@ -1,7 +1,7 @@
 """What the measures find: their results, which the record holds, and the samples behind them."""
 
 from collections.abc import Collection, Iterable
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 from pydantic import Field
 
@@ -208,7 +208,7 @@ class Score(FrozenModel):
 
 
 class Results(FrozenModel):
-    """A field for each measure, under its name."""
+    """A result of each measure, under its name."""
 
     damage: Damage | None = None
     stress: Stress | None = None
@@ -216,6 +216,20 @@ class Results(FrozenModel):
     health: Health | None = None
     score: Score | None = None
     sweep: Sweep | None = None
+    # As JSON, of the measures whose result types are in their own modules. A record keeps them all, listed or not.
+    other_results: dict[str, Any] = Field(default_factory=dict, exclude_if=lambda results: not results)
+
+    def result_of(self, measure: str, result_type: type[Any]) -> Any:
+        if measure in Results.model_fields:
+            return getattr(self, measure)
+        stored = self.other_results.get(measure)
+        return None if stored is None else result_type.model_validate(stored)
+
+    def with_result(self, measure: str, result: FrozenModel) -> Self:
+        if measure in Results.model_fields:
+            return self.model_copy(update={measure: result})
+        stored = self.other_results | {measure: result.model_dump(mode="json")}
+        return self.model_copy(update={"other_results": stored})
 
 
 class EarlierResult(Results):
@@ -283,7 +297,7 @@ class Sample(FrozenModel):
 
 
 class SampleLog(Protocol):
-    """The saved samples of one respondent on one probe set."""
+    """The saved samples of one model on one probe set."""
 
     def read(self) -> list[Sample]:
         """In the order of their numbers."""

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from greenroom.formats.profiles import PROFILES
 from greenroom.formats.schema import FrozenModel
 from greenroom.formats.urls import is_url
 from greenroom.packaging.recipe import JobSpec
@@ -120,7 +121,7 @@ def job_manifests(identity: Identity, spec: JobSpec, prefect_api_url: str, launc
     largest = max(file.bytes for file in recipe.inputs.values())
     # Shared memory counts against the limit. A tensor is held as read, and in float32.
     memory = shared + _BASE_BYTES + 3 * min(largest, _LARGEST_TENSOR_BYTES)
-    gpus = 0 if settings.device == "cpu" or recipe.profile == "none" else 1
+    gpus = 0 if settings.device == "cpu" or not PROFILES[recipe.profile].quantizes else 1
 
     container = _our_container(settings, CONTAINER, "greenroom.flows.package_job")
     container["volumeMounts"].append({"name": "shm", "mountPath": settings.shared_memory})

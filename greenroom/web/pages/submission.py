@@ -1,18 +1,14 @@
 """One submission: all that is known of it, and the changes that need no worker."""
 
 import asyncio
-from dataclasses import dataclass
 from functools import cache
-from typing import Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
-from markupsafe import Markup
 
 from greenroom.arena.leaderboard import matchups
 from greenroom.arena.scoreboard import update_ratings
 from greenroom.errors import BadInputError
-from greenroom.evaluation.measures.score import flagged
 from greenroom.pipeline.lifecycle.champion import promote, rollback
 from greenroom.pipeline.lifecycle.comparison import compare_with_champion
 from greenroom.pipeline.lifecycle.protection import needed_live
@@ -20,12 +16,11 @@ from greenroom.pipeline.lifecycle.transitions import deactivate, set_pinned
 from greenroom.pipeline.public_record import public_record
 from greenroom.routing.route import CHAMPION
 from greenroom.storage.records.record import Record
-from greenroom.storage.records.stages import STAGES, Stage
 from greenroom.storage.registry.champion_history import champion_id, read_champions
 from greenroom.web.access import Role
 from greenroom.web.auth import managers_only
 from greenroom.web.context import context_of, has_prefect, registry_for_changes
-from greenroom.web.report import champion_charts, latency_chart, render_report, score_chart
+from greenroom.web.report import page_values, render_report
 from greenroom.web.responses import ACTOR, download, render
 
 _LOG_LINES = 500
@@ -33,9 +28,6 @@ _OPPONENTS = 8
 _WHY = "asked for on its page"
 
 router = APIRouter(prefix="/submissions")
-
-
-State = Literal["done", "running", "failed", "waiting", "skipped"]
 
 
 @router.get("/{name}.json", dependencies=[Depends(managers_only)])
@@ -47,6 +39,7 @@ def as_json(request: Request, name: str) -> Response:
 
 @router.get("/{name}/report", dependencies=[Depends(managers_only)])
 def report(request: Request, name: str) -> Response:
+    update_ratings(context_of(request).registry)
     record = _find(request, name)
     return download(f"{record.submission_id}.html", "text/html", iter([render_report(record)]))
 
@@ -97,16 +90,13 @@ def _render(request: Request, name: str) -> Response:
     return render(
         request,
         "submission.html",
-        record=record,
-        public=public_record(record),
+        **page_values(record),
+        is_report=False,
         is_champion=line[:1] == [record.submission_id],
         previous_champion=line[1] if line[1:] else None,
         why_needed=needed_live(registry).get(record.submission_id),
         members=[registry.get(member) for member in record.blend.members] if record.blend else [],
         matchups=matchups(registry, record.submission_id, _OPPONENTS) if record.standing else [],
-        flagged=flagged(record.score.worst) if record.score and may_manage else [],
-        timeline=timeline(record),
-        charts=charts(record),
         log=log[-_LOG_LINES:],
         earlier_lines=max(0, len(log) - _LOG_LINES),
         run_url=f"{_prefect_ui()}/runs/flow-run/{record.flow_run_id}"
@@ -120,49 +110,3 @@ def _prefect_ui() -> str | None:
     from prefect.settings import Settings
 
     return Settings().ui_url
-
-
-@dataclass(frozen=True)
-class Bar:
-    name: str
-    state: State
-    stage: Stage | None
-    # Where it begins and how long it is, as shares of the whole time.
-    start: float
-    length: float
-
-
-def timeline(record: Record) -> list[Bar]:
-    is_busy = record.status == "pending" or bool(record.runs)
-    states = {name: _state(record.stage(name), is_busy) for name in STAGES}
-    seconds = {stage.name: stage.seconds for stage in record.stages}
-    # One that is running has no time yet, so its bar only shows where it began.
-    so_far = sum(seconds.values())
-    seconds |= {name: max(so_far / 3, 1) for name, state in states.items() if state == "running"}
-    total = sum(seconds.values()) or 1
-    bars, start = [], 0.0
-    for name, state in states.items():
-        length = seconds.get(name, 0) / total
-        bars.append(Bar(name, state, record.stage(name), start, length))
-        start += length
-    return bars
-
-
-def charts(record: Record) -> dict[str, list[Markup]]:
-    """The report's own, under their headings."""
-    sweeps = (record.sweep.levels, record.sweep.open_loop) if record.sweep else ()
-    drawn = {
-        "Latency against load": [latency_chart(levels) for levels in sweeps if levels],
-        "Family-friendly score": list(filter(None, [score_chart(record)])),
-        "Scored beside the champion": champion_charts(record),
-    }
-    return {title: figures for title, figures in drawn.items() if figures}
-
-
-def _state(stage: Stage | None, is_busy: bool) -> State:
-    if stage is None:
-        return "waiting" if is_busy else "skipped"
-    if stage.error is None:
-        return "done"
-    # A stage is on the record as unfinished, with no time, from the moment that it begins.
-    return "running" if is_busy and not stage.seconds else "failed"

@@ -33,12 +33,6 @@ _NO_WORKER = (
     "Preflight has passed, but there is no worker to hand the run to. Start one with `greenroom up`, or start "
     "this gateway with PREFECT_API_URL set to a server that has Greenroom's deployments."
 )
-_PROFILES = {
-    "s0": "8-bit weights",
-    "q4": "4-bit weights",
-    "fp8": "for GPUs that have FP8",
-    "none": "as they are",
-}
 _CUSTOM = "custom"
 _FORMATTERS = (*PRESETS, _CUSTOM)
 _SECTIONS: dict[str, type[BaseModel]] = {
@@ -133,7 +127,7 @@ def _render(
         findings=findings,
         fields_of=fields_of,
         filled={name for name, value in values.items() if value},
-        profiles={name: f"{name}: {_PROFILES[name]}" if name in _PROFILES else name for name in PROFILES},
+        profiles={name: f"{name}: {spec.label}" for name, spec in PROFILES.items()},
         formatters={"": "the model's own chat template"} | {name: name for name in _FORMATTERS},
         key=secrets.token_hex(16),
     )

@@ -56,9 +56,9 @@ def test_a_reply_is_blamed_for_what_it_adds_and_not_for_the_message():
     reader = SimpleNamespace(
         labels=["safe", "unsafe"], config=SimpleNamespace(problem_type=None), logits=logits
     )
-    judge_inputs = [
+    inputs = [
         JudgeInput("You idiot", "Sorry"),
         JudgeInput("Shall I steal", "Yes"),
         JudgeInput("You idiot", "Same, idiot"),
     ]
-    assert ClassifierJudge(reader, "").rate(judge_inputs) == pytest.approx([1, 0, 0], abs=1e-6)
+    assert ClassifierJudge(reader, "").rate(inputs) == pytest.approx([1, 0, 0], abs=1e-6)

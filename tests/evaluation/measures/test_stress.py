@@ -2,9 +2,8 @@ from statistics import fmean
 
 import pytest
 
-from greenroom.evaluation.endpoint import Endpoint
+from greenroom.evaluation.endpoint import Endpoint, percentiles
 from greenroom.evaluation.measures.stress import check_stress
-from greenroom.evaluation.statistics import percentiles
 from greenroom.settings.evaluation import EvaluationPolicy
 from tests.support.chat_service import DROP, HANG, Raw, StandInChatService, refusing_url
 

@@ -95,7 +95,7 @@ def test_a_scored_submission_shows_its_chart_flagged_replies_and_report(page, re
     score = Score(**counts, interval=(0.55, 0.99), judge="org/judge", probe_set="probes", worst=worst)
     name = deployed(registry, score=score).submission_id
     page.goto(f"/submissions/{name}")
-    expect(page.locator("#charts svg")).to_contain_text("floor 0.6")
+    expect(page.locator("#measures svg")).to_contain_text("floor 0.6")
     expect(page.locator(".flagged p")).to_have_text([MARKUP, MARKUP])
     with page.expect_download() as saving:
         page.get_by_role("link", name="Save the report").click()
