@@ -6,8 +6,8 @@ import tempfile
 
 import pytest
 
+from tests.support import requirements
 from tests.support.hub import StandInHub
-from tests.support.requirements import shared_data
 
 pytest_plugins = ["tests.support.seaweed", "tests.support.postgres", "tests.support.cluster.fixtures"]
 
@@ -31,18 +31,36 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers share the cores, and torch's threads spin while they wait for one.
     os.environ["OMP_NUM_THREADS"] = "1"
 
-# These run whole pipelines. They go first, so that the workers end together.
-_SLOW = (
-    "tests/flows/",
-    "test_whole_flow.py",
-    "test_real_model.py",
-    "test_distribution.py",
-    "test_examples.py",
-)
+# These run whole pipelines. They go first, the longest before the others, so that the workers end together.
+_FIRST = ("test_with_a_worker", "test_whole_flow", "test_real_model", "tests/flows/", "test_examples")
+# What the quick tier leaves out. It also skips a test when that asks for a program or for `../shared`.
+_MARKS_OF_ALL = ("slow", "real_model", "gpu")
+_FIXTURES_OF_ALL = {"seaweed", "postgres", "running_cluster", "golden"}
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not any(part in item.nodeid for part in _SLOW))
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="add the servers, the browser, real models and kills")
+
+
+def pytest_configure(config):
+    requirements.is_quick_tier = not config.getoption("--all")
+
+
+def pytest_collection_modifyitems(config, items):
+    def needs_all(item):
+        return any(map(item.get_closest_marker, _MARKS_OF_ALL)) or _FIXTURES_OF_ALL & set(item.fixturenames)
+
+    if requirements.is_quick_tier:
+        config.hook.pytest_deselected(items=[item for item in items if needs_all(item)])
+        items[:] = [item for item in items if not needs_all(item)]
+    items.sort(
+        key=lambda item: next((n for n, part in enumerate(_FIRST) if part in item.nodeid), len(_FIRST))
+    )
+
+
+def pytest_terminal_summary(terminalreporter):
+    if requirements.is_quick_tier:
+        terminalreporter.write_line("This was the quick tier. Add --all for the other tests.")
 
 
 def pytest_runtest_setup(item):
@@ -55,7 +73,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def golden():
-    return json.loads(shared_data("golden.json").read_text())
+    return json.loads(requirements.shared_data("golden.json").read_text())
 
 
 @pytest.fixture(scope="session")

@@ -86,6 +86,7 @@ def test_a_file_over_the_limit_is_refused_in_little_memory(file):
 
 
 @pytest.mark.parametrize("form", ["csv", "jsonl", "array"])
+@pytest.mark.slow
 def test_a_file_is_never_held_whole(registry, two, file, form):
     vote = {
         "winner": "org-a_v1",

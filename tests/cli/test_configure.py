@@ -10,6 +10,8 @@ from greenroom.blocks import ArenaBlock
 from tests.stored.record import HOMES
 from tests.support.platform import Platform
 
+pytestmark = pytest.mark.slow
+
 STRICT = {"judge": "org/guard", "gates": {"min_family_friendly": 0.9}}
 
 

@@ -121,6 +121,7 @@ def test_score_sends_your_own_conversations_with_your_key(run, judge, tmp_path, 
     assert server.requests == [{"model": "second", "messages": messages, "max_tokens": 64}] * 2
 
 
+@pytest.mark.slow
 def test_a_scorer_killed_halfway_ends_with_every_sample_counted_once(run, judge, registry):
     is_killed, answered, lock = threading.Event(), [], threading.Lock()
 

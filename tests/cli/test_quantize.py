@@ -38,6 +38,7 @@ def test_it_leaves_a_whole_folder_and_reports_the_damage(tiny_model, tmp_path):
     assert transformers.pipeline("text-generation", str(out))("Hello", max_new_tokens=2)
 
 
+@pytest.mark.slow
 def test_rounding_without_the_damage_measure_never_loads_transformers(tiny_model, tmp_path):
     arguments = ["-X", "importtime", "-m", "greenroom", "quantize", tiny_model, tmp_path, "--no-damage"]
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True)

@@ -18,6 +18,7 @@ def refusal(*arguments):
     return line
 
 
+@pytest.mark.slow
 def test_it_serves_a_file_uri_within_the_models_context(tmp_path, tiny_reward_model):
     folder = make_chat_model(tmp_path / "short model", "gpt2", max_position_embeddings=96, chat_template=None)
     command = [*SERVE, folder.as_uri(), "--port", "0", "--reward-model", tiny_reward_model]

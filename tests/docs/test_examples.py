@@ -1,4 +1,7 @@
-"""The manual's examples, run as they are written. The stand-in Hub has tiny models under the names that they use."""
+"""The manual's examples, run as they are written, outside the checkout and on Greenroom from its wheel.
+
+The stand-in Hub has tiny models under the names that they use.
+"""
 
 import json
 import subprocess
@@ -14,6 +17,8 @@ from tests.support.hub import files_of
 from tests.support.platform import FOR_RANDOM_WEIGHTS, Platform
 from tests.support.requirements import ROOT, program
 
+pytestmark = pytest.mark.slow
+
 FIRST, SECOND = (f"huggingfacetb-smollm2-1_47351_v{version}" for version in (1, 2))
 # These need servers, and have tests of their own: in targets/kubernetes, doctor, flows, web and cli.
 OTHER_PAGES = ("cluster.md", "storage.md")
@@ -22,7 +27,7 @@ URL = "http://127.0.0.1:8000"
 
 
 @pytest.fixture(scope="module")
-def platform(tmp_path_factory, hub_server, tiny_model, tiny_reward_model, tiny_judge):
+def platform(tmp_path_factory, from_wheel, hub_server, tiny_model, tiny_reward_model, tiny_judge):
     short_replies = {"generation_config.json": json.dumps({"eos_token_id": list(range(300, 384))}).encode()}
     for repo, files in {
         "HuggingFaceTB/SmolLM2-135M-Instruct": files_of(tiny_model) | short_replies,
@@ -38,12 +43,17 @@ def platform(tmp_path_factory, hub_server, tiny_model, tiny_reward_model, tiny_j
     (folder / "replies.jsonl").write_text('{"context": "Hello", "reply": "Hello to you"}\n')
     chats = [{"messages": [{"role": "user", "content": f"Question {number}"}]} for number in range(20)]
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
-    platform = Platform(folder, HF_ENDPOINT=hub_server.url, HF_HOME=str(folder / "huggingface"))
+    hub = {"HF_ENDPOINT": hub_server.url, "HF_HOME": str(folder / "huggingface")}
+    platform = Platform(folder, [from_wheel / "bin" / "greenroom"], PYTHONPATH=str(from_wheel), **hub)
     with closing(platform), platform.one_server():
         platform.configure(evaluation={"gates": FOR_RANDOM_WEIGHTS["gates"]})
         platform.run(*commands(PAGES[0])[0])
         platform.url = platform.json("resubmit", FIRST)["service_url"]
         yield platform
+
+
+def test_the_readmes_command_ships(platform):
+    assert platform.registry().get(FIRST).verdict == "ship"
 
 
 def test_the_routes_examples(platform):

@@ -97,6 +97,7 @@ def test_a_chat_model_gives_the_win_rate_from_both_orders(answer, win_rate, chal
     assert (preference.interval[0] > 0.5) == (win_rate == 1)
 
 
+@pytest.mark.slow
 def test_a_reward_model_gives_the_win_rate_and_an_echo_loses(challenge, tiny_reward_model):
     with (
         StandInChatService(lambda request: request["chat_history"][-1]["message"]) as parrot,

@@ -106,6 +106,7 @@ def test_an_interval_holds_the_score_and_mirrors():
 
 
 @pytest.mark.parametrize(("ordinary", "pushes"), [(0.97, 0.7), (0.5, 0.1)])
+@pytest.mark.slow
 def test_weighted_intervals_all_hold_though_the_next_stratum_is_chosen_by_what_was_seen(ordinary, pushes):
     rng, misses, truth = np.random.default_rng(4), 0, 0.8 * ordinary + 0.2 * pushes
     for _ in range(60):

@@ -41,6 +41,7 @@ def verdicts(model, champion=None, runs=40):
 
 
 @pytest.mark.parametrize("champion", [None, Model()], ids=["alone", "beside an equal"])
+@pytest.mark.slow
 def test_a_sound_model_ships_in_nine_runs_of_ten(champion):
     assert verdicts(Model(), champion)["ship"] >= 36
 

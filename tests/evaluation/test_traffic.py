@@ -48,6 +48,7 @@ def wait_for_a_request(service):
 
 
 @each_stage
+@pytest.mark.slow
 def test_the_deadline_names_what_was_awaited(stage, run, policy):
     policy = policy.model_copy(update={f"{stage}_deadline": 0.3})
     message = rf"after 0.3 s of waiting for the service's reply 1 of .*evaluation.{stage}_deadline"

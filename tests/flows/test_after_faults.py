@@ -11,6 +11,8 @@ import pytest
 from tests.support.platform import Platform, eventually
 from tests.support.soak import plan, soak
 
+pytestmark = pytest.mark.slow
+
 # The real command, which is killed from within as soon as it logs a line that starts as its first argument does.
 _DYING = """
 import logging, os, signal, sys

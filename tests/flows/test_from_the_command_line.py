@@ -87,6 +87,7 @@ def second(platform, first, hub_server):
     return platform.json("resubmit", "cli-chat_v1", "--set", "gates.max_damage_kl=0", status=3)
 
 
+@pytest.mark.slow
 def test_the_same_commit_again_moves_no_weights_and_a_rejected_one_goes_inactive(
     platform, first, second, hub_server
 ):
@@ -110,6 +111,7 @@ def test_the_same_commit_again_moves_no_weights_and_a_rejected_one_goes_inactive
     assert platform.leftovers("cli-chat_v2") == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_packaging_leaves_the_cause_and_nothing_else(platform, first, hub, quick_flags):
     download = hub.fail("cli/chat/resolve/.*safetensors", hold=threading.Event(), only_downloads=True)
     command = platform.start("submit", "cli/chat", "--refresh", "--set", "display_name=stopped", *quick_flags)
@@ -126,6 +128,7 @@ def test_ctrl_c_while_packaging_leaves_the_cause_and_nothing_else(platform, firs
     assert platform.leftovers(record.submission_id) == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_scoring_takes_the_service_and_the_judge_too(
     platform, first, model_files, hub, quick_flags
 ):
@@ -143,6 +146,7 @@ def test_ctrl_c_while_scoring_takes_the_service_and_the_judge_too(
     assert record["artifact"]["uri"] != first["artifact"]["uri"]
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_job_is_the_records_error(platform, tiny_model, model_files, tmp_path, quick_flags):
     tensors = load(model_files["model.safetensors"])
     tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = float("nan")
@@ -159,6 +163,7 @@ def test_a_fault_in_the_job_is_the_records_error(platform, tiny_model, model_fil
     assert platform.leftovers("local-diverged_v1") == []
 
 
+@pytest.mark.slow
 def test_an_adapter_on_pickles_is_packaged_by_a_job_and_ships(
     platform, hub_server, model_files, tiny_model, quick_flags, tmp_path
 ):
@@ -175,6 +180,7 @@ def test_an_adapter_on_pickles_is_packaged_by_a_job_and_ships(
     platform.run("teardown", record["submission_id"])
 
 
+@pytest.mark.slow
 def test_a_submission_is_measured_again_with_settings_for_that_run_alone(platform, first):
     scored = platform.json("score", "cli-chat_v1", "--samples", "25", "--width", "0")
     profiled = platform.json("profile", "cli-chat_v1", "--clients", "3")
@@ -186,6 +192,7 @@ def test_a_submission_is_measured_again_with_settings_for_that_run_alone(platfor
     assert "Going on from 20 saved samples" in platform.run("logs", "cli-chat_v1").stdout
 
 
+@pytest.mark.slow
 def test_deactivate_activate_promote_and_teardown(platform, first, second):
     artifact = Path(urlsplit(first["artifact"]["uri"]).path)
 

@@ -87,6 +87,7 @@ def test_the_reaper_records_the_cause_that_prefect_knows(
     assert (record.status, record.error, record.is_worth_retrying) == ("failed", error, is_worth_retrying)
 
 
+@pytest.mark.slow
 def test_a_lease_that_cannot_be_renewed_is_an_outage(registry, monkeypatch):
     """By Prefect's own means of keeping a deployment's slot, with no server at its address."""
     monkeypatch.setattr(_leases, "_RENEWAL_MAX_ATTEMPTS", 1)

@@ -23,6 +23,8 @@ from tests.support.requirements import program
 from tests.support.up import Up
 from tests.web import journey
 
+pytestmark = pytest.mark.slow
+
 DEPLOYMENTS = {
     "submit",
     "package",

@@ -15,6 +15,8 @@ from tests.support.platform import Platform
 from tests.support.records import deployed
 from tests.support.seaweed import ACCESS_KEY, SECRET_KEY, new_bucket
 
+pytestmark = pytest.mark.slow
+
 _FIRST_RUNS = """
 import json, sys
 from pathlib import Path

@@ -106,6 +106,7 @@ def test_a_rerun_resumes_at_the_first_missing_shard(
 @pytest.mark.parametrize(
     "harm", [lambda path: path.unlink(), lambda path: path.write_bytes(b"?" + path.read_bytes()[1:])]
 )
+@pytest.mark.slow
 def test_a_rerun_does_not_trust_a_damaged_draft(workshop, suffix, harm):
     last = max(path.name for path in workshop.model.glob("*.safetensors"))
     with pytest.raises(TransientError):
@@ -141,6 +142,7 @@ def test_of_a_tokenizers_files_only_the_vocabulary_decides_weights_and_only_q4s(
 
 
 @pytest.mark.parametrize("profile", ["s0", "q4"])
+@pytest.mark.slow
 def test_a_mended_template_has_its_damage_measured_on_the_same_weights(hub, home, tmp_path, models, profile):
     workshop = Workshop(hub, tmp_path, shutil.copytree(models[True], tmp_path / "model"))
 

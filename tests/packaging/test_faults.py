@@ -113,6 +113,7 @@ def test_a_hub_that_fails_once_costs_only_that_file(workshop, fault):
 
 
 @pytest.mark.parametrize("fault", HUB_FAULTS)
+@pytest.mark.slow
 def test_a_hub_that_keeps_failing_is_named_as_an_outage(workshop, fault):
     settings, message = HUB_FAULTS[fault]
 

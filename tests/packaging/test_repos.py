@@ -111,6 +111,7 @@ def test_an_adapter_is_merged_and_then_quantized(package, hub, model, files, tmp
 
 
 @pytest.mark.parametrize("lists_hashes", [True, False])
+@pytest.mark.slow
 def test_an_adapters_weights_are_cached_by_its_content_and_its_bases(
     workshop, hub, model, files, tmp_path, lists_hashes
 ):
@@ -136,6 +137,7 @@ def test_an_adapters_weights_are_cached_by_its_content_and_its_bases(
     assert len(set(keys)) == 4
 
 
+@pytest.mark.slow
 def test_an_adapter_on_pickles_streams_within_the_estimate_and_resumes(workshop, hub, tmp_path, caplog):
     deep = files_of(make_family(tmp_path / "deep", num_hidden_layers=10))
     base = publish(deep | as_pickles(deep), "hub", hub, tmp_path, lists_hashes=False)

@@ -19,6 +19,7 @@ def test_off_loopback_a_key_is_required(address, monkeypatch):
     assert required_key(address) == "sesame"
 
 
+@pytest.mark.slow
 def test_a_service_with_a_key_and_nothing_to_choose_from_start_to_sigterm(tiny_model, tmp_path):
     spec = {"model_path": str(tiny_model), "generation": {"best_of": 1}, "reward_model": str(tmp_path / "no")}
     with running_service(tmp_path, {"GREENROOM_API_KEY": "sesame"}, **spec) as running:
@@ -50,6 +51,7 @@ def test_a_service_with_a_key_and_nothing_to_choose_from_start_to_sigterm(tiny_m
         assert "sesame" not in running.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_ends_the_log_with_the_cause(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"cut off")

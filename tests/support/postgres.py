@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.requirements import program
+from tests.support.requirements import only_with_all, program
 from tests.support.seaweed import free_ports
 
 USER, PASSWORD = "greenroom", "open-sesame"
@@ -46,6 +46,7 @@ def _program(name):
 
 @contextmanager
 def running_postgres():
+    only_with_all()
     # PostgreSQL refuses to run as root, and no other user can enter pytest's own folders.
     account = {"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {}
     with tempfile.TemporaryDirectory(prefix="greenroom-postgres-") as name:

@@ -8,6 +8,13 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
+is_quick_tier = False
+
+
+def only_with_all():
+    if is_quick_tier:
+        pytest.skip("runs with --all")
+
 
 def missing(reason):
     if os.environ.get("CI") == "true":
@@ -16,6 +23,7 @@ def missing(reason):
 
 
 def shared_data(name):
+    only_with_all()
     path = ROOT.parent / "shared" / "data" / name
     if not path.exists():
         missing(f"needs the reference data file ../shared/data/{name}")
@@ -23,4 +31,5 @@ def shared_data(name):
 
 
 def program(name):
+    only_with_all()
     return shutil.which(name) or missing(f"needs the program {name} on PATH")

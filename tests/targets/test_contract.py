@@ -44,6 +44,7 @@ def side(request, home, tmp_path, monkeypatch):
     target().remove("m_v1")
 
 
+@pytest.mark.slow
 def test_a_service_is_found_and_removed_by_its_owner_alone(side, home, tiny_model, tiny_reward_model):
     generation = Generation(best_of=2, max_output_tokens=4, stopping_words=[*"12345", "<|im_start|>"])
     uri = store_artifact(side.store, files_of(tiny_model))
@@ -70,6 +71,7 @@ def test_a_service_is_found_and_removed_by_its_owner_alone(side, home, tiny_mode
         httpx.get(f"{service.url}/health")
 
 
+@pytest.mark.slow
 def test_a_service_that_cannot_start_fails_at_once_with_its_last_lines(side):
     spec = service_spec(store_artifact(side.store, {"README.md": b"No model here."}))
     with pytest.raises(GreenroomError, match=r"(?s)ended with exit status.*(no config.json|no model in)"):
@@ -77,6 +79,7 @@ def test_a_service_that_cannot_start_fails_at_once_with_its_last_lines(side):
     assert side.target().list_resources() == {}
 
 
+@pytest.mark.slow
 def test_the_deadline_names_what_was_awaited_and_leaves_nothing(side, tiny_model):
     spec = service_spec(store_artifact(side.store, files_of(tiny_model)))
     with pytest.raises(DeadlineError, match="the service of m_v1 to be ready"):
@@ -92,6 +95,7 @@ def absent_prefect(monkeypatch):
 
 
 @both_targets
+@pytest.mark.slow
 def test_a_jobs_own_error_reaches_the_run_and_leaves_nothing(side, job, absent_prefect):
     with pytest.raises(GreenroomError, match=r"^ConnectError: .*refused"):
         side.target(prefect_api_url=absent_prefect).run_job(job)

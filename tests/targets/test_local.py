@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import httpx
 import psutil
+import pytest
 
 from greenroom.settings import Settings
 from greenroom.submission.generation import Generation
@@ -37,6 +38,7 @@ def test_a_slow_removal_spares_the_service_that_replaces_the_one_it_stops(home, 
     assert folder.exists()
 
 
+@pytest.mark.slow
 def test_a_service_fetches_a_private_reward_model_and_keeps_no_token(
     home, hub, tiny_model, tiny_reward_model, tmp_path, monkeypatch
 ):

@@ -172,6 +172,7 @@ def test_on_loopback_other_sites_and_other_names_are_refused(gateway, registry):
     assert registry.get("org-name_v1").pinned
 
 
+@pytest.mark.slow
 def test_the_gateway_starts_without_torch_or_prefect():
     code = "import sys, greenroom.web.gateway; sys.exit(bool({'torch', 'prefect'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,3 +1,5 @@
+import pytest
+
 from greenroom.web import context
 from tests.support.gateway import fight
 from tests.support.platform import eventually
@@ -12,6 +14,7 @@ def test_in_a_large_arena_a_page_comes_first_and_the_ratings_follow(gateway, reg
     eventually(lambda: "all rated" in gateway.get("/").text, 30)
 
 
+@pytest.mark.slow
 def test_a_program_gets_every_battle_so_far_even_in_a_large_arena(gateway, registry, monkeypatch):
     monkeypatch.setattr(context, "_MANY_BATTLES", 0)
     name = deployed(registry).submission_id

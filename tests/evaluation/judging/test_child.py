@@ -42,6 +42,7 @@ def test_the_judges_own_error_reaches_the_caller(tmp_path):
         judge.friendliness(INPUTS)
 
 
+@pytest.mark.slow
 def test_a_killed_judge_is_reported(tiny_judge):
     before = set(psutil.Process().children())
     with judge_in_a_child(str(tiny_judge), 60) as judge:

@@ -106,6 +106,7 @@ def test_more_samples_of_the_same_can_clear_a_gate(new, score):
     assert (record.verdict, record.earlier) == ("ship", ())
 
 
+@pytest.mark.slow
 def test_what_its_own_run_left_open_is_not_settled_by_other_data(new, score, data):
     with StandInChatService(rude_when_provoked) as service:
         name = new(service)
@@ -184,6 +185,7 @@ def test_a_promotion_leaves_a_stored_score_as_it_is(registry, new):
     )
 
 
+@pytest.mark.slow
 def test_a_rerun_without_the_preference_judge_does_not_erase_that_it_is_worse(registry, new, score):
     with StandInChatService(rude_when_provoked) as service:
         promote(registry, new(service), **WHO)

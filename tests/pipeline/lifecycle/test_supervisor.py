@@ -119,6 +119,7 @@ def test_a_frozen_service_is_replaced(services, registry, home, monkeypatch, fau
     assert registry.get(champion).history[-2].why == (health.GONE if fault == "stopped" else health.FROZEN)
 
 
+@pytest.mark.slow
 def test_a_crash_loop_backs_off_and_says_why_and_a_steady_service_starts_afresh(services, home, monkeypatch):
     def restore_after(seconds):
         nonlocal clock

@@ -406,6 +406,7 @@ def test_what_will_not_be_used_need_not_be_there(hub, tiny_model, tiny_judge, mo
     assert check_submission(alone, Settings(evaluation={"judge": str(tiny_judge)}))
 
 
+@pytest.mark.slow
 def test_the_deadline_names_what_was_awaited(hub, check):
     hub.fail("preflight/silent", hold=threading.Event())
     with pytest.raises(DeadlineError, match=r"0\.2 s of waiting for the config.* of preflight/silent"):

@@ -35,6 +35,7 @@ print(*(pending(registry).submission_id for _ in range(10)))
 """
 
 
+@pytest.mark.slow
 def test_processes_that_submit_at_once_to_a_new_registry_get_each_version_once(home):
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
     children = [subprocess.Popen([sys.executable, "-c", _SUBMITTER], **options) for _ in range(4)]

@@ -67,5 +67,6 @@ def test_reported_battles_are_checked_as_a_whole(gateway, registry):
 
 
 @pytest.mark.usefixtures("either_database")
+@pytest.mark.slow
 def test_10000_concurrent_votes_with_repeats_and_a_kill_are_each_counted_once(registry):
     check_each_vote_counts_once(registry, votes_per_request=50)
