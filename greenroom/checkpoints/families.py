@@ -28,7 +28,8 @@ _EMBEDDING = re.compile(_DECODER + r"embed_tokens\.weight")
 _FINAL_NORM = re.compile(_DECODER + r"norm\.weight")
 _HEAD = re.compile(r"(?:language_model\.)?lm_head\.weight")
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|transformer)\.)+|(?<=vision_tower\.)vision_model\.")
-_EMBEDDING = re.compile(r"(?:\w+\.)?(?:embed_tokens|wte|word_embeddings|embed_in)\.weight")
+# Of any family, and not only of those that the quantizer knows.
+_ANY_EMBEDDING = re.compile(r"(?:\w+\.)?(?:embed_tokens|wte|word_embeddings|embed_in)\.weight")
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -82,7 +83,7 @@ def canonical_name(name: str) -> str:
 
 
 def embedding_in(names: Iterable[str]) -> str | None:
-    return next((name for name in names if _EMBEDDING.fullmatch(canonical_name(name))), None)
+    return next((name for name in names if _ANY_EMBEDDING.fullmatch(canonical_name(name))), None)
 
 
 def head_in(names: Iterable[str]) -> str | None:

@@ -9,8 +9,8 @@ from greenroom.errors import BadInputError
 
 _KILLED_HALF_WAY = """
 import pathlib, signal, sys
-from greenroom.cli.commands.quantize import becoming
-with becoming(pathlib.Path(sys.argv[1])) as (_, built):
+from greenroom.cli.commands.quantize import staged_output
+with staged_output(pathlib.Path(sys.argv[1])) as (_, built):
     built.mkdir()
     (built / "half.safetensors").touch()
     signal.raise_signal(signal.SIGKILL)

@@ -135,10 +135,10 @@ def test_only_a_manager_is_shown_the_replies_that_health_quotes(with_tokens, reg
     assert ["our secret" in page.text for page in pages] == [False, True]
 
 
-def test_only_a_manager_is_shown_the_errors_among_a_measures_rows(guarded, registry):
+def test_only_a_manager_is_shown_the_errors_among_a_measures_rows(with_tokens, registry):
     registry.set("org-name_v1", sweep=sweep_of(errors=("no file /srv/model",)))
     pages = [
-        guarded.get("/submissions/org-name_v1", headers={"Authorization": f"Bearer {t}"}).text
+        with_tokens.get("/submissions/org-name_v1", headers={"Authorization": f"Bearer {t}"}).text
         for t in (CHAT, MANAGE)
     ]
     assert [("2 clients" in page, "/srv/model" in page) for page in pages] == [(True, False), (True, True)]

@@ -1,0 +1,1 @@
+from tests.quantization.conftest import short_texts  # noqa: F401
