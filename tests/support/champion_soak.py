@@ -37,7 +37,7 @@ time.time = lambda: real() + ahead
 from greenroom.arena.rules import retire
 from greenroom.pipeline.lifecycle.capacity import keep_within_limits
 from greenroom.pipeline.lifecycle.reaper import reap
-from greenroom.storage.registry import record
+from greenroom.storage.records import record
 from greenroom.storage.registry.platform import last_seen
 from greenroom.storage.registry.registry import Registry
 from greenroom.storage.artifacts import upkeep
