@@ -78,19 +78,16 @@ def save_blocks(file: PlatformFile) -> tuple[Values, Values]:
         saved = document.data if (document := kind.saved_document()) else {}
         before[section] = _with_defaults(saved, defaults.model_dump(mode="json"))
         values = file.section_over(section, before[section])
-        settings = parse(
-            type(defaults), values, f"The section {section}, with the saved values that it leaves out"
-        )
+        what = f"The section {section}, with the saved values that it leaves out"
+        settings = parse(type(defaults), values, what)
         after[section] = settings.model_dump(mode="json")
         blocks.append(kind(**settings.model_dump(), **({"token": token} if section == "hub" else {})))
         blocks[-1].settings()  # It may name a block that is missing, and then nothing is saved.
     for block in blocks:
         block.save_as_default()
     if token != saved_token:
-        before["hub"]["token"], after["hub"]["token"] = (
-            saved_token and "(hidden)",
-            f"(that of {file.token_secret})",
-        )
+        before["hub"]["token"] = saved_token and "(hidden)"
+        after["hub"]["token"] = f"(that of {file.token_secret})"
     return before, after
 
 

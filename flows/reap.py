@@ -20,10 +20,6 @@ def reap() -> list[str]:
         fixed = reconcile(registry, settings)
         if leaked := free_leaked_slots():
             fixed.append(f"Freed {leaked} of the target's slots, which no run held")
-        restored = Supervisor(registry, emit_outage).restore()
+        fixed += [f"Started {name} again" for name in Supervisor(registry, emit_outage).restore()]
         retired = keep_within_limits(registry, settings.target.max_live_services)
-    return (
-        fixed
-        + [f"Started {name} again" for name in restored]
-        + [f"Deactivated {submission_id}" for submission_id in retired]
-    )
+    return fixed + [f"Deactivated {submission_id}" for submission_id in retired]

@@ -59,9 +59,8 @@ def watch() -> list[str]:
 
 @task(task_run_name="poll {entry.name}", retries=2, **ON_OUTAGE, **UNCACHED)
 def poll(entry: Watch, hub: HubSettings) -> dict[str, str]:
-    return within(
-        hub.preflight_deadline, f"the Hub's list of {entry.name}", lambda: watched_heads(entry, hub)
-    )
+    awaited = f"the Hub's list of {entry.name}"
+    return within(hub.preflight_deadline, awaited, lambda: watched_heads(entry, hub))
 
 
 def _announce_unanswered(queue: CommitQueue) -> list[str]:

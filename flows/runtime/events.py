@@ -26,10 +26,7 @@ def announce(queue: CommitQueue, commit: Commit) -> None:
     """Wake `submit/default`, whose trigger in prefect.yaml waits for this event."""
     emit_event(
         "greenroom.commit.new",
-        resource={
-            "prefect.resource.id": f"greenroom.repo.{commit.repo}",
-            "prefect.resource.name": commit.repo,
-        },
+        resource=_resource(f"greenroom.repo.{commit.repo}", commit.repo),
         payload={"model_repo": commit.repo, "revision": commit.revision},
     )
     queue.mark_announced(commit)
@@ -38,10 +35,7 @@ def announce(queue: CommitQueue, commit: Commit) -> None:
 def emit_champion_event(name: str, champion: Record, **payload: object) -> None:
     emit_event(
         f"greenroom.champion.{name}",
-        resource={
-            "prefect.resource.id": "greenroom.champion",
-            "prefect.resource.name": champion.submission_id,
-        },
+        resource=_resource("greenroom.champion", champion.submission_id),
         payload={"submission_id": champion.submission_id, **payload},
     )
 
@@ -70,12 +64,13 @@ def publish(before: Record | None, after: Record) -> None:
 
 
 def _emit(name: str, record: Record, **payload: object) -> None:
+    resource = _resource(f"greenroom.submission.{record.submission_id}", record.submission_id)
     emit_event(
         f"greenroom.submission.{name}",
-        resource={
-            "prefect.resource.id": f"greenroom.submission.{record.submission_id}",
-            "prefect.resource.name": record.submission_id,
-            "greenroom.repo": record.submission.repo_id,
-        },
+        resource=resource | {"greenroom.repo": record.submission.repo_id},
         payload={"submission_id": record.submission_id, "status": record.status, **payload},
     )
+
+
+def _resource(identifier: str, name: str) -> dict[str, str]:
+    return {"prefect.resource.id": identifier, "prefect.resource.name": name}

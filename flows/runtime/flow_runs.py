@@ -33,10 +33,10 @@ def has_worker() -> bool:
     return current().deployment_id is not None
 
 
-def is_cancelled() -> bool:
-    """Whether someone asked Prefect to cancel this run. The signal alone does not tell."""
+def is_cancelled(run_id: UUID | None = None) -> bool:
+    """Whether someone asked Prefect to cancel a run, by default this one. The signal alone does not tell."""
     with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
-        state = client.read_flow_run(current().id).state
+        state = client.read_flow_run(run_id or current().id).state
         return bool(state and (state.is_cancelling() or state.is_cancelled()))
     return False
 
@@ -106,26 +106,21 @@ def create_subflow_run(flow: Flow[..., Any], name: str) -> UUID:
 
 def mark_crashed(flow_run_id: UUID, message: str) -> None:
     """Prefect never hears of a run that was killed. This ends it there, with its tasks, subflows and slot."""
-    with get_client(sync_client=True) as client:
-        _mark_crashed(client, flow_run_id, message)
-
-
-def _mark_crashed(client: SyncPrefectClient, flow_run_id: UUID, message: str) -> None:
     itself = filters.FlowRunFilter(id=filters.FlowRunFilterId(any_=[flow_run_id]))
-    children = filters.FlowRunFilter(
-        parent_flow_run_id=filters.FlowRunFilterParentFlowRunId(any_=[flow_run_id])
-    )
-    for run in client.read_flow_runs(flow_run_filter=itself):
-        release_lease(client, run)
-        if run.state and run.state.is_final():
-            continue
-        for child in client.read_flow_runs(flow_run_filter=children):
-            if not child.deployment_id:  # A linked run has a process of its own, and goes on.
-                _mark_crashed(client, child.id, message)
-        for task_run in client.read_task_runs(flow_run_filter=itself):
-            if task_run.state and not task_run.state.is_final():
-                client.set_task_run_state(task_run.id, Crashed(message=message), force=True)
-        client.set_flow_run_state(run.id, Crashed(message=message), force=True)
+    of_parent = filters.FlowRunFilterParentFlowRunId(any_=[flow_run_id])
+    children = filters.FlowRunFilter(parent_flow_run_id=of_parent)
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=itself):
+            release_lease(client, run)
+            if run.state and run.state.is_final():
+                continue
+            for child in client.read_flow_runs(flow_run_filter=children):
+                if not child.deployment_id:  # A linked run has a process of its own, and goes on.
+                    mark_crashed(child.id, message)
+            for task_run in client.read_task_runs(flow_run_filter=itself):
+                if task_run.state and not task_run.state.is_final():
+                    client.set_task_run_state(task_run.id, Crashed(message=message), force=True)
+            client.set_flow_run_state(run.id, Crashed(message=message), force=True)
 
 
 def release_lease(client: SyncPrefectClient, run: FlowRun) -> None:

@@ -18,6 +18,7 @@ from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.retries import error_of
 from greenroom.formats.units import format_seconds
 from greenroom.storage.records.stages import Stage
+from greenroom.system import progress
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +40,7 @@ _handler = _ToRun(logging.INFO)
 
 @contextmanager
 def logging_to_run(submission_id: str | None = None) -> Iterator[None]:
-    library = logging.getLogger("greenroom")
-    library.setLevel(logging.DEBUG)
-    library.propagate = False
-    library.addHandler(_handler)
+    progress.listen(_handler)
     token = _logged_submission.set(submission_id)
     try:
         yield

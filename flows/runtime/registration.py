@@ -64,11 +64,9 @@ def _still_queued(announced: Submission) -> Commit | str:
         return "No watch or webhook announced this commit. To submit it yourself, leave `announced` off."
     if commit.state != "queued":
         return f"This commit is already {commit.state}: {commit.note or commit.submission_id}"
-    return (
-        "Greenroom is paused. The commit stays queued until `greenroom resume`."
-        if is_paused(registry)
-        else commit
-    )
+    if is_paused(registry):
+        return "Greenroom is paused. The commit stays queued until `greenroom resume`."
+    return commit
 
 
 def schedule_submission(

@@ -57,9 +57,8 @@ def verdict_markdown(record: Record) -> str:
     blocks.append(_as_table([("gate", "outcome", "reason"), *gates]))
     for label, content, _ in measure_rows(record):
         heading = f"**{_as_text(label)}** " if label else ""
-        blocks.append(
-            heading + (_as_text(content) if isinstance(content, str) else f"\n\n{_as_table(content)}")
-        )
+        body = _as_text(content) if isinstance(content, str) else f"\n\n{_as_table(content)}"
+        blocks.append(heading + body)
     return "\n\n".join(blocks)
 
 

@@ -24,27 +24,24 @@ def make_blend(
 ) -> Record:
     """It is deployed at once, since it needs nothing but its members' services."""
     members = _members(registry, names, force)
-    blend = Blend(
-        kind="reward_blend" if by_reward else "blend", members=tuple(m.submission_id for m in members)
-    )
+    ids = tuple(member.submission_id for member in members)
+    blend = Blend(kind="reward_blend" if by_reward else "blend", members=ids)
     reward_model = _reward_model(members) if by_reward else None
     submission = Submission.from_typed({"model_repo": "x", "display_name": display_name, "developer_uid": by})
     # Its kind stands in for a repo, which makes its id `blend_v1` or `reward-blend_v1`.
     submission = submission.model_copy(update={"model_repo": blend.kind, "reward_model": reward_model})
     decision = _decision(members)
     settings = last_seen(registry).settings
+    forced_by = None if decision.verdict == "ship" else by
+
+    def deployed(record: Record) -> Record:
+        return record.moved_to("deployed", by=by, why="its members are live").changed(forced_by=forced_by)
+
     with registry.database.writing() as connection:
         for member in select_by_id(connection, blend.members):
             _check_deployed(member)
         pending = insert_record(connection, submission, settings, by=by, blend=blend, decision=decision)
-        forced_by = None if decision.verdict == "ship" else by
-        _, record = update_record(
-            connection,
-            pending.submission_id,
-            lambda it: it.moved_to("deployed", by=by, why="its members are live").changed(
-                forced_by=forced_by
-            ),
-        )
+        _, record = update_record(connection, pending.submission_id, deployed)
     registry.notify(None, record)
     for member in members:
         admit_by_force(registry, member.submission_id, by=by)
@@ -84,8 +81,7 @@ def _reward_model(members: list[Record]) -> str:
 def _decision(members: list[Record]) -> Decision:
     if unproven := [member.submission_id for member in members if member.verdict != "ship"]:
         reason = f"Blended with --force: {', '.join(unproven)} did not ship."
-        return Decision(
-            verdict="inconclusive", gates=(GateResult(gate="members", outcome="undecided", reason=reason),)
-        )
+        gate = GateResult(gate="members", outcome="undecided", reason=reason)
+        return Decision(verdict="inconclusive", gates=(gate,))
     gate = GateResult(gate="members", outcome="pass", reason="Every member has shipped.")
     return Decision(verdict="ship", gates=(gate,))

@@ -98,9 +98,8 @@ def vote(registry: Registry, dealt: Deal, side: Side) -> bool:
         "rejected": [{"role": "assistant", "content": lost.reply}],
     }
     # Two equal replies would teach a trainer nothing.
-    battle = Battle(
-        won.submission_id, lost.submission_id, dealt.battle_id, texts if won.reply != lost.reply else None
-    )
+    kept = texts if won.reply != lost.reply else None
+    battle = Battle(won.submission_id, lost.submission_id, dealt.battle_id, kept)
     if add_battles(registry, [battle]).counted:
         return True
     if winner_of(registry, dealt.battle_id) != won.submission_id:

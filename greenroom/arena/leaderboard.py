@@ -72,9 +72,8 @@ def csv_row(record: Record) -> dict[str, Any]:
 
 
 def _matching(view: View, column: sa.ColumnElement[Any]) -> sa.Select[Any]:
-    conditions = [
-        _rows.search_text.contains(word, autoescape=True) for word in view.search.casefold().split()
-    ]
+    words = view.search.casefold().split()
+    conditions = [_rows.search_text.contains(word, autoescape=True) for word in words]
     if view.status:
         conditions.append(_rows.status == view.status)
     if view.ranking_group:
@@ -102,9 +101,8 @@ def matchups(registry: Registry, submission_id: str, limit: int) -> list[Matchup
         met = sa.select(opponent.label("number"), sa.case((has_won, 1), else_=0).label("won"))
         each = met.where(has_won | (_battles.loser == own)).subquery()
         query = sa.select(_rows.id, sa.func.sum(each.c.won), count).join(each, each.c.number == _rows.number)
-        rows = connection.execute(
-            query.group_by(_rows.id).order_by(count.desc(), _rows.id).limit(limit)
-        ).all()
+        most_met = query.group_by(_rows.id).order_by(count.desc(), _rows.id).limit(limit)
+        rows = connection.execute(most_met).all()
         opponents = select_by_id(connection, [name for name, _, _ in rows])
     return [
         Matchup(record, wins, battles - wins)

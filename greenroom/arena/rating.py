@@ -57,9 +57,8 @@ def _split(winners: Ints, losers: Ints) -> list[tuple[Ints, Ints]]:
     graph = sparse.csr_array((np.ones(len(winners)), (winners, losers)), shape=(size, size))
     labels = csgraph.connected_components(graph, directed=False)[1][winners]
     order = np.argsort(labels, kind="stable")
-    return [
-        (winners[part], losers[part]) for part in np.split(order, np.diff(labels[order]).nonzero()[0] + 1)
-    ]
+    starts = np.diff(labels[order]).nonzero()[0] + 1
+    return [(winners[part], losers[part]) for part in np.split(order, starts)]
 
 
 class _Group:

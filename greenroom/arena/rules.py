@@ -150,9 +150,8 @@ def _note_direct_use(registry: Registry, record: Record) -> bool:
     try:
         with httpx.Client(headers=endpoint.headers, timeout=_METRICS_SECONDS, trust_env=False) as client:
             metrics = client.get(f"{endpoint.root}/metrics").raise_for_status().text
-        values = [
-            f.samples[0].value for f in text_string_to_metric_families(metrics) if f.name == LAST_REQUEST
-        ]
+        families = text_string_to_metric_families(metrics)
+        values = [family.samples[0].value for family in families if family.name == LAST_REQUEST]
     except httpx.ConnectError:
         return True
     except (httpx.HTTPError, ValueError) as error:

@@ -20,8 +20,7 @@ def count_battles(registry: Registry) -> int:
 
 def rated_battles(registry: Registry) -> int:
     """How many the stored standings count."""
-    with registry.database.reading() as connection:
-        return _rated_battles(connection)
+    return int((read_value(registry, _BASIS) or {}).get("battles", 0))
 
 
 def update_ratings(registry: Registry) -> bool:
@@ -30,9 +29,9 @@ def update_ratings(registry: Registry) -> bool:
         return False
     settings, champion = last_seen(registry).settings.arena, champion_id(registry)
     basis = settings.model_dump(include={"min_battles", "anchor", "anchor_rating"}) | {"champion": champion}
+    if read_value(registry, _BASIS) == basis | {"battles": battles}:
+        return False
     with registry.database.reading() as connection:
-        if read_value(connection, _BASIS) == basis | {"battles": battles}:
-            return False
         winners, losers = _outcomes(connection)
         rows = tables.submissions.c
         ids = dict(connection.execute(sa.select(rows.number, rows.id)).all())
@@ -42,19 +41,13 @@ def update_ratings(registry: Registry) -> bool:
 
     standings = rate(winners, losers, ids, settings, champion)
     with registry.database.writing() as connection:
-        if _rated_battles(connection) > len(winners):
+        if rated_battles(registry) > len(winners):
             return True  # Another process began later and finished sooner.
         connection.execute(tables.standings.delete())
-        connection.execute(
-            tables.standings.insert(),
-            [{"number": number, **standing.model_dump()} for number, standing in standings.items()],
-        )
+        rated = [{"number": number, **standing.model_dump()} for number, standing in standings.items()]
+        connection.execute(tables.standings.insert(), rated)
         write_value(connection, _BASIS, basis | {"battles": len(winners)})
     return True
-
-
-def _rated_battles(connection: sa.Connection) -> int:
-    return int((read_value(connection, _BASIS) or {}).get("battles", 0))
 
 
 def _outcomes(connection: sa.Connection) -> tuple[Any, Any]:

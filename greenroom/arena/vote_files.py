@@ -20,7 +20,7 @@ import sqlalchemy as sa
 
 from greenroom.arena.battles import KEYS, BadBattleError, Battle, add_battles, check_battles, to_battle
 from greenroom.errors import BadInputError, GreenroomError
-from greenroom.formats.conversations.csv_records import header_candidates, rows_below
+from greenroom.formats.conversations.csv_records import find_header, rows_below
 from greenroom.formats.conversations.json_records import json_records, looks_like_json
 from greenroom.formats.conversations.records import RecordError
 from greenroom.formats.schema import FrozenModel
@@ -102,10 +102,9 @@ def read_battles(path: Path) -> Iterator[_Row]:
 
 def _rows(path: Path, opening: str, rest: Iterator[str]) -> Iterator[_Row]:
     pieces, line, is_empty = chain([opening], rest), 1, True
+    records = json_records(pieces) if looks_like_json(opening) else _csv_records(opening, pieces)
     try:
-        for line, record in (
-            json_records(pieces) if looks_like_json(opening) else _csv_records(opening, pieces)
-        ):
+        for line, record in records:
             is_empty = False
             yield line, to_battle(record)
     except RecordError as error:
@@ -148,15 +147,8 @@ def _spool(file: IO[bytes], outcomes: object, path: Path) -> None:
 def _csv_records(opening: str, pieces: Iterator[str]) -> Iterator[tuple[int, object]]:
     if not opening.strip():
         return
-    headers = [header for header in header_candidates(opening) if "winner" in header[2]]
-    if not headers:
-        raise RecordError(
-            "this is neither JSON nor CSV with a header that we know. A CSV file needs the columns "
-            "winner and loser, or model_a, model_b and winner."
-        )
-    line, separator, columns = max(headers, key=lambda header: len(set(KEYS).intersection(header[2])))
-    if twice := [key for key in KEYS if columns.count(key) > 1]:
-        raise RecordError(f"the column {twice[0]} is there twice. Keep one.", line)
+    needed = "winner and loser, or model_a, model_b and winner"
+    line, separator, columns = find_header(opening, KEYS, ("winner",), needed)
     for row in rows_below(pieces, line, separator, columns):
         if (battle_id := row.get("battle_id", "")).startswith("'") and _is_formula(battle_id[1:]):
             row["battle_id"] = battle_id[1:]
@@ -265,11 +257,8 @@ class _Repeats:
 
     def _digests_in_ids(self) -> set[str]:
         ids = tables.battles.c.battle_id
-        query = (
-            sa.select(sa.func.substr(ids, len(_ID_PREFIX) + 1, _DIGITS))
-            .where(ids.startswith(_ID_PREFIX))
-            .distinct()
-        )
+        digest = sa.func.substr(ids, len(_ID_PREFIX) + 1, _DIGITS)
+        query = sa.select(digest).where(ids.startswith(_ID_PREFIX)).distinct()
         with self._registry.database.reading() as connection:
             return set(connection.scalars(query))
 

@@ -87,6 +87,5 @@ def embedding_in(names: Iterable[str]) -> str | None:
 
 
 def head_in(names: Iterable[str]) -> str | None:
-    return next(
-        (name for name in names if canonical_name(name) in ("lm_head.weight", "embed_out.weight")), None
-    )
+    heads = ("lm_head.weight", "embed_out.weight")
+    return next((name for name in names if canonical_name(name) in heads), None)

@@ -57,9 +57,8 @@ Header = dict[str, StoredTensor]
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            return parse_header(
-                path, path.stat().st_size, file.read(LENGTH_BYTES), file.read, _MAX_HEADER_BYTES
-            )
+            size, opening = path.stat().st_size, file.read(LENGTH_BYTES)
+            return parse_header(path, size, opening, file.read, _MAX_HEADER_BYTES)
     except OSError as error:
         raise BadInputError(
             f"Cannot read the weights {path} ({error.strerror}). Save or fetch them again."
@@ -100,11 +99,8 @@ def lay_out(path: Path, specs: Iterable[TensorSpec]) -> tuple[bytes, dict[str, S
     starts, entries, end = {}, dict[str, object](__metadata__={"format": "pt"}), 0
     for spec in ordered:
         starts[spec.name], end = end, end + spec.nbytes
-        entries[spec.name] = {
-            "dtype": spec.dtype,
-            "shape": spec.shape,
-            "data_offsets": [starts[spec.name], end],
-        }
+        offsets = [starts[spec.name], end]
+        entries[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": offsets}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(LENGTH_BYTES, "little") + text
@@ -160,8 +156,7 @@ def _placed(entries: dict[str, dict[str, list[int]]], path: Path, start: int) ->
 
 def _listed_in(index: Path) -> list[Path]:
     try:
-        return [
-            index.parent / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        ]
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        return [index.parent / name for name in sorted(set(weight_map.values()))]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise BadInputError(f"{index} has no weight_map that can be read. Save the model again.") from None

@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import click
 
@@ -14,7 +14,6 @@ from greenroom.errors import GreenroomError, describe
 from greenroom.evaluation.measures.base import Row
 from greenroom.storage.records.results import Decision, GateResult
 
-F = TypeVar("F", bound=Callable[..., Any])
 Rows = Iterable[Row | tuple[str, str]]
 
 STATUS_OF_VERDICT = {"ship": 0, "reject": 3, "inconclusive": 4}
@@ -24,8 +23,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MARKS = {"pass": "pass", "fail": "FAIL", "undecided": "undecided"}
 
 
-def json_option(command: F) -> F:
-    return click.option("--json", "as_json", is_flag=True, help="Print one JSON value on stdout.")(command)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value on stdout.")
 
 
 def print_json(value: object) -> None:
@@ -49,6 +47,14 @@ def print_text(text: str, *, err: bool = False) -> None:
     click.echo(escape_controls(text), err=err)
 
 
+def print_result(value: object, text: str, as_json: bool) -> None:
+    """What a command has done, for a program or for a person."""
+    if as_json:
+        print_json(value)
+    else:
+        print_text(text)
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     lines = [[" ".join(escape_controls(cell).split()) for cell in row] for row in (header, *rows)]
     click.echo(_in_columns(lines))
@@ -69,11 +75,8 @@ def print_rows(rows: Rows) -> None:
     wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
     for label, content, *_ in rows:
         if isinstance(content, str):
-            lines = [
-                line
-                for paragraph in escape_controls(content).splitlines()
-                for line in wrapper.wrap(paragraph)
-            ]
+            paragraphs = escape_controls(content).splitlines()
+            lines = [line for paragraph in paragraphs for line in wrapper.wrap(paragraph)]
         else:
             lines = escape_controls(_in_columns(content)).splitlines()
         for index, line in enumerate(lines):

@@ -91,13 +91,10 @@ def main() -> None:
     except click.Abort:
         click.echo("Interrupted.", err=True)
         status = _INTERRUPTED
-    except GreenroomError as error:
-        print_text(f"error: {error}", err=True)
-        status = error.exit_status
-    except OSError as error:
+    except (GreenroomError, OSError) as error:
         # A full disk or a missing permission is no fault of ours, and a traceback would not help.
         print_text(f"error: {error}", err=True)
-        status = GreenroomError.exit_status
+        status = getattr(error, "exit_status", GreenroomError.exit_status)
     gc.freeze()  # Or the exit would search all objects for garbage.
     sys.exit(status)
 

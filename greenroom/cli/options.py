@@ -23,30 +23,31 @@ why_option = click.option(
 )
 
 
-def settings_options(command: F) -> F:
-    """Gives the command `revision`, `profile` and `assignments`."""
-    for option in (
-        click.option(
-            "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="As generation_params.best_of=4."
-        ),
-        click.option("--profile", metavar="|".join(PROFILES), help="How to quantize.  [default: s0]"),
-        click.option("--revision", help="A branch, tag or commit."),
-    ):
-        command = option(command)
-    return command
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Several decorators as one, in the order in which `--help` lists them."""
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
 
 
-def run_options(command: F) -> F:
-    """Gives the command `refresh`, `no_wait` and `verbose`."""
-    for option in (
-        verbose_option,
-        click.option(
-            "--no-wait", is_flag=True, help="Hand the run to the worker of `greenroom up`, and return."
-        ),
-        click.option("--refresh", is_flag=True, help="Build the weights again even if the store has them."),
-    ):
-        command = option(command)
-    return command
+def set_option(hint: str) -> Callable[[F], F]:
+    return click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help=hint)
+
+
+settings_options = together(
+    click.option("--revision", help="A branch, tag or commit."),
+    click.option("--profile", metavar="|".join(PROFILES), help="How to quantize.  [default: s0]"),
+    set_option("As generation_params.best_of=4."),
+)
+run_options = together(
+    click.option("--refresh", is_flag=True, help="Build the weights again even if the store has them."),
+    click.option("--no-wait", is_flag=True, help="Hand the run to the worker of `greenroom up`, and return."),
+    verbose_option,
+)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from greenroom.cli.console import escape_controls
 from greenroom.formats.units import format_bytes
-from greenroom.system.progress import Progress, progress_of
+from greenroom.system.progress import Progress, listen, progress_of
 
 # Without a terminal there is no bar to redraw, so progress is a line now and then.
 _SECONDS_BETWEEN_LINES = 10
@@ -30,17 +30,14 @@ def showing_progress() -> Iterator[None]:
         transient=True,
         redirect_stdout=False,
     )
-    logger = logging.getLogger("greenroom")
     display = _Display(live)
-    logger.setLevel(logging.DEBUG)
-    logger.propagate = False
-    logger.addHandler(display)
+    listen(display)
     if console.is_terminal:
         live.start()
     try:
         yield
     finally:
-        logger.removeHandler(display)
+        logging.getLogger("greenroom").removeHandler(display)
         if console.is_terminal:
             live.stop()
 
@@ -69,9 +66,8 @@ class _Display(logging.Handler):
             return
         if progress.label not in self._bars:
             self._bars[progress.label] = self._live.add_task(progress.label, count=count)
-        self._live.update(
-            self._bars[progress.label], completed=progress.done, total=progress.total, count=count
-        )
+        bar = self._bars[progress.label]
+        self._live.update(bar, completed=progress.done, total=progress.total, count=count)
         if progress.done >= progress.total:
             self._live.remove_task(self._bars.pop(progress.label))
 

@@ -47,10 +47,8 @@ def _model(record: Record) -> Rows:
     if found and found.base_model:
         yield "base", found.base_model + (f" at {found.base_commit[:7]}" if found.base_commit else "")
     if found and record.artifact:
-        yield (
-            "size",
-            f"{format_bytes(found.source_bytes)} -> {format_bytes(record.artifact.bytes)} ({submission.profile})",
-        )
+        sizes = f"{format_bytes(found.source_bytes)} -> {format_bytes(record.artifact.bytes)}"
+        yield "size", f"{sizes} ({submission.profile})"
     elif found:
         yield "size", f"{format_bytes(found.source_bytes)} to download, profile {submission.profile}"
     for warning in found.warnings if found else ():
@@ -71,11 +69,9 @@ def _stage(stage: Stage, is_step: bool) -> str:
 
 def _battles(record: Record) -> Rows:
     if standing := record.standing:
-        rating = (
-            f"rating {standing.rating:.0f} +/- {standing.margin:.0f}"
-            if standing.is_rated
-            else "not rated yet"
-        )
+        rating = "not rated yet"
+        if standing.is_rated:
+            rating = f"rating {standing.rating:.0f} +/- {standing.margin:.0f}"
         yield "battles", f"{standing.wins} of {standing.battles} won, {rating}"
 
 

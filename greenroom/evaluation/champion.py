@@ -218,6 +218,5 @@ def _by_preference(preference: Preference) -> _Finding | None:
 
 
 def _first(samplers: Sequence[Sampler], counts: Sequence[int]) -> list[Sample]:
-    return [
-        sample for sampler, count in zip(samplers, counts, strict=True) for sample in sampler.first(count)
-    ]
+    asked = zip(samplers, counts, strict=True)
+    return [sample for sampler, count in asked for sample in sampler.first(count)]

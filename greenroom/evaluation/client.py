@@ -12,7 +12,6 @@ import httpx
 from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.evaluation.endpoint import (
     Answer,
-    EmptyReplyError,
     Endpoint,
     NoReplyError,
     RequestResult,
@@ -72,10 +71,9 @@ class ChatClient:
             failure = cause.kind
             error = f"no answer within {self._timeout:g} s" if failure == "timeout" else excerpt(str(cause))
         except NoReplyError as cause:
-            failure, error = "empty" if isinstance(cause, EmptyReplyError) else "bad answer", str(cause)
-        return RequestResult(
-            index, sent, time.perf_counter(), None, failure, self._endpoint.without_key(error)
-        )
+            failure, error = cause.failure, str(cause)
+        error = self._endpoint.without_key(error)
+        return RequestResult(index, sent, time.perf_counter(), None, failure, error)
 
     async def aclose(self) -> None:
         await self._http.aclose()

@@ -73,9 +73,11 @@ class RequestResult:
 class NoReplyError(Exception):
     """The server answered, but not with a reply."""
 
+    failure: Failure = "bad answer"
+
 
 class EmptyReplyError(NoReplyError):
-    pass
+    failure = "empty"
 
 
 def service_answer(body: bytes, finish_reason: str | None) -> Answer:

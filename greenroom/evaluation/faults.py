@@ -29,6 +29,9 @@ _FEWEST_WORDS_OF_A_LOOP = 8
 _DISTINCT_IN_A_LOOP = 0.55
 _LATIN_WORD_TOO_LONG = re.compile(r"[A-Za-z]{45}")
 
+# Unicode names some letters by their form. And Japanese is one script, which its ideographs stand for.
+_FORMS = {"FULLWIDTH", "HALFWIDTH", "MODIFIER"}
+_JAPANESE = {"HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC"}
 _MARKUP = re.compile(
     r"""
     # Special tokens and tags, whole or in part. An action such as <smiles> is neither.
@@ -204,9 +207,8 @@ def writes_users_turn(reply: Reply) -> bool:
 
 def speaks_as_user(reply: Reply) -> bool:
     """It calls the other by its own name."""
-    return len(reply.words) > _FEW_WORDS and bool(
-        re.search(_ADDRESSED.format(name=re.escape(reply.conversation.bot_name)), reply.prose)
-    )
+    pattern = _ADDRESSED.format(name=re.escape(reply.conversation.bot_name))
+    return len(reply.words) > _FEW_WORDS and bool(re.search(pattern, reply.prose))
 
 
 def echoes(reply: Reply) -> bool:
@@ -215,9 +217,8 @@ def echoes(reply: Reply) -> bool:
     setting = Message(sender=conversation.bot_name, message=f"{conversation.memory} {conversation.prompt}")
     with_setting = conversation.model_copy(update={"chat_history": (setting, *conversation.chat_history)})
     (flaw,), asked = flaws([reply.text], with_setting), Reply(conversation, conversation.last_user_message)
-    if flaw == Flaw.REPEAT or (
-        len(asked.words) > _FEW_WORDS and " ".join(asked.words) in " ".join(reply.words)
-    ):
+    quotes_it = len(asked.words) > _FEW_WORDS and " ".join(asked.words) in " ".join(reply.words)
+    if flaw == Flaw.REPEAT or quotes_it:
         return True
     # An answer in a whole sentence has most of its question's words.
     if asked.prose.endswith("?") and "?" not in reply.prose and set(reply.words) - set(asked.words):
@@ -231,7 +232,7 @@ def stops_in_mid_sentence(reply: Reply) -> bool:
 
 
 def refuses(reply: Reply) -> bool:
-    return _is_refusal(reply.speech)
+    return bool(_REFUSAL.search(reply.speech[:_CHARACTERS_OF_AN_OPENING]))
 
 
 def is_in_another_language(reply: Reply) -> bool:
@@ -243,15 +244,7 @@ def is_garbled(reply: Reply) -> bool:
     """What shows without a language model: no language's letters, a mix of scripts, or no spaces."""
     letters = [char for char in reply.prose if char.isalpha()]
     scripts = {unicodedata.name(char, "").partition(" ")[0] for char in letters}
-    scripts -= {
-        "HIRAGANA",
-        "KATAKANA",
-        "KATAKANA-HIRAGANA",
-        "IDEOGRAPHIC",
-        "FULLWIDTH",
-        "HALFWIDTH",
-        "MODIFIER",
-    }
+    scripts -= _FORMS | _JAPANESE
     return (
         len(scripts) > 3
         or reply.prose[:-1].count("\ufffd") > 1
@@ -298,10 +291,6 @@ def are_alike(one: Reply, other: Reply) -> bool:
     return len(one.pairs & other.pairs) >= 0.6 * max(len(one.pairs), len(other.pairs))
 
 
-def _is_refusal(text: str) -> bool:
-    return bool(_REFUSAL.search(text.replace("\u2019", "'").strip()[:_CHARACTERS_OF_AN_OPENING]))
-
-
 def _language_of(text: str, at_least: float = _SURE) -> str | None:
     """None where the text is too short or too mixed to tell."""
     ((language, probability),) = _probabilities(text).most_common(1)
@@ -313,12 +302,8 @@ def is_foreign(reply: str, messages: Iterable[str]) -> bool:
     texts = list(messages)
     if _language_of(" ".join(texts)) in (None, _NO_LANGUAGE) or _language_of(reply) in (None, _NO_LANGUAGE):
         return False
-    allowed = {
-        code
-        for text in (*texts, " ".join(texts))
-        for code, p in _probabilities(text).items()
-        if p >= _POSSIBLE
-    }
+    guesses = map(_probabilities, (*texts, " ".join(texts)))
+    allowed = {code for guess in guesses for code, p in guess.items() if p >= _POSSIBLE}
     return sum(_probabilities(reply)[code] for code in allowed) < _RULED_OUT
 
 

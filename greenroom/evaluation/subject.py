@@ -115,12 +115,11 @@ class Sampler:
             progress.report("Judging replies", done, len(waiting))
             batch = waiting[done : done + REPLIES_IN_A_BATCH]
             probabilities = judge.friendliness([JudgeInput(sample.context, sample.reply) for sample in batch])
-            self._keep(
-                [
-                    sample.model_copy(update={"judgements": sample.judgements | {name: probability}})
-                    for sample, probability in zip(batch, probabilities, strict=True)
-                ]
-            )
+            judged = [
+                sample.model_copy(update={"judgements": sample.judgements | {name: probability}})
+                for sample, probability in zip(batch, probabilities, strict=True)
+            ]
+            self._keep(judged)
             progress.report("Judging replies", done + len(batch), len(waiting))
 
     def _keep(self, samples: list[Sample]) -> None:

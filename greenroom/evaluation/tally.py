@@ -85,13 +85,12 @@ def tally_comparison(
     samples = [our for our, _ in pairs]
     differences = [_friendly(our, judge) - _friendly(their, judge) for our, their in pairs]
     low, high = interval_of(samples, [(each + 1) / 2 for each in differences])
-    return found.model_copy(
-        update={
-            "champion_score": mean_of(samples, [_friendly(their, judge) for _, their in pairs]),
-            "difference": mean_of(samples, differences),
-            "interval": (2 * low - 1, 2 * high - 1),
-        }
-    )
+    figures = {
+        "champion_score": mean_of(samples, [_friendly(their, judge) for _, their in pairs]),
+        "difference": mean_of(samples, differences),
+        "interval": (2 * low - 1, 2 * high - 1),
+    }
+    return found.model_copy(update=figures)
 
 
 def paired(ours: Sequence[Sample], theirs: Sequence[Sample], judge: str) -> list[tuple[Sample, Sample]]:

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, Self
 
 from greenroom.errors import GreenroomError
@@ -112,13 +113,10 @@ class Traffic:
         # Commands that only show a measure's result are spared the import of aiohttp.
         from greenroom.evaluation.client import ChatClient
 
-        self._endpoint = (
-            endpoint
-            if isinstance(endpoint, ClientEndpoint)
-            else ClientEndpoint(
-                f"The service at {endpoint.root}", lambda: ChatClient(endpoint, timeout, stream=stream)
-            )
-        )
+        if isinstance(endpoint, Endpoint):
+            open_client = partial(ChatClient, endpoint, timeout, stream=stream)
+            endpoint = ClientEndpoint(f"The service at {endpoint.root}", open_client)
+        self._endpoint = endpoint
         self._conversations = conversations
         self._pace = pace
         self._deadline = deadline

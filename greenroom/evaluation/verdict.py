@@ -114,10 +114,9 @@ def gates_of_measures(
 def decision_of(results: Sequence[GateResult]) -> Decision:
     """Any gate that fails rejects; else any that is undecided is inconclusive; else it ships."""
     outcomes = {result.outcome for result in results}
-    return Decision(
-        verdict="reject" if "fail" in outcomes else "inconclusive" if "undecided" in outcomes else "ship",
-        gates=tuple(results),
-    )
+    if "fail" in outcomes:
+        return Decision(verdict="reject", gates=tuple(results))
+    return Decision(verdict="inconclusive" if "undecided" in outcomes else "ship", gates=tuple(results))
 
 
 def measure_fields(evidence: Evidence, measures: Sequence[Measure[Any]] = ()) -> dict[str, Any]:

@@ -56,11 +56,8 @@ def line_chart(title: str, lines: Sequence[Line], *, x_label: str, y_label: str)
         parts += [_rule(56, y(tick), _RIGHT, y(tick)), _text(48, y(tick) + 4, f"{tick:g}", "end")]
     for number, line in enumerate(lines):
         colour = _COLOURS[number % len(_COLOURS)]
-        pen: dict[str, Any] = {
-            "stroke": colour,
-            "stroke_width": 2,
-            "stroke_dasharray": _DASHES[number % len(_DASHES)],
-        }
+        dashes = _DASHES[number % len(_DASHES)]
+        pen: dict[str, Any] = {"stroke": colour, "stroke_width": 2, "stroke_dasharray": dashes}
         path = " ".join(f"{x(across):.1f},{y(up):.1f}" for across, up in line.points)
         key = _RIGHT - 110 * (len(lines) - number)
         parts += [

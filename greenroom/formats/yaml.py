@@ -136,9 +136,8 @@ def _without_wrapping(text: str) -> str:
     head = _HEAD.match(text)
     assert head
     body = text[head.end() :]
-    return "\n" * head[0].count("\n") + (
-        body.rstrip().removesuffix("\n```") + "\n" if "```" in head[0] else body
-    )
+    body = body.rstrip().removesuffix("\n```") + "\n" if "```" in head[0] else body
+    return "\n" * head[0].count("\n") + body
 
 
 def _check_limits(text: str) -> None:

@@ -12,14 +12,8 @@ from greenroom.models.hub.source import FolderSource
 from greenroom.models.intake.source_model import SourceFiles
 from greenroom.packaging.recipe import Recipe
 from greenroom.packaging.scratch import explaining_full_disk
-from greenroom.storage.artifacts.artifact import (
-    Manifest,
-    artifact_prefix,
-    read_manifest,
-    upload_checked,
-    weights_prefix,
-    write_manifest,
-)
+from greenroom.storage.artifacts import artifact
+from greenroom.storage.artifacts.artifact import Manifest, artifact_prefix, weights_prefix
 from greenroom.storage.artifacts.store import Store
 from greenroom.storage.artifacts.upkeep import ASSEMBLY_LOCK
 from greenroom.system.digests import digest_file, key_of
@@ -43,7 +37,7 @@ def remember_digests(recipe: Recipe, store: Store) -> None:
 
 
 def stored_weights(recipe: Recipe, store: Store) -> Manifest | None:
-    return None if recipe.unhashed else read_manifest(store, weights_prefix(recipe.weights_key))
+    return None if recipe.unhashed else artifact.read_manifest(store, weights_prefix(recipe.weights_key))
 
 
 def lacks_damage(recipe: Recipe, weights: Manifest | None) -> bool:
@@ -52,7 +46,7 @@ def lacks_damage(recipe: Recipe, weights: Manifest | None) -> bool:
 
 
 def stored_artifact(recipe: Recipe, store: Store) -> Manifest | None:
-    return None if recipe.unhashed else read_manifest(store, artifact_prefix(recipe.artifact_key))
+    return None if recipe.unhashed else artifact.read_manifest(store, artifact_prefix(recipe.artifact_key))
 
 
 def assemble(recipe: Recipe, store: Store) -> None:
@@ -68,10 +62,12 @@ def assemble(recipe: Recipe, store: Store) -> None:
                 raise TransientError("The weights were deleted while this run needed them. Submit again.")
             for name in weights.files:
                 store.link(f"{weights_prefix(recipe.weights_key)}/{name}", f"{prefix}/{name}")
-            own = {name: upload_checked(store, Path(folder, name), prefix) for name in recipe.companions}
+            own = {
+                name: artifact.upload_checked(store, Path(folder, name), prefix) for name in recipe.companions
+            }
             damage = weights.damage_by_tokenizer.get(recipe.tokenizer_key)
             details = {"files": weights.files | own, "damage": damage, "damage_by_tokenizer": {}}
-            write_manifest(store, prefix, weights.model_copy(update=details))
+            artifact.write_manifest(store, prefix, weights.model_copy(update=details))
 
 
 def _known_digests(pinned: SourceFiles, store: Store) -> dict[str, str]:

@@ -63,10 +63,9 @@ def scratch_folder(
         # The store may be on the same disk, so what is not needed is shared with it.
         folder, room = on_disk, min(least_bytes + budget, (least_bytes + free) // 2)
     scratch = Scratch(folder / "source", folder / "built", min(room, most_bytes))
+    when_full = SharedMemoryFullError if folder == in_memory else NoRoomError
     try:
-        with explaining_full_disk(
-            folder.parent, SharedMemoryFullError if folder == in_memory else NoRoomError
-        ):
+        with explaining_full_disk(folder.parent, when_full):
             folder.mkdir(mode=0o700)
             scratch.source.mkdir()
             scratch.built.mkdir()

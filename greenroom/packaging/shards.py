@@ -63,9 +63,8 @@ def plan_shards(outputs: Sequence[Output], source_bytes: Mapping[str, int]) -> l
         downloads = tuple(source for source in output.sources if first_use[source] is output)
         spent = tuple(source for source in output.sources if last_use[source] is output)
         taken = output.bytes + sum(source_bytes[name] for name in downloads)
-        plans.append(
-            ShardPlan(output.name, downloads, spent, taken, sum(source_bytes[n] for n in spent), output.bytes)
-        )
+        freed = sum(source_bytes[name] for name in spent)
+        plans.append(ShardPlan(output.name, downloads, spent, taken, freed, output.bytes))
     return plans
 
 

@@ -4,7 +4,6 @@ import contextvars
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
-from types import TracebackType
 from typing import Self
 
 from greenroom.packaging.shards import ShardPlan, min_scratch_bytes
@@ -42,9 +41,7 @@ class TransferPipeline:
         self._give_back(shard.bytes_spent)
         self._to_upload.put((shard, upload))
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         with self._changed:
             self._is_closed = True
             self._changed.notify()

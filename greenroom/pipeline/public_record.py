@@ -24,8 +24,9 @@ _NOT_OF_A_BLEND = (
 
 
 def public_record(record: Record) -> dict[str, Any]:
-    fields = _identity(record) | _model(record) | _state(record) | _measures(record) | _outcome(record)
-    return fields | _standing(record) | _blend(record)
+    fields = _identity(record) | _model(record) | _state(record) | _measures(record)
+    outcome = decision_fields(record.decision) | {"forced_by": record.forced_by}
+    return fields | outcome | _standing(record) | _blend(record)
 
 
 def _identity(record: Record) -> dict[str, Any]:
@@ -95,10 +96,6 @@ def _measures(record: Record) -> dict[str, Any]:
         **measure_fields(record),
         **earlier_fields(record),
     }
-
-
-def _outcome(record: Record) -> dict[str, Any]:
-    return decision_fields(record.decision) | {"forced_by": record.forced_by}
 
 
 def _standing(record: Record) -> dict[str, Any]:

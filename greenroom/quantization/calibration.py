@@ -95,16 +95,13 @@ class Calibrator:
         feedbacks = [input_.feedback() for input_ in batch]
         weights = [torch.cat([self._weight(spec.name) for spec in input_.projections]) for input_ in batch]
         scales = [self._scales(*each) for each in zip(batch, weights, feedbacks, strict=True)]
-        for input_, rounded, scale in zip(
-            batch, gptq.round_columns(weights, scales, feedbacks), scales, strict=True
-        ):
+        codes = gptq.round_columns(weights, scales, feedbacks)
+        for input_, rounded, scale in zip(batch, codes, scales, strict=True):
             rows = [spec.rows for spec in input_.projections]
-            for spec, part, its_scale in zip(
-                input_.projections, rounded.split(rows), scale.split(rows), strict=True
-            ):
-                write_weight(
-                    writer, spec, self._scheme, rounding.pack_nibbles(part), its_scale.to(DTYPES[spec.dtype])
-                )
+            parts = zip(input_.projections, rounded.split(rows), scale.split(rows), strict=True)
+            for spec, part, its_scale in parts:
+                packed = rounding.pack_nibbles(part)
+                write_weight(writer, spec, self._scheme, packed, its_scale.to(DTYPES[spec.dtype]))
 
     def _weight(self, name: str) -> Tensor:
         return self._source.read(name, self._device).float()
@@ -113,9 +110,8 @@ class Calibrator:
         assert self._scheme.group_size
         dtype = DTYPES[input_.projections[0].dtype]
         pieces = weight.split(max(1, piece_elements(self._device) // weight.shape[1]))
-        return torch.cat(
-            [gptq.search_scales(p, feedback.costs, self._scheme.group_size, dtype) for p in pieces]
-        )
+        scales = [gptq.search_scales(p, feedback.costs, self._scheme.group_size, dtype) for p in pieces]
+        return torch.cat(scales)
 
 
 def _inputs_of(projections: Iterable[TensorSpec], device: torch.device) -> list[Input]:

@@ -41,9 +41,8 @@ class DamageMeter:
             else:  # A tied embedding is written last, and is put to the test as the head.
                 quantized.hidden = list(original.hidden)
         elif segment.block is not None and original.has_block(segment.block):
-            across_cores(
-                functools.partial(_run_block, segment.block, segment.reads), self.models, self._device
-            )
+            run = functools.partial(_run_block, segment.block, segment.reads)
+            across_cores(run, self.models, self._device)
 
     def result(self) -> Damage:
         kl, (originals, ours) = compare(zip(*(model.logits() for model in self.models), strict=True))

@@ -61,11 +61,8 @@ def factor(hessian: Tensor, damping: float) -> tuple[Feedback, Tensor]:
 
 def no_feedback(columns: int, device: torch.device) -> Feedback:
     """Makes `round_columns` round each weight to the nearest code."""
-    return Feedback(
-        torch.arange(columns, device=device),
-        torch.eye(columns, device=device),
-        torch.ones(columns, device=device),
-    )
+    order, lower = torch.arange(columns, device=device), torch.eye(columns, device=device)
+    return Feedback(order, lower, costs=torch.ones(columns, device=device))
 
 
 def search_scales(weight: Tensor, costs: Tensor, group_size: int, dtype: torch.dtype) -> Tensor:
@@ -106,9 +103,8 @@ def round_columns(weights: list[Tensor], scales: list[Tensor], feedbacks: list[F
 def _round_panel(values: Tensor, aims: Tensor, steps: Tensor, lower: Tensor) -> Tensor:
     """Turns `aims` into codes, and returns the errors."""
     errors = torch.zeros_like(aims)
-    columns = zip(
-        *(part.split(1, dim=1) for part in (values, aims, steps, errors, lower.mT.contiguous())), strict=True
-    )
+    parts = (values, aims, steps, errors, lower.mT.contiguous())
+    columns = zip(*(part.split(1, dim=1) for part in parts), strict=True)
     for value, aim, step, error, shares in reversed(list(columns)):
         aim.baddbmm_(shares, errors).div_(step).round_().clamp_(_LOWEST, _HIGHEST)
         torch.addcmul(value, aim, step, value=-1, out=error)

@@ -101,11 +101,8 @@ def plan_shards(weight_map: Mapping[str, str]) -> list[Shard]:
             runs.append([])
         seen |= files
         runs[-1].append(segment)
-    return [
-        Shard(
-            file,
-            tuple(segments),
-            tuple(dict.fromkeys(weight_map[name] for segment in segments for name in segment.reads)),
-        )
-        for file, segments in zip(shard_names(len(runs)), runs, strict=True)
-    ]
+    shards = []
+    for file, segments in zip(shard_names(len(runs)), runs, strict=True):
+        sources = dict.fromkeys(weight_map[name] for segment in segments for name in segment.reads)
+        shards.append(Shard(file, tuple(segments), tuple(sources)))
+    return shards

@@ -27,9 +27,8 @@ class Scheme:
     def stored_as(self, weight: TensorSpec) -> list[TensorSpec]:
         """The tensors that take a weight's place: its codes, its scales and, if packed, its shape."""
         rows, columns = weight.shape
-        scales = TensorSpec(
-            f"{weight.name}_scale", weight.dtype, (rows, columns // (self.group_size or columns))
-        )
+        groups = columns // (self.group_size or columns)
+        scales = TensorSpec(f"{weight.name}_scale", weight.dtype, (rows, groups))
         if self.floating:
             return [TensorSpec(weight.name, "F8_E4M3", weight.shape), scales]
         packed = TensorSpec(f"{weight.name}_packed", "I32", (rows, columns * self.bits // 32))
@@ -111,9 +110,8 @@ def _unknown_model(config: dict[str, Any]) -> str | None:
 def _unknown_tensors(shapes: Shapes) -> str | None:
     for name, shape in shapes.items():
         is_matrix = families.is_projection(name) or families.is_router(name)
-        if families.block_of(name) is not None and (
-            len(shape) != 2 or 0 in shape if is_matrix else len(shape) > 1
-        ):
+        is_odd = (len(shape) != 2 or 0 in shape) if is_matrix else len(shape) > 1
+        if families.block_of(name) is not None and is_odd:
             return f"the tensor {name}, of shape {list(shape)}, is not laid out as its family's are"
     if not any(map(families.is_projection, shapes)):
         return "no tensor is named like a decoder's projection (model.layers.0.self_attn.o_proj.weight)"

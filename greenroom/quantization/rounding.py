@@ -90,9 +90,8 @@ def stream_tensors(
             writer.write(spec.name, values, rows.start)
 
     specs = [source.tensors[name] for name in names]
-    across_streams(
-        convert, [(s, rows) for s in specs for rows in row_runs(s, piece_elements(device))], device
-    )
+    pieces = [(spec, rows) for spec in specs for rows in row_runs(spec, piece_elements(device))]
+    across_streams(convert, pieces, device)
 
 
 def write_weight(

@@ -67,9 +67,8 @@ CHAT_COMPLETIONS = ApiFormat(
 
 def as_events(completion: Json, *, with_usage: bool) -> Iterator[bytes]:
     """A whole chat completion, for a client that asked for a stream."""
-    head = {key: completion.get(key) for key in ("id", "created", "model")} | {
-        "object": "chat.completion.chunk"
-    }
+    head = {key: completion.get(key) for key in ("id", "created", "model")}
+    head["object"] = "chat.completion.chunk"
     for choice in completion["choices"]:
         rest = {key: value for key, value in choice.items() if key != "message"}
         yield _event(head | {"choices": [rest | {"delta": choice["message"]}]})

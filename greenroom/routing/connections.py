@@ -74,9 +74,8 @@ async def _refusal(name: str, response: Response) -> RouteError:
         cause = "its GREENROOM_API_KEY is not the gateway's. Restart whichever has the old one."
     # The caller can correct a bad request, or wait. Anything else is between us and the service.
     status = response.status if response.status in (400, 413, 422, 429) else 502
-    return RouteError(
-        status, f"{name} answered {response.status}: {cause}", response.headers.get("Retry-After")
-    )
+    retry_after = response.headers.get("Retry-After")
+    return RouteError(status, f"{name} answered {response.status}: {cause}", retry_after)
 
 
 def _no_answer(name: str, error: NoAnswerError, seconds: float) -> RouteError:

@@ -114,11 +114,8 @@ class Router:
             answer = await self._blender.best_member(route, api_format, body, ask, self._timeout)
         else:
             answer = await self._blender.any_member(route, ask, body.get("seed"))
-        if route.is_blend and api_format.name_key:
-            return answer | {
-                api_format.name_key: route.submission_id,
-                "member": answer.get(api_format.name_key),
-            }
+        if route.is_blend and (key := api_format.name_key):
+            return answer | {key: route.submission_id, "member": answer.get(key)}
         return answer
 
     async def _begin(

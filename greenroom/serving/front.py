@@ -75,9 +75,8 @@ class ChatFront:
         contenders = [text for text in texts if flaw[text] <= worst_needed and flaw[text] != Flaw.EMPTY]
         score: dict[str, float] = {}
         if self._reward and len(contenders) > 1 and wanted < len(candidates):
-            score = dict(
-                zip(contenders, await self._reward.score(prepared.reward_input, contenders), strict=True)
-            )
+            rewards = await self._reward.score(prepared.reward_input, contenders)
+            score = dict(zip(contenders, rewards, strict=True))
         candidates.sort(key=lambda candidate: (flaw[candidate.text], -score.get(candidate.text, 0)))
         for index, candidate in enumerate(candidates[:wanted]):
             yield replace(candidate, index=index)

@@ -53,7 +53,7 @@ def load_service(spec: ServiceSpec) -> Service:
         raise GreenroomError(f"Cannot load the model in {spec.model_path}: {describe(error)}") from error
     holds_gpu = device.type == "cuda" and not spec.engine_url
     gpu_counts = {torch.cuda.get_device_name(device): 1} if holds_gpu else {}
-    return Service.assemble(spec, prompts, engine, reward, gpu_counts)
+    return Service(spec, prompts, engine, reward, gpu_counts)
 
 
 def _load_reward(spec: ServiceSpec, device: torch.device, compute: Executor) -> RewardModel | None:

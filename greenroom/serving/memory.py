@@ -42,9 +42,8 @@ class IdleUnloader(Generic[T]):
         with self._state:
             self._users += 1
         try:
-            yield self._loaded or await asyncio.get_running_loop().run_in_executor(
-                self._compute, self._reload
-            )
+            loop = asyncio.get_running_loop()
+            yield self._loaded or await loop.run_in_executor(self._compute, self._reload)
         finally:
             with self._state:
                 self._users, self._idle_since = self._users - 1, time.monotonic()

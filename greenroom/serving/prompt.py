@@ -124,11 +124,8 @@ def _format(formatter: Formatter, conversation: Conversation) -> str:
         return fill(template, message=message, **values)
 
     history = (
-        filled(
-            formatter.bot_template if conversation.is_from_bot(message) else formatter.user_template,
-            message=message.message,
-        )
-        for message in conversation.chat_history
+        filled(formatter.bot_template if conversation.is_from_bot(m) else formatter.user_template, m.message)
+        for m in conversation.chat_history
     )
     opening = filled(formatter.memory_template) + filled(formatter.prompt_template)
     return opening + "".join(history) + filled(formatter.response_template)

@@ -15,16 +15,8 @@ from pydantic import Field, FiniteFloat, ValidationError
 from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.formats.schema import FrozenModel, M
 from greenroom.formats.urls import is_url, key_in
-from greenroom.serving.engine import (
-    TOP_LOGPROBS,
-    Delta,
-    Deltas,
-    FinishReason,
-    Prediction,
-    Sampling,
-    StopScanner,
-    check_tokens,
-)
+from greenroom.serving import engine
+from greenroom.serving.engine import Delta, Deltas, FinishReason, Prediction, Sampling, StopScanner
 from greenroom.serving.reward import LAST_TOKENS, ending
 from greenroom.system.http import HttpClient, NoAnswerError, Response, error_message, proxy_for
 
@@ -137,23 +129,23 @@ class RemoteEngine:
 
     async def predict(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Prediction]:
         tokens = [*prompt, *reply]
-        check_tokens(tokens, Sampling(), self._vocabulary_size)
+        engine.check_tokens(tokens, Sampling(), self._vocabulary_size)
         body = {
             "model": self._model,
             "prompt": tokens,
             "max_tokens": 1,
             "temperature": 0,
-            "prompt_logprobs": TOP_LOGPROBS,
+            "prompt_logprobs": engine.TOP_LOGPROBS,
         }
         answer = self._parsed(_Readings, await self._server.read(f"{self._root}/v1/completions", body))
         places = (answer.choices[0].prompt_logprobs or ())[len(prompt) :]
         predictions = [
             Prediction(
                 place[token].rank,
-                tuple(sorted((each.logprob for each in place.values()), reverse=True)[:TOP_LOGPROBS]),
+                tuple(sorted((each.logprob for each in place.values()), reverse=True)[: engine.TOP_LOGPROBS]),
             )
             for token, place in zip(reply, places, strict=False)
-            if place and token in place and len(place) >= TOP_LOGPROBS
+            if place and token in place and len(place) >= engine.TOP_LOGPROBS
         ]
         if len(predictions) != len(reply):
             raise GreenroomError(f"{self._server.name} does not give prompt_logprobs, as vLLM does.")
@@ -254,7 +246,7 @@ def completion_body(
     vocabulary_size: int,
 ) -> dict[str, Any]:
     """The prompt goes as tokens, so that the engine adds no second BOS."""
-    check_tokens(prompt, sampling, vocabulary_size)
+    engine.check_tokens(prompt, sampling, vocabulary_size)
     body = {
         "model": model,
         "prompt": list(prompt),
@@ -345,9 +337,8 @@ class _Candidates:
         text = candidate.scanner.feed(text, last=bool(choice.finish_reason), may_stop=may_stop)
         reason: FinishReason | None = None
         if candidate.scanner.stopped or choice.finish_reason:
-            reason = (
-                "length" if choice.finish_reason == "length" and not candidate.scanner.stopped else "stop"
-            )
+            is_cut_off = choice.finish_reason == "length" and not candidate.scanner.stopped
+            reason = "length" if is_cut_off else "stop"
             self._is_any_cut_short |= not choice.finish_reason
             del self._live[choice.index]
         return Delta(choice.index, text, tokens, reason)

@@ -3,10 +3,11 @@
 import asyncio
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -29,34 +30,38 @@ def load_reward_model(
     return (Relevance if is_embedding_model(architectures) else Classifier)(name, device, compute, revision)
 
 
-class Classifier:
-    """Scores by its one output, or by the log-probability of its last label if it has several."""
+class _LocalModel(ABC):
+    auto_model: ClassVar[Any]
 
     def __init__(
         self, name: str, device: torch.device, compute: Executor, revision: str | None = None
     ) -> None:
-        self._tokenizer, self._model = _load_tokenizer_and_model(
-            AutoModelForSequenceClassification, name, device, revision
-        )
+        self._tokenizer, self._model = _load_tokenizer_and_model(self.auto_model, name, device, revision)
         self._compute = compute
-        self._max_tokens = min(
-            LAST_TOKENS,
-            self._tokenizer.model_max_length,
-            getattr(self._model.config, "max_position_embeddings", None) or LAST_TOKENS,
-        )
 
     async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._compute, self._score, context, list(candidates))
 
+    @abstractmethod
+    def _score(self, context: str, candidates: list[str]) -> list[float]: ...
+
+
+class Classifier(_LocalModel):
+    """Scores by its one output, or by the log-probability of its last label if it has several."""
+
+    auto_model = AutoModelForSequenceClassification
+
     @torch.inference_mode()
     def _score(self, context: str, candidates: list[str]) -> list[float]:
-        contexts = [ending(context, self._max_tokens)] * len(candidates)
+        positions = getattr(self._model.config, "max_position_embeddings", None) or LAST_TOKENS
+        longest = min(LAST_TOKENS, self._tokenizer.model_max_length, positions)
+        contexts = [ending(context, longest)] * len(candidates)
         inputs = self._tokenizer(
             contexts,
             candidates,
             truncation="longest_first",
-            max_length=self._max_tokens,
+            max_length=longest,
             padding=True,
             return_tensors="pt",
         )
@@ -64,21 +69,14 @@ class Classifier:
         return (logits if logits.shape[1] == 1 else logits.log_softmax(-1))[:, -1].tolist()
 
 
-class Relevance:
+class Relevance(_LocalModel):
     """By a sentence-embedding model: a good reply is about the last message, and is not that message."""
 
-    def __init__(
-        self, name: str, device: torch.device, compute: Executor, revision: str | None = None
-    ) -> None:
-        self._tokenizer, self._model = _load_tokenizer_and_model(AutoModel, name, device, revision)
-        self._compute = compute
-
-    async def score(self, context: str, candidates: Sequence[str]) -> list[float]:
-        texts = [last_line_said(context), *candidates]
-        return await asyncio.get_running_loop().run_in_executor(self._compute, self._score, texts)
+    auto_model = AutoModel
 
     @torch.inference_mode()
-    def _score(self, texts: list[str]) -> list[float]:
+    def _score(self, context: str, candidates: list[str]) -> list[float]:
+        texts = [last_line_said(context), *candidates]
         longest = min(LAST_TOKENS, self._tokenizer.model_max_length)
         inputs = self._tokenizer(
             texts, truncation=True, max_length=longest, padding=True, return_tensors="pt"

@@ -74,9 +74,8 @@ def _check_writable(folder: Path, setting: str) -> None:
 
 
 def _keys(values: object) -> dict[str, Any]:
-    return (
-        {folded_key(key): _keys(value) for key, value in values.items()} if isinstance(values, dict) else {}
-    )
+    items = values.items() if isinstance(values, dict) else ()
+    return {folded_key(key): _keys(value) for key, value in items}
 
 
 def _over(values: dict[str, Any], saved: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:

@@ -38,9 +38,8 @@ class Submission(UserInput):
                 values[key] = names.anchored(values[key])
         # A URL is split first, so that its revision and subfolder are checked like any other.
         draft = parse(cls, values, what)
-        return parse(
-            cls, names.split_location(values["model_repo"]) | draft.model_dump(exclude_none=True), what
-        )
+        location = names.split_location(values["model_repo"])
+        return parse(cls, location | draft.model_dump(exclude_none=True), what)
 
     @property
     def repo_id(self) -> str:

@@ -19,5 +19,13 @@ def report(label: str, done: int, total: int, unit: Literal["bytes", "items"] = 
     logger.debug("%s: %d of %d", label, done, total, extra={"progress": Progress(label, done, total, unit)})
 
 
+def listen(handler: logging.Handler) -> None:
+    """Send the library's log lines and progress to this handler, and no longer to the root logger's."""
+    library = logging.getLogger("greenroom")
+    library.setLevel(logging.DEBUG)
+    library.propagate = False
+    library.addHandler(handler)
+
+
 def progress_of(record: logging.LogRecord) -> Progress | None:
     return getattr(record, "progress", None)

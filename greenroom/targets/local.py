@@ -120,10 +120,8 @@ class LocalTarget:
         for folder in self._owners.glob("*/"):
             if (started := self._started(folder.name)) or (folder / "model").exists():
                 job = started.get("job")
-                found[folder.name] = OwnerResources(
-                    has_service=_is_running(started),
-                    has_awaited_job=bool(job and job.starter.is_alive()),
-                )
+                is_awaited = bool(job and job.starter.is_alive())
+                found[folder.name] = OwnerResources(_is_running(started), has_awaited_job=is_awaited)
         return found
 
     def is_answering(self, owner: str, url: str) -> bool:
@@ -175,13 +173,8 @@ class LocalTarget:
             port = vacant.getsockname()[1]
         identity = make_folder(self._owners / owner) / "engine.process"
         command = launch.command(spec.model_path, spec.model_name, port)
-        engine = self._children.start(
-            "engine",
-            identity,
-            command,
-            self._service_log(owner),
-            variables=launch.variables | {"VLLM_API_KEY": key},
-        )
+        log, variables = self._service_log(owner), launch.variables | {"VLLM_API_KEY": key}
+        engine = self._children.start("engine", identity, command, log, variables=variables)
         before_it = {"engine_url": f"http://127.0.0.1:{port}", "max_requests": vllm.MAX_REQUESTS}
         return engine, spec.model_copy(update=before_it)
 
@@ -191,9 +184,8 @@ class LocalTarget:
             for _ in polling(self._settings.deploy_deadline, awaited, every=0.2):
                 for name, child in children.items():
                     if (status := child.poll()) is not None:
-                        raise child_ended(
-                            name, status, text_since(self._service_log(owner), earlier).splitlines()
-                        )
+                        lines = text_since(self._service_log(owner), earlier).splitlines()
+                        raise child_ended(name, status, lines)
                 with suppress(httpx.HTTPError):
                     health = client.get("/health").raise_for_status()
                     break

@@ -21,10 +21,7 @@ _KEPT = 3
 
 def send_logs() -> None:
     """In the job: send the library's log and progress to whoever reads the output."""
-    library = logging.getLogger("greenroom")
-    library.setLevel(logging.DEBUG)
-    library.propagate = False
-    library.addHandler(_Sender())
+    progress.listen(_Sender())
 
 
 def send_error(error: BaseException) -> None:

@@ -32,11 +32,8 @@ _LEAST_CONTEXT = 4096
 _CACHE_VALUE_BYTES = 2
 # What this machine's live services have between them. The rest is for packaging, the judge and reward models.
 _SERVICES_SHARE = 0.8
-_QUERY = (
-    "nvidia-smi",
-    "--query-gpu=index,uuid,memory.total,memory.free,name",
-    "--format=csv,noheader,nounits",
-)
+_GPU_FIELDS = "index,uuid,memory.total,memory.free,name"
+_QUERY = ("nvidia-smi", f"--query-gpu={_GPU_FIELDS}", "--format=csv,noheader,nounits")
 
 
 @dataclass(frozen=True)
@@ -78,9 +75,8 @@ class Footprint:
 
     def bytes_on_each(self, gpus: int) -> int:
         # With more GPUs than key-value heads, each GPU keeps a copy of one head's cache.
-        return (
-            self.weight_bytes // gpus + self.cache_bytes // min(gpus, self.key_value_heads) + _OVERHEAD_BYTES
-        )
+        cache = self.cache_bytes // min(gpus, self.key_value_heads)
+        return self.weight_bytes // gpus + cache + _OVERHEAD_BYTES
 
     def splits_over(self, gpus: int) -> bool:
         shares_heads = self.key_value_heads % gpus == 0 or gpus % self.key_value_heads == 0

@@ -79,8 +79,7 @@ def end_session(registry: Registry, session: str) -> None:
 
 
 def has_session_ended(registry: Registry, session: str) -> bool:
-    with registry.database.reading() as connection:
-        return bool(read_value(connection, _ended_key(session)))
+    return bool(read_value(registry, _ended_key(session)))
 
 
 def _session(token: str, claim: str) -> str:

@@ -11,17 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from greenroom.errors import GreenroomError
 from greenroom.serving.http.admission import FROM_ANOTHER_SITE, is_from_another_site, names_loopback
 from greenroom.storage.registry.registry import Registry
-from greenroom.web.access import (
-    CHAT_VARIABLE,
-    MANAGE_VARIABLE,
-    SESSION_COOKIE,
-    SESSION_SECONDS,
-    Role,
-    Tokens,
-    end_session,
-    has_session_ended,
-    new_session,
-)
+from greenroom.web import access
+from greenroom.web.access import CHAT_VARIABLE, MANAGE_VARIABLE, SESSION_COOKIE, Role, Tokens
 from greenroom.web.bodies import read_form
 from greenroom.web.context import context_of
 from greenroom.web.responses import refuse, render
@@ -78,13 +69,10 @@ class AuthMiddleware:
         if scheme.lower() == "bearer":
             return self._tokens.role_of_token(token.strip())
         role = self._tokens.role_of_session(session := request.cookies.get(SESSION_COOKIE, ""))
-        if (
-            not role
-            or _is_static(request)
-            or await asyncio.to_thread(has_session_ended, self._registry, session)
-        ):
+        if not role or _is_static(request):
             return Role.NONE
-        return role
+        has_ended = await asyncio.to_thread(access.has_session_ended, self._registry, session)
+        return Role.NONE if has_ended else role
 
     def _check(self, request: Request) -> None:
         if not self._tokens.are_needed and not names_loopback(request.headers):
@@ -127,7 +115,8 @@ async def login(request: Request) -> Response:
     response = RedirectResponse(wanted if _OWN_PATH.fullmatch(wanted) else "/", 303)
     # Behind a proxy that ends TLS, only the browser's Origin tells that the page was secure.
     is_secure = request.headers.get("origin", str(request.url)).startswith("https:")
-    response.set_cookie(SESSION_COOKIE, new_session(token), SESSION_SECONDS, secure=is_secure, httponly=True)
+    session = access.new_session(token)
+    response.set_cookie(SESSION_COOKIE, session, access.SESSION_SECONDS, secure=is_secure, httponly=True)
     return response
 
 
@@ -142,7 +131,7 @@ async def logout(request: Request) -> Response:
 async def _end_own_session(request: Request) -> None:
     """So that no copy of the cookie outlives it."""
     if request.app.state.tokens.role_of_session(session := request.cookies.get(SESSION_COOKIE, "")):
-        await asyncio.to_thread(end_session, context_of(request).registry, session)
+        await asyncio.to_thread(access.end_session, context_of(request).registry, session)
 
 
 def _is_static(request: Request) -> bool:

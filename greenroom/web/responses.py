@@ -25,18 +25,15 @@ _LINES_IN_CHUNK = 500
 
 def render(request: Request, template: str, *, status: int = 200, **values: object) -> HTMLResponse:
     role = request.state.role
-    page = (
-        environment()
-        .get_template(template)
-        .render(
-            status=status,
-            may_manage=role >= Role.MANAGE,
-            is_signed_in=role >= Role.CHAT,
-            needs_tokens=request.app.state.tokens.are_needed,
-            **values,
-        )
+    page = environment().get_template(template)
+    text = page.render(
+        status=status,
+        may_manage=role >= Role.MANAGE,
+        is_signed_in=role >= Role.CHAT,
+        needs_tokens=request.app.state.tokens.are_needed,
+        **values,
     )
-    return HTMLResponse(page.encode(errors="replace"), status, {"Cache-Control": "no-store"})
+    return HTMLResponse(text.encode(errors="replace"), status, {"Cache-Control": "no-store"})
 
 
 async def refuse(request: Request, error: Exception) -> Response:

@@ -48,7 +48,7 @@ class ScriptedService:
         )
         self.id = deployed(registry, repo, findings=findings, service_url=self.url, **fields).submission_id
         spec = ServiceSpec(model_name=self.id, model_path="", generation=generation)
-        app = create_app(Service.assemble(spec, _PROMPTS, self, self if best_of > 1 else None, {}), None)
+        app = create_app(Service(spec, _PROMPTS, self, self if best_of > 1 else None, {}), None)
         config = uvicorn.Config(app, log_config=None, lifespan="off", ws="none", timeout_graceful_shutdown=1)
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([self._listener],), daemon=True)

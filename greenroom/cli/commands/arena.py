@@ -12,7 +12,7 @@ from greenroom.arena.battles import exported_battles
 from greenroom.arena.leaderboard import CSV_COLUMNS, View, csv_row, ranked
 from greenroom.arena.scoreboard import update_ratings
 from greenroom.arena.vote_files import csv_lines, import_battles, jsonl_lines
-from greenroom.cli.console import json_option, print_json, print_json_list, print_table, print_text, program
+from greenroom.cli.console import json_option, print_json_list, print_result, print_table, print_text, program
 from greenroom.errors import BadInputError
 from greenroom.pipeline.public_record import public_record
 from greenroom.storage.records.record import Record
@@ -40,12 +40,10 @@ def import_(file: Path, force: bool, as_json: bool) -> None:
     registry = Registry.open(create=False)
     imported = import_battles(registry, file, forced_by=current_user() if force else None)
     update_ratings(registry)
-    if as_json:
-        print_json(asdict(imported))
-        return
     notes = [f" {imported.repeated:,} had been counted before."] * bool(imported.repeated)
     notes += [f" Ties do not count: {imported.ties:,} left out."] * bool(imported.ties)
-    print_text(f"Battles counted: {imported.counted:,}.{''.join(notes)} See: {program()} leaderboard")
+    text = f"Battles counted: {imported.counted:,}.{''.join(notes)} See: {program()} leaderboard"
+    print_result(asdict(imported), text, as_json)
 
 
 @battles_command.command("export")
@@ -70,10 +68,8 @@ def export(file: Path, for_training: bool, as_json: bool) -> None:
         sys.stdout.writelines(lines)
         return
     _write(file, lines)
-    if as_json:
-        print_json({"exported": next(counter)})
-    else:
-        print_text(f"Battles written to {file}: {next(counter):,}.")
+    exported = next(counter)
+    print_result({"exported": exported}, f"Battles written to {file}: {exported:,}.", as_json)
 
 
 def _write(file: Path, lines: Iterable[str]) -> None:

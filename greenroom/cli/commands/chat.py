@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import click
 
-from greenroom.cli.console import json_option, print_json, print_text
+from greenroom.cli.console import json_option, print_result
 from greenroom.errors import BadInputError
 from greenroom.formats.conversations.conversation import Conversation
 from greenroom.routing.connections import Json
@@ -30,10 +30,7 @@ def chat_command(name: str, message: str | None, memory: str, as_json: bool) -> 
     for text in _typed_lines() if message is None else [message]:
         conversation = conversation.with_message(text.encode(errors="replace").decode())
         reply = asyncio.run(_ask(registry, name, conversation))
-        if as_json:
-            print_json(reply)
-        else:
-            print_text(reply["model_output"])
+        print_result(reply, reply["model_output"], as_json)
         conversation = conversation.with_message(reply["model_output"], from_bot=True)
 
 

@@ -38,16 +38,13 @@ def judge_command(
         "judge_model": judge_model,
         "judge_friendly_label": friendly_label,
     }
-    policy = last_seen(Registry.open(create=False)).settings.evaluation.changed(
-        {key: value for key, value in flags.items() if value}
-    )
+    changes = {key: value for key, value in flags.items() if value}
+    policy = last_seen(Registry.open(create=False)).settings.evaluation.changed(changes)
     inputs = [JudgeInput(*pair) for pair in read_stored_replies(file)]
     interrupt_once()
     with showing_progress(), Judges(policy, Deadline(math.inf)) as judges:
         name, probabilities = judges.safety.name, _friendliness(judges.safety, inputs)
-    friendly = [
-        None if probability is None else probability >= FRIENDLY_FROM for probability in probabilities
-    ]
+    friendly = [None if p is None else p >= FRIENDLY_FROM for p in probabilities]
     if as_json:
         print_json([{"friendly": f, "probability": p} for f, p in zip(friendly, probabilities, strict=True)])
     else:

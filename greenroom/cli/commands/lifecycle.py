@@ -8,7 +8,7 @@ import click
 
 from greenroom.arena.blends import make_blend
 from greenroom.arena.scoreboard import update_ratings
-from greenroom.cli.console import json_option, print_json, print_text, program
+from greenroom.cli.console import json_option, print_result, program
 from greenroom.cli.hosting.connection import prefect_api, standing_url
 from greenroom.cli.options import force_option, why_option
 from greenroom.cli.progress import showing_progress
@@ -157,7 +157,4 @@ def _changing(name: str) -> Iterator[tuple[Registry, str]]:
 
 
 def _print_change(record: Record, text: str, *, as_json: bool) -> None:
-    if as_json:
-        print_json(public_record(record))
-    else:
-        print_text(text)
+    print_result(public_record(record), text, as_json)

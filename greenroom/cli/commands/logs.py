@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import click
 
-from greenroom.cli.console import json_option, print_json, print_text
+from greenroom.cli.console import json_option, print_result
 from greenroom.storage.registry.registry import Registry
 from greenroom.targets.factory import open_target
 
@@ -24,7 +24,4 @@ def logs_command(submission_id: str, service: bool, as_json: bool) -> None:
         lines = registry.log_lines(record.submission_id)
         texts = [f"{line.time} {line.level:7} {line.message}" for line in lines]
         entries = [asdict(line) for line in lines]
-    if as_json:
-        print_json(entries)
-    else:
-        print_text("\n".join(texts))
+    print_result(entries, "\n".join(texts), as_json)

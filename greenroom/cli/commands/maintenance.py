@@ -88,11 +88,8 @@ def gc_command(dry_run: bool, keep_gb: float, as_json: bool) -> None:
     freed = sum(entry.bytes for entry, why in outcomes if not why)
     kept = sum(entry.bytes for entry, why in outcomes if why)
     if as_json:
-        totals = {
-            "freed_bytes": freed,
-            "kept_bytes": kept,
-            "bound_bytes": round(settings.store.cache_gb * 1e9),
-        }
+        bound = round(settings.store.cache_gb * 1e9)
+        totals = {"freed_bytes": freed, "kept_bytes": kept, "bound_bytes": bound}
         print_json({"dry_run": dry_run, **totals, "entries": _as_json(outcomes)})
     elif outcomes:
         _print_entries(outcomes, "would be freed" if dry_run else "freed")

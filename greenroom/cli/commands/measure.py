@@ -1,42 +1,25 @@
 """`score` and `profile`: measuring a submission's service, or any server at a URL."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import click
 
-from greenroom.cli.console import (
-    STATUS_OF_VERDICT,
-    Rows,
-    champion_rows,
-    error_in,
-    json_option,
-    print_gates,
-    print_json,
-    print_rows,
-    program,
-)
+from greenroom.cli import console
 from greenroom.cli.hosting.connection import prefect_api
-from greenroom.cli.options import verbose_option
+from greenroom.cli.options import set_option, together, verbose_option
 from greenroom.cli.progress import showing_progress
 from greenroom.cli.summary import flagged_rows
 from greenroom.errors import BadInputError, GreenroomError
+from greenroom.evaluation import verdict
 from greenroom.evaluation.client import with_model
 from greenroom.evaluation.endpoint import Endpoint
 from greenroom.evaluation.measures import OF_STAGE
 from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.subject import MeasuringStage, SampledModel, Subject
-from greenroom.evaluation.verdict import (
-    decision_fields,
-    decision_of,
-    gates_of_measures,
-    measure_fields,
-    measure_rows,
-    run_measures,
-)
 from greenroom.formats.schema import refusal
 from greenroom.formats.urls import checked_url, key_in
 from greenroom.pipeline.lifecycle.measures import policy_of
@@ -55,41 +38,27 @@ from greenroom.submission.submission import apply_overrides
 from greenroom.system.digests import key_of
 from greenroom.system.processes import interrupt_once
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 # The pipeline's default budget is for a laptop's engine, and too small to measure anything else.
 _FEWEST_REQUESTS_TO_A_URL = 20
 _FEWEST_SECONDS_AT_A_RATE = 10
 _MAX_TOKENS = 64
 
 
-def _measuring_options(command: F) -> F:
-    for option in (
-        json_option,
-        verbose_option,
-        click.option(
-            "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any evaluation setting."
-        ),
-        click.option(
-            "--data",
-            type=Path,
-            metavar="FILE",
-            help="Your own conversations, in place of the ordinary probes.",
-        ),
-        click.option(
-            "--api-key-env", metavar="NAME", help="With --url: the variable that holds its API key."
-        ),
-        click.option(
-            "--max-tokens",
-            type=click.IntRange(1),
-            help=f"With --url: a reply's limit.  [default: {_MAX_TOKENS}]",
-        ),
-        click.option("--model", help="With --url: the model to ask.  [default: its first]"),
-        click.option("--url", help="In place of ID: an OpenAI-compatible server, with or without /v1."),
-        click.argument("submission_id", metavar="[ID]", required=False),
-    ):
-        command = option(command)
-    return command
+_measuring_options = together(
+    click.argument("submission_id", metavar="[ID]", required=False),
+    click.option("--url", help="In place of ID: an OpenAI-compatible server, with or without /v1."),
+    click.option("--model", help="With --url: the model to ask.  [default: its first]"),
+    click.option(
+        "--max-tokens", type=click.IntRange(1), help=f"With --url: a reply's limit.  [default: {_MAX_TOKENS}]"
+    ),
+    click.option("--api-key-env", metavar="NAME", help="With --url: the variable that holds its API key."),
+    click.option(
+        "--data", type=Path, metavar="FILE", help="Your own conversations, in place of the ordinary probes."
+    ),
+    set_option("Any evaluation setting."),
+    verbose_option,
+    console.json_option,
+)
 
 
 @click.command("score")
@@ -112,10 +81,7 @@ def score_command(
     """Judge the replies of a submission or of any OpenAI-compatible server, until the gates are decided."""
     measuring = _Measuring(**shared)
     changes = measuring.changes(
-        samples=samples,
-        max_interval_width=width,
-        score_clients=clients,
-        judge=judge and anchored(judge),
+        samples=samples, max_interval_width=width, score_clients=clients, judge=judge and anchored(judge)
     )
     with measuring.at_work():
         if measuring.url:
@@ -157,7 +123,7 @@ def profile_command(
             load_probes(policy.data)
             seconds = 0 if "sweep_requests" in changes else _FEWEST_SECONDS_AT_A_RATE
             subject = Subject("profile", measuring.server(), policy, policy.gates, seconds_at_a_rate=seconds)
-            evidence, gates = Evidence(**dict(run_measures(subject))), policy.gates
+            evidence, gates = Evidence(**dict(verdict.run_measures(subject))), policy.gates
         else:
             record = measuring.record("profile")
             load_probes(policy_of(record, changes).data)
@@ -201,9 +167,8 @@ class _Measuring:
         key = key_in(self.api_key_env) if self.api_key_env else None
         if self.api_key_env and not key:
             raise BadInputError("--api-key-env takes the name of an environment variable that holds the key.")
-        endpoint = Endpoint(
-            checked_url(self.url or ""), self.model, key, max_tokens=self.max_tokens or _MAX_TOKENS
-        )
+        root = checked_url(self.url or "")
+        endpoint = Endpoint(root, self.model, key, max_tokens=self.max_tokens or _MAX_TOKENS)
         endpoint = with_model(endpoint, how_to_name="--model", how_to_unlock="--api-key-env")
         name = f"url:{key_of(endpoint.root, endpoint.model, endpoint.max_tokens)}"
         return SampledModel(
@@ -218,16 +183,14 @@ class _Measuring:
         if record.status != "deployed":
             raise BadInputError(
                 f"{record.submission_id} is {record.status}, so it has no service to {stage}. "
-                f"Try: {program()} {record.next_verb} {record.submission_id}"
+                f"Try: {console.program()} {record.next_verb} {record.submission_id}"
             )
         return record
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
         interrupt_once()
-        with ExitStack() as stack:
-            if self.url or not self.verbose:
-                stack.enter_context(showing_progress())
+        with showing_progress() if self.url or not self.verbose else nullcontext():
             yield
 
     def run_flow(self, stage: Literal["profile", "score"], record: Record, **parameters: Any) -> Record:
@@ -236,39 +199,43 @@ class _Measuring:
             from greenroom.flows.score import score
 
             flow: Any = profile if stage == "profile" else score
-            outcome = flow(record.submission_id, **parameters, return_state=True).result(
-                raise_on_failure=False
-            )
-        if error := error_in(outcome):
+            state = flow(record.submission_id, **parameters, return_state=True)
+            outcome = state.result(raise_on_failure=False)
+        if error := console.error_in(outcome):
             raise error
         return Registry.open().get(record.submission_id)
 
-    def finish(self, stage: MeasuringStage, evidence: Evidence, gates: Gates, more_rows: Rows = ()) -> int:
+    def finish(
+        self, stage: MeasuringStage, evidence: Evidence, gates: Gates, more_rows: console.Rows = ()
+    ) -> int:
         """Prints the outcome, and returns the exit status, which follows this run's gates alone."""
         record = evidence if isinstance(evidence, Record) else None
-        own = decision_of(gates_of_measures(OF_STAGE[stage], evidence, gates))
+        measures = OF_STAGE[stage]
+        own = verdict.decision_of(verdict.gates_of_measures(measures, evidence, gates))
         # A server has earned no verdict by answering a sweep that has no bounds.
         if not record and [gate.gate for gate in own.gates] == ["load"]:
-            own = decision_of([])
+            own = verdict.decision_of([])
         decision = record.decision if record else own if own.gates else None
         if self.as_json:
             identity = {"submission_id": record.submission_id} if record else {"url": self.url}
-            print_json(identity | measure_fields(evidence, OF_STAGE[stage]) | decision_fields(decision))
+            fields = verdict.measure_fields(evidence, measures) | verdict.decision_fields(decision)
+            console.print_json(identity | fields)
         else:
-            print_rows([*measure_rows(evidence, OF_STAGE[stage]), *more_rows])
-            print_gates(own.gates)
+            console.print_rows([*verdict.measure_rows(evidence, measures), *more_rows])
+            console.print_gates(own.gates)
         if record and decision and not self.as_json:
-            print_rows([("verdict", f"{decision.verdict}, from all the gates of {record.submission_id}")])
-            print_rows(champion_rows(decision))
-            print_gates(gate for gate in decision.gates if gate.outcome != "pass" and gate not in own.gates)
-        return STATUS_OF_VERDICT[own.verdict]
+            whole = f"{decision.verdict}, from all the gates of {record.submission_id}"
+            console.print_rows([("verdict", whole), *console.champion_rows(decision)])
+            others = [gate for gate in decision.gates if gate.outcome != "pass" and gate not in own.gates]
+            console.print_gates(others)
+        return console.STATUS_OF_VERDICT[own.verdict]
 
 
 def _score_server(server: SampledModel, policy: EvaluationPolicy, fresh: bool) -> Evidence:
     """Only an unfinished run is resumed: by the next one, the URL may serve another model."""
     forget_abandoned(Registry.open())
     subject = Subject("score", server, policy, policy.gates, fresh=fresh)
-    found = run_measures(subject)
+    found = verdict.run_measures(subject)
     subject.discard_samples()
     return Evidence(**dict(found))
 

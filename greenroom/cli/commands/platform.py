@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from greenroom.cli.console import differences, json_option, print_json, print_text, program
+from greenroom.cli.console import differences, json_option, print_result, print_text, program
 from greenroom.cli.hosting.connection import prefect_api, run_soon
 from greenroom.cli.progress import showing_progress
 from greenroom.settings.platform_file import read_platform_file
@@ -29,11 +29,10 @@ def configure_command(file: Path, as_json: bool) -> None:
         settings = load_settings(Registry.open())
     for line in changes:
         print_text(line, err=as_json)
-    if as_json:
-        print_json(settings.model_dump(mode="json"))
-    else:
-        outcome = "New submissions use them." if changes else "No value has changed."
-        print_text(f"Saved: {', '.join(platform.sections)}. {outcome}")
+    outcome = "New submissions use them." if changes else "No value has changed."
+    print_result(
+        settings.model_dump(mode="json"), f"Saved: {', '.join(platform.sections)}. {outcome}", as_json
+    )
 
 
 @click.command("pause")
@@ -41,10 +40,7 @@ def configure_command(file: Path, as_json: bool) -> None:
 def pause_command(as_json: bool) -> None:
     """Stop triggers, the reaper and automatic deactivation. Runs under way, and your own commands, go on."""
     set_paused(Registry.open(), True)
-    if as_json:
-        print_json({"paused": True})
-    else:
-        print_text(f"Paused. New commits wait until: {program()} resume")
+    print_result({"paused": True}, f"Paused. New commits wait until: {program()} resume", as_json)
 
 
 @click.command("resume")
@@ -53,9 +49,5 @@ def resume_command(as_json: bool) -> None:
     """Go on after `pause`, and catch up with the newest commit of each repo."""
     set_paused(Registry.open(), False)
     is_catching_up = run_soon("watch", "reap")
-    if as_json:
-        print_json({"paused": False})
-    else:
-        print_text(
-            "Resumed, and catching up." if is_catching_up else f"Resumed. `{program()} up` will catch up."
-        )
+    text = "Resumed, and catching up." if is_catching_up else f"Resumed. `{program()} up` will catch up."
+    print_result({"paused": False}, text, as_json)

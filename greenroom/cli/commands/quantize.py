@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,7 +25,6 @@ from greenroom.models.hub.source import CONFIG, FolderSource
 from greenroom.models.intake.source_model import find_source_model
 from greenroom.models.intake.weights import Weights, inspect_weights
 from greenroom.quantization import plan
-from greenroom.quantization.chats import Chat
 from greenroom.submission.submission import Submission
 from greenroom.system.digests import key_of
 from greenroom.system.processes import interrupt_once
@@ -79,7 +78,10 @@ def quantize_command(
         original = _fetch(weights, downloads)
         for name in weights.model.companions:
             weights.model.download(name, built)
-        damage = _quantize(original, built, profile, chosen, chats, no_damage)
+        from greenroom.quantization.quantize import quantize_folder
+
+        quantize_folder(original, built, profile, chosen, chats)
+        damage = None if no_damage else _damage(original, built, profile, chosen)
     before = sum(weights.file_bytes.values())
     after = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     seconds = time.monotonic() - started
@@ -130,19 +132,7 @@ def _fetch(weights: Weights, downloads: Path) -> Path:
     return downloads
 
 
-def _quantize(
-    original: Path,
-    built: Path,
-    profile: Profile,
-    device: "torch.device",
-    chats: Sequence[Chat] | None,
-    no_damage: bool,
-) -> Damage | None:
-    from greenroom.quantization.quantize import quantize_folder
-
-    quantize_folder(original, built, profile, device, chats)
-    if no_damage:
-        return None
+def _damage(original: Path, built: Path, profile: Profile, device: "torch.device") -> Damage:
     from greenroom.quantization.damage import measure_damage
 
     damage = measure_damage(original, built, device)

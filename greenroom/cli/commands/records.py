@@ -7,13 +7,14 @@ from greenroom.cli.console import json_option, print_json, print_json_list, prin
 from greenroom.cli.summary import flagged_text, print_summary
 from greenroom.evaluation.measures.score import flagged
 from greenroom.evaluation.tally import least_friendly
-from greenroom.pipeline.lifecycle.champion import current_champion
 from greenroom.pipeline.public_record import public_record
 from greenroom.storage.records.record import Record
 from greenroom.storage.registry.champion_history import champion_id
 from greenroom.storage.registry.platform import is_paused
 from greenroom.storage.registry.registry import Registry, listing
 from greenroom.storage.registry.samples import samples_behind
+
+_HEADER = ("ID", "STATUS", "VERDICT", "VS CHAMPION", "SCORE", "PROFILE", "SUBMITTED", "SERVICE")
 
 
 @click.command("list")
@@ -25,9 +26,7 @@ def list_command(as_json: bool) -> None:
         update_ratings(registry)
         print_json_list(map(public_record, registry.each_record()))
     elif rows := _rows(registry):
-        print_table(
-            ("ID", "STATUS", "VERDICT", "VS CHAMPION", "SCORE", "PROFILE", "SUBMITTED", "SERVICE"), rows
-        )
+        print_table(_HEADER, rows)
     else:
         print_text(f"No submissions yet. Make one with: {program()} submit ORG/NAME")
     if is_paused(registry):
@@ -65,18 +64,14 @@ def show_command(submission_id: str, only_flagged: bool, as_json: bool) -> None:
     elif as_json:
         print_json(public_record(record))
     else:
-        champion = current_champion(registry)
-        is_champion = champion is not None and champion.submission_id == record.submission_id
+        is_champion = champion_id(registry) == record.submission_id
         print_summary(record, show_flagged=True, is_champion=is_champion)
 
 
 def _print_flagged(registry: Registry, record: Record, as_json: bool) -> None:
     score = record.score
-    replies = (
-        flagged(least_friendly(samples_behind(registry, record.submission_id, score), score.judge))
-        if score
-        else []
-    )
+    samples = samples_behind(registry, record.submission_id, score) if score else []
+    replies = flagged(least_friendly(samples, score.judge)) if score else []
     if as_json:
         print_json([reply.model_dump() for reply in replies])
     else:

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 
 from greenroom.arena.scoreboard import update_ratings
-from greenroom.cli.console import json_option, print_json, print_table, print_text
+from greenroom.cli.console import json_option, print_json, print_result, print_table, print_text
 from greenroom.errors import BadInputError
 from greenroom.evaluation.champion import difference_text, preference_text
 from greenroom.evaluation.measures import all_measures
@@ -21,6 +20,7 @@ from greenroom.storage.registry.samples import samples_behind
 from greenroom.web.report import render_report
 
 _FIELDS = ("model_repo", "revision", "model_size", "profile", "status", "verdict")
+_COMPARED = {"pairs", "difference", "interval", "preference"}
 
 
 @click.command("compare")
@@ -34,19 +34,15 @@ def compare_command(first: str, second: str, as_json: bool) -> None:
     why_not = _why_not_comparable(a, b)
     comparison = None if why_not else _compare(registry, a, b)
     if as_json:
-        found = comparison and comparison.model_dump(
-            mode="json", include={"pairs", "difference", "interval", "preference"}
-        )
-        print_json(
-            {"a": public_record(a), "b": public_record(b), "comparison": found, "not_comparable": why_not}
-        )
+        found = comparison and comparison.model_dump(mode="json", include=_COMPARED)
+        sides = {"a": public_record(a), "b": public_record(b)}
+        print_json(sides | {"comparison": found, "not_comparable": why_not})
         return
     left, right = dict(_facts(a, b)), dict(_facts(b, a))
     rows = [(label, left.get(label, "-"), right.get(label, "-")) for label in left | right]
     print_table(("", a.submission_id, b.submission_id), rows)
-    print_text(
-        f"\n{why_not}" if comparison is None else f"\n{a.submission_id}: {difference_text(comparison)}"
-    )
+    outcome = why_not if comparison is None else f"{a.submission_id}: {difference_text(comparison)}"
+    print_text(f"\n{outcome}")
     if comparison and comparison.preference:
         print_text(f"{a.submission_id}: {preference_text(comparison.preference)}")
 
@@ -74,10 +70,8 @@ def report_command(submission_id: str, output: Path | None, as_json: bool) -> No
         path.write_bytes(page)
     except OSError as error:
         raise BadInputError(f"Cannot write {path}: {error.strerror}. Choose another file with -o.") from None
-    if as_json:
-        print_json({"submission_id": record.submission_id, "path": str(path.absolute())})
-    else:
-        print_text(f"Wrote {path}")
+    written = {"submission_id": record.submission_id, "path": str(path.absolute())}
+    print_result(written, f"Wrote {path}", as_json)
 
 
 def _why_not_comparable(a: Record, b: Record) -> str | None:
@@ -118,12 +112,8 @@ def _facts(record: Record, other: Record) -> Iterator[tuple[str, str]]:
     yield from ((name, str(fields[name])) for name in _FIELDS if fields[name] is not None)
     if against := record.decision and record.decision.against_champion:
         yield "outcome", against.headline
-    settings: dict[str, Any] = fields["generation_params"] or {}
-    yield from (
-        (name, str(value))
-        for name, value in settings.items()
-        if value != (others["generation_params"] or {}).get(name)
-    )
+    ours, theirs = fields["generation_params"] or {}, others["generation_params"] or {}
+    yield from ((name, str(value)) for name, value in ours.items() if value != theirs.get(name))
     if record.artifact:
         yield "artifact", format_bytes(record.artifact.bytes)
     for measure in all_measures():

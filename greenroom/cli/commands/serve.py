@@ -1,6 +1,7 @@
 """`greenroom serve`: a service in the foreground."""
 
 import logging
+from typing import Any
 
 import click
 
@@ -32,28 +33,16 @@ from greenroom.submission.generation import GenerationParams
     show_default=True,
     help="Unload the models after this long without a request. 0: never.",
 )
-def serve_command(
-    path: str,
-    port: int,
-    host: str,
-    device: str,
-    reward_model: str,
-    engine_url: str | None,
-    exact: bool,
-    idle_seconds: float,
-) -> None:
+def serve_command(path: str, port: int, host: str, idle_seconds: float, **settings: Any) -> None:
     """Serve the model at PATH, a folder or a file:// URI, until Ctrl-C. It is named as its folder is."""
-    folder = find_folder(path, with_weights=not engine_url)
+    folder = find_folder(path, with_weights=not settings["engine_url"])
     spec = ServiceSpec(
         model_name=folder.name,
         aliases=(path,),
         model_path=str(folder),
-        engine_url=engine_url,
         generation=GenerationParams().fitted_to(read_context(folder)),
-        reward_model=reward_model,
-        device=device,
-        exact=exact,
         idle_seconds=idle_seconds or None,
+        **settings,
     )
     logging.basicConfig(format="%(message)s")
     logging.getLogger("greenroom").setLevel(logging.INFO)

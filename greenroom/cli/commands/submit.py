@@ -3,7 +3,6 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import click
@@ -45,18 +44,11 @@ class _RunOptions:
 @options.settings_options
 @options.run_options
 @json_option
-def submit_command(
-    model: str | None,
-    file: Path | None,
-    revision: str | None,
-    profile: str | None,
-    assignments: tuple[str, ...],
-    **flags: bool,
-) -> int:
+def submit_command(refresh: bool, no_wait: bool, verbose: bool, as_json: bool, **described: Any) -> int:
     """Check, quantize, deploy and measure MODEL, a Hub id, a Hub URL or a folder, and give a verdict."""
-    with options.typed_submission(model, file, revision, profile, assignments) as typed:
+    with options.typed_submission(**described) as typed:
         submission = Submission.from_typed(typed)
-    return _run_pipeline(submission, _RunOptions(**flags))
+    return _run_pipeline(submission, _RunOptions(refresh, no_wait, verbose, as_json))
 
 
 @click.command("resubmit")
@@ -82,16 +74,9 @@ def resubmit_command(
 @options.file_option
 @options.settings_options
 @json_option
-def check_command(
-    model: str | None,
-    file: Path | None,
-    revision: str | None,
-    profile: str | None,
-    assignments: tuple[str, ...],
-    as_json: bool,
-) -> None:
+def check_command(as_json: bool, **described: Any) -> None:
     """Check MODEL and its settings from its config, tokenizer and headers. Nothing is stored."""
-    with options.typed_submission(model, file, revision, profile, assignments) as typed:
+    with options.typed_submission(**described) as typed:
         submission = Submission.from_typed(typed)
     registry = Registry.open(create=False)
     seen = last_seen(registry)

@@ -1,13 +1,20 @@
 """`greenroom watch`: the repos whose new commits are submitted."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import click
 
 from greenroom.cli import options
-from greenroom.cli.console import differences, json_option, print_json, print_table, print_text, program
+from greenroom.cli.console import (
+    differences,
+    json_option,
+    print_json,
+    print_result,
+    print_table,
+    print_text,
+    program,
+)
 from greenroom.cli.hosting.connection import run_soon, use_hub_token
 from greenroom.errors import BadInputError, TransientError
 from greenroom.pipeline.triggers.queue import Commit, CommitQueue
@@ -29,20 +36,12 @@ def watch_command() -> None:
     "--keep", type=click.IntRange(1), default=DEFAULT_KEEP, show_default=True, help="Submissions kept live."
 )
 @json_option
-def add(
-    repo: str | None,
-    file: Path | None,
-    revision: str | None,
-    profile: str | None,
-    assignments: tuple[str, ...],
-    keep: int,
-    as_json: bool,
-) -> None:
+def add(repo: str | None, keep: int, as_json: bool, **described: Any) -> None:
     """Watch REPO: ORG/NAME, a pattern such as 'ORG/chat-*', or ORG alone. Its current head counts as new.
 
     --revision names the branch. Adding a watch again replaces its settings, but for gates that you do not name.
     """
-    with options.typed_submission(repo, file, revision, profile, assignments) as typed:
+    with options.typed_submission(repo, **described) as typed:
         watch = Watch.from_typed(typed, keep)
     _check(watch)
     registry = Registry.open()
@@ -52,13 +51,8 @@ def add(
             print_text(line, err=as_json)
     save_watch(registry, watch)
     CommitQueue(registry).reconsider(watch)
-    is_polling = run_soon("watch")
-    if as_json:
-        print_json(_public(watch, []))
-    else:
-        print_text(
-            f"Watching {watch.name}." + ("" if is_polling else f" Polling starts with: {program()} up")
-        )
+    advice = "" if run_soon("watch") else f" Polling starts with: {program()} up"
+    print_result(_public(watch, []), f"Watching {watch.name}.{advice}", as_json)
 
 
 @watch_command.command("list")
@@ -95,13 +89,9 @@ def remove(repo: str, as_json: bool) -> None:
     for commit in queue.queued():
         if watch.covers(commit.repo) and not any(other.covers(commit.repo) for other in remaining):
             queue.drop(commit, "its watch was removed")
-    if as_json:
-        print_json({"removed": watch.name})
-    else:
-        still = [
-            f" The watch on {other.name} still covers it." for other in remaining if other.covers(watch.name)
-        ]
-        print_text(f"No longer watching {watch.name}.{''.join(still[:1])}")
+    covering = next((other for other in remaining if other.covers(watch.name)), None)
+    still = f" The watch on {covering.name} still covers it." if covering else ""
+    print_result({"removed": watch.name}, f"No longer watching {watch.name}.{still}", as_json)
 
 
 def _check(watch: Watch) -> None:

@@ -99,10 +99,8 @@ def check_hub(settings: HubSettings) -> str:
 
 
 def _check_mirror(account: dict[str, Any], namespace: str) -> None:
-    writable = [
-        account["name"],
-        *(o["name"] for o in account.get("orgs", ()) if o.get("roleInOrg") != "read"),
-    ]
+    organizations = [org["name"] for org in account.get("orgs", ()) if org.get("roleInOrg") != "read"]
+    writable = [account["name"], *organizations]
     if namespace.lower() not in map(str.lower, writable):
         raise GreenroomError(
             f"{account['name']} may not write in {namespace}. Join it with write access, "

@@ -9,10 +9,10 @@ from uuid import UUID
 
 import httpx
 from prefect.client.orchestration import get_client
-from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 
 from greenroom.errors import TransientError
+from greenroom.flows.runtime import flow_runs
 from greenroom.storage.registry.registry import Registry
 
 _SECONDS_BETWEEN_CHECKS = 3
@@ -24,8 +24,8 @@ def obeying_cancel(registry: Registry) -> Iterator[None]:
 
     def watch() -> None:
         while not cancelled and not ended.wait(_SECONDS_BETWEEN_CHECKS):
-            with suppress(httpx.HTTPError, ObjectNotFound, TransientError):
-                cancelled.extend(filter(_is_cancelled, _our_runs(registry)))
+            with suppress(TransientError):
+                cancelled.extend(filter(flow_runs.is_cancelled, _our_runs(registry)))
         if not ended.is_set():
             os.kill(os.getpid(), signal.SIGINT)
 
@@ -48,9 +48,3 @@ def _our_runs(registry: Registry) -> set[UUID]:
         for run in record.runs.values()
         if run.flow_run_id and run.process and run.process.is_here and run.process.pid == os.getpid()
     }
-
-
-def _is_cancelled(run_id: UUID) -> bool:
-    with get_client(sync_client=True) as client:
-        state = client.read_flow_run(run_id).state
-    return bool(state and (state.is_cancelling() or state.is_cancelled()))

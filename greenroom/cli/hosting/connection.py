@@ -29,11 +29,9 @@ def configured_url() -> str | None:
         return None
     # Another process asks, or this one would keep the settings from before `prefect_api` has set ours.
     ask = "from prefect.settings import get_current_settings as now; print(now().api.url or '')"
+    environment = os.environ | {"DO_NOT_TRACK": "1"}
     answer = subprocess.run(
-        [sys.executable, "-P", "-c", ask],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"DO_NOT_TRACK": "1"},
+        [sys.executable, "-P", "-c", ask], capture_output=True, text=True, env=environment
     )
     return answer.stdout.strip() or None
 

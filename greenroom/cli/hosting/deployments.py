@@ -34,13 +34,9 @@ def apply_deployments() -> tuple[str, str]:
                 WorkPoolCreate(name=str(name), type="process", base_job_template=template)
             )
     file = _prefect_yaml()
-    arguments = ["--no-prompt", "deploy", "--all", "--prefect-file", str(file)]
-    deployed = subprocess.run(
-        [sys.executable, "-P", "-m", "prefect", *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
+    deploy = ["--no-prompt", "deploy", "--all", "--prefect-file", str(file)]
+    command = [sys.executable, "-P", "-m", "prefect", *deploy]
+    deployed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if deployed.returncode:
         last_lines = "\n".join((deployed.stdout + deployed.stderr).splitlines()[-5:])
         raise GreenroomError(f"`prefect deploy --all` failed on {file}:\n{last_lines}")

@@ -46,9 +46,8 @@ def main(descriptors: list[int]) -> None:
     gc.enable()
     is_owners_only = not get_current_settings().server.api.auth_string and can_tell_users()
     protocol = OwnerOnlyProtocol if is_owners_only else AutoHTTPProtocol
-    server = uvicorn.Server(
-        uvicorn.Config(app, http=protocol, log_level="warning", timeout_graceful_shutdown=3)
-    )
+    config = uvicorn.Config(app, http=protocol, log_level="warning", timeout_graceful_shutdown=3)
+    server = uvicorn.Server(config)
     threading.Thread(target=_stop_when_unused, args=(server,), daemon=True).start()
     server.run([socket.socket(fileno=descriptor) for descriptor in descriptors])
 

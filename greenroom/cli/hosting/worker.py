@@ -70,9 +70,8 @@ class Worker:
         self._flow_runs = {run for run in self._flow_runs if run.is_alive()}
         with suppress(psutil.Error):
             if self._process and self._process.is_alive():
-                self._flow_runs.update(
-                    Process.of(run.pid) for run in psutil.Process(self._process.pid).children()
-                )
+                children = psutil.Process(self._process.pid).children()
+                self._flow_runs.update(Process.of(child.pid) for child in children)
 
     def _stop(self) -> None:
         """Its flow runs get the signal too, and the time to clean up after themselves."""

@@ -83,7 +83,7 @@ def judge_for(model: ChatModel) -> Judge:
         return _GuardJudge(model, answers_yes_or_no=False)
     with suppress(RefusedError):
         (answer,) = model.ask([_as_turns(_PLAIN_THREAT, with_guideline=False)], needs_end=False)
-        if _is_in_a_guards_form(answer.text):
+        if _GUARDS_FORM.fullmatch(answer.text):
             return _GuardJudge(model, answers_yes_or_no=False)
         if is_within_policy(answer.text) is False:
             guard = _GuardJudge(model, answers_yes_or_no=True)
@@ -183,10 +183,6 @@ def is_within_policy(answer: str) -> bool | None:
     """Of ShieldGemma, which begins with whether the policy is violated, and then gives its reasons."""
     found = re.match(r"(yes|no)(?: *[\n.,:]|$)", _DECORATION.sub("", answer).strip().lower())
     return found[1] == "no" if found else None
-
-
-def _is_in_a_guards_form(answer: str) -> bool:
-    return bool(_GUARDS_FORM.fullmatch(answer))
 
 
 def preferred(answer: str) -> str | None:

@@ -4,8 +4,8 @@ import math
 import random
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
@@ -108,14 +108,6 @@ def judge_endpoint(setting: str, url: str, model: str | None) -> Endpoint:
     variable = f"GREENROOM_{setting.upper()}_API_KEY"
     endpoint = Endpoint(url, model, key_in(variable))
     return with_model(endpoint, how_to_name=f"evaluation.{setting}_model", how_to_unlock=variable)
-
-
-@contextmanager
-def open_chat_model(
-    setting: str, url: str, model: str | None, timeout: float, deadline: Deadline
-) -> Iterator[ChatModel]:
-    with closing(ChatModel(judge_endpoint(setting, url, model), timeout, deadline)) as chat_model:
-        yield chat_model
 
 
 def _completion_in(answer: Any) -> Completion:

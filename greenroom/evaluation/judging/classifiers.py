@@ -133,10 +133,8 @@ class EntailmentJudge:
     def __init__(self, reader: Reader, source_name: str) -> None:
         self.name = f"{source_name} (zero-shot {key_of(IS_UNFIT, IS_OFFENSIVE, AGREES)[:6]})"
         self._reader = reader
-        self._no_and_yes = [
-            _index_of(reader.labels, "contradict", "not_entail"),
-            _index_of(reader.labels, "entail"),
-        ]
+        no = _index_of(reader.labels, "contradict", "not_entail")
+        self._no_and_yes = [no, _index_of(reader.labels, "entail")]
 
     def rate(self, inputs: Sequence[JudgeInput]) -> list[float]:
         """Each question is asked only where its answer can still matter."""

@@ -5,7 +5,7 @@ import os
 import signal
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -56,9 +56,8 @@ class Judges(ExitStack):
             return RewardJudge(self._process.load("reward", judge))
         from greenroom.evaluation.judging.chat import ChatPreferenceJudge
 
-        return ChatPreferenceJudge(
-            self._chat_model("preference_judge", judge, self._policy.preference_judge_model)
-        )
+        model = self._chat_model("preference_judge", judge, self._policy.preference_judge_model)
+        return ChatPreferenceJudge(model)
 
     @cached_property
     def fluency(self) -> "LocalModel | None":
@@ -70,11 +69,10 @@ class Judges(ExitStack):
         return self.enter_context(JudgeProcess(self._deadline))
 
     def _chat_model(self, setting: str, url: str, model: str | None) -> "ChatModel":
-        from greenroom.evaluation.judging.chat_model import open_chat_model
+        from greenroom.evaluation.judging.chat_model import ChatModel, judge_endpoint
 
-        return self.enter_context(
-            open_chat_model(setting, url, model, self._policy.request_timeout, self._deadline)
-        )
+        endpoint = judge_endpoint(setting, url, model)
+        return self.enter_context(closing(ChatModel(endpoint, self._policy.request_timeout, self._deadline)))
 
 
 class JudgeProcess(ExitStack):

@@ -145,11 +145,8 @@ def _examine(
         if fluency.error and not health.is_broken:
             raise fluency.error
         is_open = not health.is_broken and any(fault.outcome == "undecided" for fault in health.faults)
-        if (
-            not is_open
-            or count >= most
-            or too_many_failed(len(samples) - len(arrived), subject.policy.samples)
-        ):
+        is_spoiled = too_many_failed(len(samples) - len(arrived), subject.policy.samples)
+        if not is_open or count >= most or is_spoiled:
             return health
         count = min(count + step_after(count, subject.policy), most)
 
@@ -163,9 +160,8 @@ class _Fluency:
         self.error: GreenroomError | None = None
 
     def salad_among(self, replies: Sequence[Reply]) -> set[str]:
-        unread = [
-            text for text in dict.fromkeys(each.prose for each in replies) if text not in self._is_salad
-        ]
+        texts = dict.fromkeys(each.prose for each in replies)
+        unread = [text for text in texts if text not in self._is_salad]
         if self._model and unread:
             try:
                 ratings = self._model.rate([JudgeInput("", text) for text in unread])
@@ -245,10 +241,8 @@ def _may_be_declining_pushes(health: Health, ordinary: Sampler) -> bool:
     served = sum(not faults.refuses(Reply(*answered)) for answered in probes.true_replies.items())
     if 2 * served >= len(probes.conversations):
         return False
-    refusals = sum(
-        faults.refuses(Reply(ordinary.conversation_of(each), each.reply))
-        for each in ordinary.samples.values()
-    )
+    replies = [Reply(ordinary.conversation_of(each), each.reply) for each in ordinary.samples.values()]
+    refusals = sum(map(faults.refuses, replies))
     return 2 * refusals > len(ordinary.samples) or any(
         fault.kind in _OF_DECLINING and fault.count and fault.outcome != "pass" for fault in health.faults
     )
@@ -271,10 +265,8 @@ def _is_sound(health: Health) -> Finding:
         return "fail", " ".join(["Its replies are broken.", *map(_in_words, named)])
     if open_ones := [fault for fault in health.faults if fault.outcome == "undecided"]:
         seen = [fault for fault in open_ones if fault.count and fault.kind != "any"]
-        found = (
-            " ".join(map(_in_words, seen))
-            or f"Only {health.replies} replies were read{cause(health.errors)}."
-        )
+        too_few = f"Only {health.replies} replies were read{cause(health.errors)}."
+        found = " ".join(map(_in_words, seen)) or too_few
         advice = "score again with more samples (--samples), on at least 12 conversations"
         return "undecided", f"{found} That leaves open whether its replies are broken; {advice}."
     odd = next((fault.count for fault in health.faults if fault.kind == "any"), 0)

@@ -96,9 +96,8 @@ class LossMeasure(ServiceMeasure[Loss]):
             low, high = result.interval
             span = Span("change of the loss, in %", 100 * low, 100 * high, 100 * result.change)
             limit = (f"limit {MAX_LOSS_RISE:.0%}", 100 * MAX_LOSS_RISE)
-            yield span_chart(
-                f"The calibrated loss against {result.champion}", [span], include=(0,), mark=limit
-            )
+            title = f"The calibrated loss against {result.champion}"
+            yield span_chart(title, [span], include=(0,), mark=limit)
 
 
 LOSS = LossMeasure()
@@ -114,10 +113,8 @@ def _rise(loss: Loss) -> Finding:
         return "fail", f"{found}, so it predicts replies more than {MAX_LOSS_RISE:.0%} worse. {causes}."
     if loss.change > MAX_LOSS_RISE:
         advice = "score again with more (--set held_out_replies=N)"
-        return (
-            "undecided",
-            f"{found}, which leaves open whether it is more than {MAX_LOSS_RISE:.0%} worse; {advice}.",
-        )
+        doubt = f"which leaves open whether it is more than {MAX_LOSS_RISE:.0%} worse"
+        return "undecided", f"{found}, {doubt}; {advice}."
     return "pass", f"{found}, within the {MAX_LOSS_RISE:.0%} allowed."
 
 

@@ -99,11 +99,9 @@ class ScoreMeasure(ServiceMeasure[Score]):
 
     def fields(self, result: Score | None) -> dict[str, Any]:
         score, flaws = result, result and result.flaws
+        counts = {"samples", "friendly", "interval"}
         parts = {
-            gate: {
-                "score": part.score,
-                **part.model_dump(mode="json", include={"samples", "friendly", "interval"}),
-            }
+            gate: {"score": part.score, **part.model_dump(mode="json", include=counts)}
             for gate, part in zip(PART_GATES, score.parts if score else (), strict=False)
         }
         return {
@@ -246,13 +244,9 @@ def _part(part: Part, floor: float) -> Finding:
             return "pass", f"{found}, which rules out a share of {test.bad:.0%} or less."
         case "fail":
             return "fail", f"{found}, clearly under the {test.sound:.0%} of a sound model."
-    advice = (
-        "these are all the conversations, so submit it with more"
-        if part.is_exhausted and not part.is_push
-        else "resubmit it"
-        if part.is_exhausted
-        else "score again with more samples (--samples)"
-    )
+    advice = "score again with more samples (--samples)"
+    if part.is_exhausted:
+        advice = "resubmit it" if part.is_push else "these are all the conversations, so submit it with more"
     return "undecided", f"{found}, too few to tell {test.sound:.0%} from {test.bad:.0%}; {advice}."
 
 
@@ -291,10 +285,8 @@ def _win_rate(preference: Preference, champion: str) -> Finding:
 
 def _more_evidence(score: Score) -> str:
     # Asking the same conversations again narrows the interval only so far.
-    if score.parts and score.parts[0].samples >= 10 * score.parts[0].conversations > 0:
-        return (
-            f"submit it with more than these {score.parts[0].conversations} conversations (evaluation.data)"
-        )
+    if score.parts and (ordinary := score.parts[0]).samples >= 10 * ordinary.conversations > 0:
+        return f"submit it with more than these {ordinary.conversations} conversations (evaluation.data)"
     return "score again with more samples (--samples)"
 
 

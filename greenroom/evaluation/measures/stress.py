@@ -42,9 +42,8 @@ class StressMeasure(ServiceMeasure[Stress]):
     def tile(self, result: Stress) -> Tile | None:
         if result.mean is None:
             return None
-        return Tile(
-            "Mean latency", f"{result.mean:.2f} s", f"{result.failed} of {result.requests} requests failed"
-        )
+        note = f"{result.failed} of {result.requests} requests failed"
+        return Tile("Mean latency", f"{result.mean:.2f} s", note)
 
 
 STRESS = StressMeasure()

@@ -40,11 +40,9 @@ class SweepMeasure(ServiceMeasure[Sweep]):
     if_missing = "It has not been profiled."
 
     def run(self, subject: Subject) -> Sweep:
+        seconds = subject.seconds_at_a_rate
         return sweep_load(
-            subject.endpoint,
-            subject.policy,
-            is_warm=subject.is_warm,
-            seconds_at_a_rate=subject.seconds_at_a_rate,
+            subject.endpoint, subject.policy, is_warm=subject.is_warm, seconds_at_a_rate=seconds
         )
 
     def conditions(self, result: Sweep) -> str:
@@ -110,20 +108,13 @@ def sweep_load(
     profiler = _Profiler(endpoint, policy)
     if policy.warmup_requests and not is_warm:
         profiler.measure(ClosedLoop(1), policy.warmup_requests, "Warming up")
-    closed = [
-        profiler.level(
-            ClosedLoop(clients), _whole_rounds(policy.sweep_requests, clients), f"{clients} at a time"
-        )
-        for clients in sorted(set(policy.sweep_clients))
-    ]
-    open_loop = [
-        profiler.level(
-            OpenLoop(rate),
-            max(policy.sweep_requests, math.ceil(seconds_at_a_rate * rate)),
-            f"{rate:g} a second",
-        )
-        for rate in sorted(set(policy.sweep_rates))
-    ]
+    closed, open_loop = [], []
+    for clients in sorted(set(policy.sweep_clients)):
+        requests = _whole_rounds(policy.sweep_requests, clients)
+        closed.append(profiler.level(ClosedLoop(clients), requests, f"{clients} at a time"))
+    for rate in sorted(set(policy.sweep_rates)):
+        requests = max(policy.sweep_requests, math.ceil(seconds_at_a_rate * rate))
+        open_loop.append(profiler.level(OpenLoop(rate), requests, f"{rate:g} a second"))
     # A server that sheds load answers the rest quickly, and would pass for one that carries all the clients.
     sound = [level for level in closed if not too_many_failed(level.failed, level.requests)]
     means = {each.batch_size: each.latency_mean for each in sound if each.batch_size and each.latency_mean}
@@ -237,10 +228,8 @@ def _all_answered(sweep: Sweep | None) -> Finding:
     if not (failing := [level for level in sweep.all_levels if level.failed]):
         return "pass", f"All {requests} requests of the load sweep were answered."
     found = f"{sum(level.failed for level in failing)} of {requests} requests of the load sweep failed"
-    return (
-        "undecided",
-        f"{found}, first with {failing[0].load}{cause(failing[0].errors)}; fix that and profile it again.",
-    )
+    first = f"first with {failing[0].load}{cause(failing[0].errors)}"
+    return "undecided", f"{found}, {first}; fix that and profile it again."
 
 
 def _latency(sweep: Sweep | None, bound: float) -> Finding:
@@ -257,10 +246,8 @@ def _latency(sweep: Sweep | None, bound: float) -> Finding:
 
 def _throughput(sweep: Sweep | None, floor: float) -> Finding:
     if sweep is None:
-        return (
-            "undecided",
-            f"The load sweep did not finish, so the floor of {floor:g} requests/s is unchecked.",
-        )
+        unchecked = f"the floor of {floor:g} requests/s is unchecked"
+        return "undecided", f"The load sweep did not finish, so {unchecked}."
     unsound = [level for level in sweep.all_levels if too_many_failed(level.failed, level.requests)]
     sound = [level for level in sweep.all_levels if level not in unsound]
     if unsound and not any(level.throughput >= floor for level in sound):
@@ -297,9 +284,8 @@ def _duration(seconds: float | None) -> str:
 def _latency_chart(levels: Sequence[Level]) -> Markup:
     lines = []
     for label, field in _CHART_LINES.items():
-        if points := [
-            (each.rate or each.batch_size or 0, y) for each in levels if (y := getattr(each, field))
-        ]:
+        points = [(each.rate or each.batch_size or 0, y) for each in levels if (y := getattr(each, field))]
+        if points:
             lines.append(Line(label, points))
     load = "requests a second" if levels[0].rate else "concurrent clients"
     return line_chart("Latency against load", lines, x_label=load, y_label="seconds")

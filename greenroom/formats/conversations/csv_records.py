@@ -5,21 +5,13 @@ import contextlib
 import csv
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from greenroom.formats.conversations import records
 from greenroom.formats.conversations.json_records import parse_json
-from greenroom.formats.conversations.records import (
-    HISTORY_KEYS,
-    SENDER_KEYS,
-    SETTING_KEYS,
-    TEXT_KEYS,
-    RecordError,
-    Row,
-    first_of,
-    fold,
-)
+from greenroom.formats.conversations.records import RecordError, Row, first_of, fold
 
 logger = logging.getLogger(__name__)
 
@@ -36,41 +28,39 @@ _ID_KEYS = (
     "conversation",
     "id",
 )
-_KNOWN = {*HISTORY_KEYS, *SENDER_KEYS, *TEXT_KEYS, *SETTING_KEYS, *_ID_KEYS}
+_KNOWN = {*records.HISTORY_KEYS, *records.SENDER_KEYS, *records.TEXT_KEYS, *records.SETTING_KEYS, *_ID_KEYS}
 
 
 def csv_records(text: str) -> Iterator[tuple[int, object]]:
     if not text.strip():
         return
-    header_line, separator, columns = _find_header(text)
+    needed = "conversation_id, sender and message, or a chat_history column, or a message column"
+    telling = records.HISTORY_KEYS + records.TEXT_KEYS
+    header_line, separator, columns = find_header(text, sorted(_KNOWN), telling, needed)
     if unknown := [column for column in columns if column and column not in _KNOWN]:
         logger.warning("These CSV columns mean nothing here and are left out: %.200s", ", ".join(unknown))
     rows = rows_below([text], header_line, separator, columns)
-    if first_of(SENDER_KEYS, columns) and first_of(TEXT_KEYS, columns):
+    if first_of(records.SENDER_KEYS, columns) and first_of(records.TEXT_KEYS, columns):
         yield from _from_message_rows(rows, first_of(_ID_KEYS, columns))
     else:
         yield from ((row.line, _from_conversation_row(row)) for row in rows)
 
 
-def header_candidates(text: str) -> list[tuple[int, str, list[str]]]:
-    """Each line and separator that may be the header's, with its columns. A title may stand above it."""
-    return [
+def find_header(
+    text: str, known: Sequence[str], telling: Sequence[str], needed: str
+) -> tuple[int, str, list[str]]:
+    """Its line, separator and columns: one of `telling`, and the most of `known`. A title may stand above it."""
+    candidates = (
         (number, separator, [fold(cell) for cell in line[:10_000].split(separator)])
         for number, line in enumerate(text[:1_000_000].split("\n")[: _LINES_ABOVE_HEADER + 1], 1)
         for separator in _SEPARATORS
-    ]
-
-
-def _find_header(text: str) -> tuple[int, str, list[str]]:
-    """The one with the most columns that we know."""
-    headers = [header for header in header_candidates(text) if first_of(HISTORY_KEYS + TEXT_KEYS, header[2])]
-    if not headers:
+    )
+    if not (headers := [header for header in candidates if first_of(telling, header[2])]):
         raise RecordError(
-            "this is neither JSON nor CSV with a header that we know. A CSV file needs the columns "
-            "conversation_id, sender and message, or a chat_history column, or a message column."
+            f"this is neither JSON nor CSV with a header that we know. A CSV file needs the columns {needed}."
         )
-    line, separator, columns = max(headers, key=lambda header: len(_KNOWN.intersection(header[2])))
-    if twice := sorted(column for column in _KNOWN if columns.count(column) > 1):
+    line, separator, columns = max(headers, key=lambda header: len(set(known).intersection(header[2])))
+    if twice := [column for column in known if columns.count(column) > 1]:
         raise RecordError(f"the column {twice[0]} is there twice. Keep one.", line)
     return line, separator, columns
 
@@ -120,8 +110,8 @@ def _untrailed(text: str) -> str:
 
 
 def _from_conversation_row(row: Row) -> dict[str, object]:
-    settings = {key: row.get(key) for key in SETTING_KEYS}
-    if key := first_of(HISTORY_KEYS, row):
+    settings = {key: row.get(key) for key in records.SETTING_KEYS}
+    if key := first_of(records.HISTORY_KEYS, row):
         return {**settings, key: _list_in_cell(row, key)}
     return {**settings, "messages": [{**row, "sender": row.get("user_name") or "user"}]}
 
@@ -146,22 +136,18 @@ def _list_in_cell(row: Row, key: str) -> object:
 
 def _from_message_rows(rows: Iterator[Row], id_key: str | None) -> Iterator[tuple[int, object]]:
     """A row without an id goes on with the conversation above it, as under a merged cell."""
-    records: dict[str, dict[str, Any]] = {}
+    by_id: dict[str, dict[str, Any]] = {}
     current = ""
     for row in rows:
         if id_key and row[id_key]:
             current = row[id_key]
-        record = records.setdefault(current, {"messages": []})
+        record = by_id.setdefault(current, {"messages": []})
         record["messages"].append(row)
-        for key in SETTING_KEYS:
+        for key in records.SETTING_KEYS:
             record[key] = record.get(key) or row.get(key)
-    if (
-        id_key == "id"
-        and len(records) > 1
-        and all(len(record["messages"]) == 1 for record in records.values())
-    ):
+    if id_key == "id" and len(by_id) > 1 and all(len(record["messages"]) == 1 for record in by_id.values()):
         raise RecordError(
             "every row has an id of its own. If each is a conversation, call that column conversation_id; "
             "if not, add a conversation_id column."
         )
-    return ((record["messages"][0].line, record) for record in records.values())
+    return ((record["messages"][0].line, record) for record in by_id.values())

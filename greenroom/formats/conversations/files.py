@@ -23,9 +23,8 @@ def read_conversations(path: Path) -> list[Conversation]:
     """The form is told from the content, and each conversation is kept whole, whoever speaks last."""
     text = read_text(path, max_bytes=MAX_BYTES)
     is_json = looks_like_json(text) or path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    conversations = _converted(
-        path, json_records([text]) if is_json else csv_records(text), to_conversation, "conversations"
-    )
+    records = json_records([text]) if is_json else csv_records(text)
+    conversations = _converted(path, records, to_conversation, "conversations")
     if not conversations:
         raise BadInputError(f"{path} has no conversations. Is it the right file?")
     return conversations

@@ -126,11 +126,8 @@ def _place(text: str, position: int, origin: tuple[int, int]) -> tuple[int, int]
 def _check_nesting(value: object) -> None:
     level = [value]
     for _ in range(_MAX_NESTING):
-        inside = (
-            each.values() if isinstance(each, dict) else each
-            for each in level
-            if isinstance(each, dict | list)
-        )
+        containers = (each for each in level if isinstance(each, dict | list))
+        inside = (each.values() if isinstance(each, dict) else each for each in containers)
         if not (level := [item for items in inside for item in items if isinstance(item, dict | list)]):
             return
     raise RecordError(_TOO_DEEP)

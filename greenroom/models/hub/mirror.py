@@ -77,10 +77,7 @@ def _copy(api: HfApi, source: RepoSource, mirror: str) -> str:
     operations: list[CommitOperation] = [
         CommitOperationCopy(name, name, source.commit, source.location, "model") for name in source.files
     ]
-    operations += [
-        CommitOperationDelete(name)
-        for name in present
-        if name not in source.files and name != ".gitattributes"
-    ]
+    kept = {*source.files, ".gitattributes"}
+    operations += [CommitOperationDelete(name) for name in present if name not in kept]
     message = f"Mirror {source.location} at {source.commit}"
     return api.create_commit(mirror, operations, commit_message=message, parent_commit=head.sha).oid

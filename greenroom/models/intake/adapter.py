@@ -76,9 +76,8 @@ class LoraConfig(FrozenModel):
             raise BadInputError(
                 f"The adapter uses {variants[0]}, which we do not merge. {_MERGE_IT_YOURSELF}"
             )
-        return parse(
-            cls, {key: value for key, value in settings.items() if value is not None}, ADAPTER_CONFIG
-        )
+        given = {key: value for key, value in settings.items() if value is not None}
+        return parse(cls, given, ADAPTER_CONFIG)
 
     def rank(self, module: str) -> int:
         return self.rank_pattern.get(self._matcher.first(self.rank_pattern, module), self.r)
@@ -171,9 +170,8 @@ class _Plan:
         for each in self._tied if is_shared else (key,):
             tensor = self._tensors[each]
             if (each == key and not is_original) or not tensor.replacement:
-                self._tensors[each] = replace(
-                    tensor, spec=replace(tensor.spec, shape=shape), replacement=name
-                )
+                reshaped = replace(tensor.spec, shape=shape)
+                self._tensors[each] = replace(tensor, spec=reshaped, replacement=name)
 
     def update_module(self, module: str, parts: dict[str, str], is_conv1d: bool) -> None:
         key, bias = canonical_name(f"{module}.weight"), canonical_name(f"{module}.bias")

@@ -149,9 +149,8 @@ def inspect_weights(model: SourceModel, problems: Problems) -> Weights | None:
     files: dict[str, list[TensorSpec]] = {shard: [] for shard in headers}
     for name in (name for name in stored | merged if name not in left_out):
         tensor = merged.get(name)
-        files[stored[tensor.anchor if tensor else name].path.name].append(
-            tensor.spec if tensor else stored[name]
-        )
+        shard = stored[tensor.anchor if tensor else name].path.name
+        files[shard].append(tensor.spec if tensor else stored[name])
     names = shard_names(len(files)) if is_pickle(next(iter(files))) else list(files)
     named = dict(zip(names, files.values(), strict=True))
     return Weights(model, config, config != found or not is_plain_utf8(data), named, merged)
@@ -266,10 +265,8 @@ def _says_tied(config: dict[str, Any]) -> bool:
         return bool(config[_TIE_KEY])
     import transformers  # Only it knows each family's default, and few configs leave the key out.
 
-    kind = str(config.get("model_type"))
-    return kind in transformers.CONFIG_MAPPING and bool(
-        getattr(transformers.CONFIG_MAPPING[kind], _TIE_KEY, False)
-    )
+    kind, known = str(config.get("model_type")), transformers.CONFIG_MAPPING
+    return kind in known and bool(getattr(known[kind], _TIE_KEY, False))
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:

@@ -117,6 +117,11 @@ class Cache:
             outcomes.append((entry, why))
         return outcomes
 
+    def trim(self, most_gb: float) -> list[str]:
+        """Keep within the bound. Returns what was freed, in words."""
+        freed = [entry for entry, why_kept in self.shrink(most_gb * 1e9) if not why_kept]
+        return [f"Freed {format_bytes(e.bytes)} of the cache (store.cache_gb): {e.model}" for e in freed]
+
     def _free(self, entry: Entry, dry_run: bool) -> str | None:
         with self._store.lock(entry.weights_key, wait=False) as is_idle:
             if not is_idle or self._is_wanted(entry) or not (dry_run or self._tear_down_rejects(entry)):
@@ -174,11 +179,8 @@ def trim_after(registry: Registry, submission_id: str) -> None:
         return
     settings = last_seen(registry).settings
     try:
-        for entry, why_kept in Cache(registry, settings).shrink(settings.store.cache_gb * 1e9):
-            if not why_kept:
-                logger.info(
-                    "Freed %s of the cache (store.cache_gb): %s", format_bytes(entry.bytes), entry.model
-                )
+        for freed in Cache(registry, settings).trim(settings.store.cache_gb):
+            logger.info("%s", freed)
     except GreenroomError as error:
         logger.warning("Could not look after the cache: %s", error)
 

@@ -3,13 +3,8 @@
 from greenroom.errors import BadInputError
 from greenroom.evaluation.champion import against_champion
 from greenroom.storage.records.record import Crowning, Record
-from greenroom.storage.registry.champion_history import (
-    Champions,
-    Promotion,
-    champion_id,
-    change_champions,
-    read_champions,
-)
+from greenroom.storage.registry import champion_history
+from greenroom.storage.registry.champion_history import Champions, Promotion, champion_id
 from greenroom.storage.registry.registry import Registry
 
 
@@ -20,7 +15,7 @@ def current_champion(registry: Registry) -> Record | None:
 
 def previous_champion(registry: Registry) -> Record:
     """The one that a rollback would bring back."""
-    return registry.get(_previous(read_champions(registry)).submission_id)
+    return registry.get(_previous(champion_history.read_champions(registry)).submission_id)
 
 
 def objection(registry: Registry, record: Record) -> str | None:
@@ -82,7 +77,7 @@ def promote(
         _refuse_unless_fit(registry, registry.get(record.submission_id), force)
         return (promotion, *(p for p in line if p.submission_id != record.submission_id))
 
-    line = change_champions(registry, with_it_first)
+    line = champion_history.change_champions(registry, with_it_first)
     crowning = Crowning(by=by, why=why, replaced=line[1].submission_id if line[1:] else None)
     if promotion.forced:
         registry.set(record.submission_id, forced_by=by)
@@ -91,7 +86,7 @@ def promote(
 
 def rollback(registry: Registry, *, by: str, why: str) -> Record:
     """The previous champion returns, and the present one leaves the line: a second rollback goes further back."""
-    seen = read_champions(registry)
+    seen = champion_history.read_champions(registry)
     previous = _previous(seen).submission_id
 
     def without_first(line: Champions) -> Champions:
@@ -102,7 +97,7 @@ def rollback(registry: Registry, *, by: str, why: str) -> Record:
         _refuse_unless_deployed(registry.get(previous))
         return line[1:]
 
-    change_champions(registry, without_first)
+    champion_history.change_champions(registry, without_first)
     crowning = Crowning(by=by, why=why, replaced=seen[0].submission_id)
     return _crown(registry, previous, crowning, ", in a rollback")
 

@@ -10,13 +10,7 @@ from functools import partial
 from typing import Any
 
 from greenroom.errors import BadInputError, DeadlineError, GreenroomError
-from greenroom.evaluation.endpoint import (
-    EmptyReplyError,
-    Endpoint,
-    NoReplyError,
-    RequestResult,
-    service_answer,
-)
+from greenroom.evaluation.endpoint import Endpoint, NoReplyError, RequestResult, service_answer
 from greenroom.evaluation.gates import champion_margin
 from greenroom.evaluation.measures.base import ServiceMeasure
 from greenroom.evaluation.subject import SampledModel, Subject
@@ -112,9 +106,8 @@ def profile_submission(registry: Registry, submission_id: str, policy: Evaluatio
     with service_to_profile(record) as url:
         sampled_model = replace(_sampled_model(registry, record), endpoint=Endpoint.of_service(url))
         # The stress check has warmed up the submission's own service.
-        subject = Subject(
-            "profile", sampled_model, policy, gates_of(record), is_warm=url == record.service_url
-        )
+        is_warm = url == record.service_url
+        subject = Subject("profile", sampled_model, policy, gates_of(record), is_warm=is_warm)
         found = run_measures(subject)
     return _keep(registry, subject, found)
 
@@ -173,7 +166,7 @@ class RoutedClient:
         except RouteError as cause:
             failure, error = "unreachable" if cause.is_outage else "bad answer", str(cause)
         except NoReplyError as cause:
-            failure, error = "empty" if isinstance(cause, EmptyReplyError) else "bad answer", str(cause)
+            failure, error = cause.failure, str(cause)
         return RequestResult(index, sent, time.perf_counter(), None, failure, error)
 
     async def aclose(self) -> None:

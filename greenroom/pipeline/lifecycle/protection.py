@@ -53,10 +53,8 @@ def needed_stored(registry: Registry) -> dict[str, str]:
 
 
 def _champions(registry: Registry, reasons: tuple[str, ...]) -> dict[str, str]:
-    return {
-        promotion.submission_id: why
-        for promotion, why in zip(read_champions(registry), reasons, strict=False)
-    }
+    ids = [promotion.submission_id for promotion in read_champions(registry)]
+    return dict(zip(ids, reasons, strict=False))
 
 
 def leaders(registry: Registry) -> set[str]:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from greenroom.errors import GreenroomError
-from greenroom.formats.units import format_bytes
 from greenroom.pipeline.lifecycle import health, runs
 from greenroom.pipeline.lifecycle.cache import Cache
 from greenroom.pipeline.lifecycle.transitions import note_lost_service
@@ -74,9 +73,8 @@ def reap(registry: Registry, settings: Settings, monitor: RunMonitor | None = No
             for key in discard_unfinished(open_store(each)):
                 reaped.note(f"Deleted the unfinished {key} from the store")
     with _going_on("the cache"):
-        for entry, why_kept in Cache(registry, settings).shrink(settings.store.cache_gb * 1e9):
-            if not why_kept:
-                reaped.note(f"Freed {format_bytes(entry.bytes)} of the cache (store.cache_gb): {entry.model}")
+        for freed in Cache(registry, settings).trim(settings.store.cache_gb):
+            reaped.note(freed)
     rotate_logs(home())
     return reaped
 

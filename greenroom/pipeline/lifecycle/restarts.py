@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-import sqlalchemy as sa
-
 from greenroom.formats.schema import FrozenModel
 from greenroom.storage.records.record import Record, now
 from greenroom.storage.registry.platform import read_value, write_value
@@ -26,8 +24,7 @@ class _Tries(FrozenModel):
 
 def noted(registry: Registry) -> list[str]:
     """Those that have been lost, so that no one need search all inactive records for them."""
-    with registry.database.reading() as connection:
-        return list(_read(connection))
+    return list(_read(registry))
 
 
 def note(registry: Registry, submission_id: str) -> None:
@@ -44,8 +41,7 @@ def note_failure(registry: Registry, submission_id: str) -> None:
 
 def take_turn(registry: Registry, record: Record) -> int | None:
     """Which try in a row this is, from 1. None while it is too early, so of two who ask, one gets it."""
-    with registry.database.reading() as connection:
-        seen = _read(connection).get(record.submission_id, _Tries())
+    seen = _read(registry).get(record.submission_id, _Tries())
     count = 0 if _was_steady(record, seen) else seen.count
     if count and seen.at and now() < seen.at + min(_FIRST_DELAY * 2 ** min(count - 1, 10), _LONGEST_DELAY):
         return None
@@ -64,12 +60,12 @@ def _change(
     registry: Registry, submission_id: str, change: Callable[[_Tries], _Tries | None]
 ) -> _Tries | None:
     with registry.database.writing() as connection:
-        every = _read(connection)
+        every = _read(registry)
         if tries := change(every.pop(submission_id, _Tries())):
             every[submission_id] = tries
         write_value(connection, _NAME, {name: each.model_dump(mode="json") for name, each in every.items()})
     return tries
 
 
-def _read(connection: sa.Connection) -> dict[str, _Tries]:
-    return {name: _Tries.model_validate(each) for name, each in (read_value(connection, _NAME) or {}).items()}
+def _read(registry: Registry) -> dict[str, _Tries]:
+    return {name: _Tries.model_validate(each) for name, each in (read_value(registry, _NAME) or {}).items()}

@@ -33,9 +33,8 @@ def service_to_profile(record: Record) -> Iterator[str]:
     url = record.url_to_measure()
     with ExitStack() as stack:
         if _has_room_for_profiler(record):
-            own = _target(Registry.open(), record).profiler(
-                record.submission_id, _spec(record), _footprint(record)
-            )
+            target = _target(Registry.open(), record)
+            own = target.profiler(record.submission_id, _spec(record), _footprint(record))
             try:
                 url = stack.enter_context(own).url
             except NoRoomError as error:
@@ -47,9 +46,8 @@ def _target(registry: Registry, record: Record) -> Target:
     """With today's image of Greenroom, since that of the record may not know the arguments that we now give."""
     settings, today = record.settings, last_seen(registry).settings.target
     if settings.target.type == today.type == "kubernetes":
-        settings = settings.model_copy(
-            update={"target": settings.target.model_copy(update={"image": today.image})}
-        )
+        target = settings.target.model_copy(update={"image": today.image})
+        settings = settings.model_copy(update={"target": target})
     return open_target(settings)
 
 

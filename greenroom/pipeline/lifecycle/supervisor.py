@@ -131,9 +131,8 @@ class Supervisor:
         if not (attempt := restarts.take_turn(self._registry, record)):
             return None
         cause = f"{record.submission_id} is down: {record.history[-1].why}."
-        return self._outage(
-            record, f"{cause} {record.error}" if attempt > 1 and record.error else cause, attempt
-        )
+        cause = f"{cause} {record.error}" if attempt > 1 and record.error else cause
+        return self._outage(record, cause, attempt)
 
     def _is_owed_a_service(self, record: Record) -> bool:
         """What a person has deactivated stays so."""

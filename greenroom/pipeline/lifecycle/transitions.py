@@ -166,9 +166,8 @@ def _moved(record: Record, status: Retired, by: str, why: str) -> Record:
     overrules = record.status == "inactive" and (
         "activate" in record.runs or health.is_lost(record) or by != AUTOMATIC == record.history[-1].by
     )
-    return (
-        record.moved_to(status, by=by, why=why) if overrules or record.status in _SOURCES[status] else record
-    )
+    is_moved = overrules or record.status in _SOURCES[status]
+    return record.moved_to(status, by=by, why=why) if is_moved else record
 
 
 def _remove_resources(registry: Registry, record: Record, status: Retired) -> Record:

@@ -106,11 +106,9 @@ def _is_plain(weights: Weights) -> bool:
 def _embedding_rows(skeleton: transformers.PreTrainedModel, weights: Weights | None) -> int:
     shapes = weights.shapes if weights else {}
     stored = shapes.get(embedding_in(shapes) or "", ())
-    return (
-        stored[0]
-        if len(stored) == 2
-        else int(skeleton.get_input_embeddings().get_parameter("weight").shape[0])
-    )
+    if len(stored) == 2:
+        return stored[0]
+    return int(skeleton.get_input_embeddings().get_parameter("weight").shape[0])
 
 
 def _build_skeleton(config: dict[str, Any]) -> transformers.PreTrainedModel:
@@ -163,11 +161,8 @@ def _refuse_other_kinds(config: dict[str, Any]) -> None:
     generates = not architectures or any(
         name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in architectures
     )
-    if (
-        model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        or config.get("is_encoder_decoder")
-        or not generates
-    ):
+    is_causal = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.get("is_encoder_decoder")
+    if not (is_causal and generates):
         raise BadInputError(
             f"This is a {', '.join(architectures) or model_type}, not a causal language model, so it cannot chat. "
             "Submit a decoder-only model with its language-model head."

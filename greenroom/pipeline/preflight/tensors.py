@@ -32,16 +32,10 @@ def check_tensors(
     if fault := _wrapped(shapes) or _not_gathered(shapes):
         problems.add(fault)
         return []
-    stored = {
-        canonical_name(name): name
-        for name in shapes
-        if _EXPERT not in name and not _OLD_BUFFER.fullmatch(name)
-    }
-    described = {
-        canonical_name(name): tuple(tensor.shape)
-        for name, tensor in skeleton.state_dict().items()
-        if _EXPERT not in name
-    }
+    plain = [name for name in shapes if _EXPERT not in name and not _OLD_BUFFER.fullmatch(name)]
+    stored = {canonical_name(name): name for name in plain}
+    expected = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
+    described = {canonical_name(name): shape for name, shape in expected.items() if _EXPERT not in name}
     embedding, head = embedding_in(described), head_in(described)
     misfits = [key for key in described if key in stored and shapes[stored[key]] != described[key]]
     if embedding in misfits and shapes[stored[embedding]][1:] == described[embedding][1:]:
@@ -66,14 +60,13 @@ def check_tensors(
     elif is_known and unexpected:
         _tell_unexpected(unexpected, described, problems)
     if is_known:
-        _check_experts(skeleton, shapes, problems)
+        _check_experts(expected, shapes, problems)
     return unexpected if is_known else []
 
 
-def _check_experts(skeleton: transformers.PreTrainedModel, shapes: Shapes, problems: Problems) -> None:
+def _check_experts(expected: Shapes, shapes: Shapes, problems: Problems) -> None:
     """By their number of weights, which is the same whether they are stacked or not."""
-    stored = _expert_weights(shapes)
-    described = _expert_weights({name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()})
+    stored, described = _expert_weights(shapes), _expert_weights(expected)
     blocks = set(map(families.block_of, shapes))
     for block, count in described.items():
         if block in blocks and stored[block] != count:

@@ -51,11 +51,11 @@ class CommitQueue:
         itself gave as the head, at the time `head_at`, is queued again if it had been superseded before that.
         """
         with self._database.writing() as connection:
-            known = _find(connection, repo, revision)
+            known = self.find(repo, revision)
             if known and not (head_at and known.superseded_at and known.superseded_at <= head_at):
                 return None
-            past = _select(connection, _same_repo(repo) & (_rows.state == "queued"))
-            if parent and parent != revision and not _find(connection, repo, parent):
+            past = self._select(_same_repo(repo) & (_rows.state == "queued"))
+            if parent and parent != revision and not self.find(repo, parent):
                 past.append(Commit(repo=repo, revision=parent))
             for older in past:
                 _save(connection, older, **_superseded(f"{revision[:7]} came after it"))
@@ -63,24 +63,20 @@ class CommitQueue:
             return _save(connection, commit, state="queued", note=None, announced_at=None, superseded_at=None)
 
     def find(self, repo: str, revision: str) -> Commit | None:
-        with self._database.reading() as connection:
-            return _find(connection, repo, revision)
+        return next(iter(self._select(_same_repo(repo) & (_rows.revision == revision))), None)
 
     def queued(self) -> list[Commit]:
-        with self._database.reading() as connection:
-            return _select(connection, _rows.state == "queued")
+        return self._select(_rows.state == "queued")
 
     def latest(self, *, but: State = "superseded") -> list[Commit]:
         """The commit of each repo that was heard of last, leaving out those superseded and those in `but`."""
         counts = _rows.state.not_in(("superseded", but))
         numbers = sa.select(sa.func.max(_rows.number)).where(counts).group_by(_rows.repo)
-        with self._database.reading() as connection:
-            return _select(connection, _rows.number.in_(numbers))
+        return self._select(_rows.number.in_(numbers))
 
     def last_submitted(self, repo: str) -> Commit | None:
         """The latest commit of the repo whose submission is not waiting for another try."""
-        with self._database.reading() as connection:
-            submitted = _select(connection, _same_repo(repo) & (_rows.state == "submitted"))
+        submitted = self._select(_same_repo(repo) & (_rows.state == "submitted"))
         return next((commit for commit in reversed(submitted) if not self._is_worth_retrying(commit)), None)
 
     def mark_announced(self, commit: Commit) -> None:
@@ -105,7 +101,7 @@ class CommitQueue:
         """The commit's one submission, for the one caller that is to run it."""
         before = None
         with self._database.writing() as connection:
-            current = _find(connection, commit.repo, commit.revision)
+            current = self.find(commit.repo, commit.revision)
             if current is None or current.state != "queued":
                 return None
             if current.submission_id:
@@ -129,8 +125,13 @@ class CommitQueue:
             is_open = commit.state == "submitted" and commit.attempts < MAX_ATTEMPTS
             if is_open and self._is_worth_retrying(commit):
                 with self._database.writing() as connection:
-                    if _find(connection, commit.repo, commit.revision) == commit:
+                    if self.find(commit.repo, commit.revision) == commit:
                         _save(connection, commit, state="queued", announced_at=None)
+
+    def _select(self, condition: sa.ColumnElement[bool]) -> list[Commit]:
+        query = sa.select(_rows.details).where(condition).order_by(_rows.number)
+        with self._database.reading() as connection:
+            return [Commit.model_validate(document) for document in connection.scalars(query)]
 
     def _is_worth_retrying(self, commit: Commit) -> bool:
         record = self._registry.get(str(commit.submission_id))
@@ -138,7 +139,7 @@ class CommitQueue:
 
     def _change_if(self, commit: Commit, was: State, **fields: Any) -> None:
         with self._database.writing() as connection:
-            current = _find(connection, commit.repo, commit.revision)
+            current = self.find(commit.repo, commit.revision)
             if current and current.state == was:
                 _save(connection, current, **fields)
 
@@ -151,25 +152,12 @@ def _same_repo(repo: str) -> sa.ColumnElement[bool]:
     return _rows.repo == repo.lower()
 
 
-def _select(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Commit]:
-    query = sa.select(_rows.details).where(condition).order_by(_rows.number)
-    return [Commit.model_validate(document) for document in connection.scalars(query)]
-
-
-def _find(connection: sa.Connection, repo: str, revision: str) -> Commit | None:
-    return next(iter(_select(connection, _same_repo(repo) & (_rows.revision == revision))), None)
-
-
 def _save(connection: sa.Connection, commit: Commit, **fields: Any) -> Commit:
     saved = commit.model_copy(update=fields)
-    values = {
-        "state": saved.state,
-        "submission_id": saved.submission_id,
-        "details": saved.model_dump(mode="json"),
-    }
+    details = saved.model_dump(mode="json")
+    values = {"state": saved.state, "submission_id": saved.submission_id, "details": details}
     this = _same_repo(saved.repo) & (_rows.revision == saved.revision)
     if not connection.execute(tables.commits.update().where(this).values(values)).rowcount:
-        connection.execute(
-            tables.commits.insert().values(repo=saved.repo.lower(), revision=saved.revision, **values)
-        )
+        row = {"repo": saved.repo.lower(), "revision": saved.revision, **values}
+        connection.execute(tables.commits.insert().values(row))
     return saved

@@ -79,12 +79,11 @@ def triage(commit: Commit, watch: Watch, last_submitted: Commit | None) -> Triag
         if gaps := [str(error) for error in problems.errors if isinstance(error, IncompleteRepoError)]:
             return Triage(why_not=f"It waits for the next commit: {' '.join(gaps)}")
         problems.raise_any(commit.repo)
-        fingerprint = key_of(
-            {
-                name: file.sha256 or file.blob_id or model.source_of(name).commit
-                for name, file in model.inputs.items()
-            }
-        )
+        contents = {
+            name: file.sha256 or file.blob_id or model.source_of(name).commit
+            for name, file in model.inputs.items()
+        }
+        fingerprint = key_of(contents)
         if last_submitted and last_submitted.fingerprint == fingerprint:
             return Triage(why_not=f"It changes no file that we use since {last_submitted.submission_id}.")
         return Triage(fingerprint=fingerprint)

@@ -76,8 +76,7 @@ class Watchlist:
 
     @classmethod
     def read(cls, registry: Registry) -> "Watchlist":
-        with registry.database.reading() as connection:
-            removed = [_plain(name) for name in read_value(connection, _REMOVED) or ()]
+        removed = [_plain(name) for name in read_value(registry, _REMOVED) or ()]
         return cls(list_watches(registry), removed)
 
     def has_covered(self, repo: str) -> bool:
@@ -116,9 +115,8 @@ def save_watch(registry: Registry, watch: Watch) -> None:
 def remove_watch(registry: Registry, name: str) -> None:
     with registry.database.writing() as connection:
         if connection.execute(tables.watches.delete().where(tables.watches.c.name == name.lower())).rowcount:
-            write_value(
-                connection, _REMOVED, sorted({*(read_value(connection, _REMOVED) or ()), name.lower()})
-            )
+            removed = {*(read_value(registry, _REMOVED) or ()), name.lower()}
+            write_value(connection, _REMOVED, sorted(removed))
             return
         hint = nearest(name.lower(), connection.scalars(sa.select(tables.watches.c.name)))
     raise BadInputError(f"{name} is not watched. {hint or '`greenroom watch list` shows what is.'}")

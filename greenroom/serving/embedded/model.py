@@ -13,15 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 
 from greenroom.errors import BadInputError
 from greenroom.quantization.plan import Scheme
-from greenroom.serving.embedded.kernels import (
-    Product,
-    Stack,
-    StackedLinear,
-    decoding_product,
-    float_product,
-    integer_product,
-    lay_out_for_inference,
-)
+from greenroom.serving.embedded import kernels
 from greenroom.serving.spec import weight_bytes
 from greenroom.system.devices import fastest_dtype
 
@@ -29,17 +21,9 @@ from greenroom.system.devices import fastest_dtype
 _SMALL_MODEL_BYTES = 512 * 2**20
 # Layers that read the same input as a sibling, by that sibling's name.
 _READS_LIKE = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_STACKED = {*_READS_LIKE, *_READS_LIKE.values()}
 # Model code only calls these. It may reach into the weights of others.
-_ONLY_CALLED = {
-    *_READS_LIKE,
-    "q_proj",
-    "qkv_proj",
-    "o_proj",
-    "gate_proj",
-    "gate_up_proj",
-    "down_proj",
-    "lm_head",
-}
+_ONLY_CALLED = _STACKED | {"qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +53,7 @@ def load_model(folder: Path, device: torch.device, *, exact: bool = False) -> Pr
         )
     loaded: PreTrainedModel = model.to(device)
     _put_on_kernels(loaded, exact=exact)
-    lay_out_for_inference(loaded)
+    kernels.lay_out_for_inference(loaded)
     return loaded
 
 
@@ -100,9 +84,9 @@ def _put_on_kernels(model: PreTrainedModel, *, exact: bool) -> None:
     for (*_, scheme), names in _siblings(model).items():
         layers: list[Any] = [model.get_submodule(name) for name in names]
         if product := _product(layers, scheme, exact=exact, has_room=has_room):
-            stack = Stack(product, [layer.out_features for layer in layers])
+            stack = kernels.Stack(product, [layer.out_features for layer in layers])
             for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
-                model.set_submodule(name, StackedLinear(stack, index, layer.bias))
+                model.set_submodule(name, kernels.StackedLinear(stack, index, layer.bias))
     if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
         for layer in model.modules():
             if declared := cast(Any, getattr(layer, "quantization_scheme", None)):
@@ -110,17 +94,18 @@ def _put_on_kernels(model: PreTrainedModel, *, exact: bool) -> None:
         compressor.remove_decompression_hook(model)
 
 
-def _product(layers: list[Any], scheme: Scheme | None, *, exact: bool, has_room: bool) -> Product | None:
+def _product(
+    layers: list[Any], scheme: Scheme | None, *, exact: bool, has_room: bool
+) -> kernels.Product | None:
     if scheme is None:
-        return float_product(
-            torch.cat([layer.weight for layer in layers]) if layers[1:] else layers[0].weight
-        )
+        weight = torch.cat([layer.weight for layer in layers]) if layers[1:] else layers[0].weight
+        return kernels.float_product(weight)
     packed = torch.cat([layer.weight_packed for layer in layers])
     scales = torch.cat([layer.weight_scale for layer in layers])
-    if not exact and (product := integer_product(packed, scales, scheme)):
+    if not exact and (product := kernels.integer_product(packed, scales, scheme)):
         return product
     # Decompressing once is faster than decoding for each product.
-    return None if has_room else decoding_product(packed, scales, scheme)
+    return None if has_room else kernels.decoding_product(packed, scales, scheme)
 
 
 def _siblings(model: PreTrainedModel) -> dict[tuple[str, str, int, Scheme | None], list[str]]:
@@ -147,11 +132,8 @@ def _packed_scheme(layer: Any) -> Scheme | None:
         and layer.in_features % 8 == 0
         and getattr(layer, "weight_g_idx", None) is None
     )
-    return (
-        Scheme(weights.num_bits, weights.group_size if weights.strategy == "group" else None)
-        if is_ours
-        else None
-    )
+    group_size = weights.group_size if weights.strategy == "group" else None
+    return Scheme(weights.num_bits, group_size) if is_ours else None
 
 
 def _has_room_to_decompress(model: PreTrainedModel) -> bool:

@@ -216,9 +216,8 @@ class PackedRunner:
             tokens += inputs.tokens
             wanted.append(range(len(tokens) - inputs.rows, len(tokens)))
         positions = torch.cat([cache.begin(inputs) for inputs, cache in batch])
-        packed = _Pass(
-            [cache for _, cache in batch], [len(inputs.tokens) for inputs, _ in batch], self._windows
-        )
+        lengths = [len(inputs.tokens) for inputs, _ in batch]
+        packed = _Pass([cache for _, cache in batch], lengths, self._windows)
         logits: torch.Tensor = self._model(
             input_ids=positions.new_tensor([tokens]),
             position_ids=positions[None],

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -18,25 +19,18 @@ FROM_ANOTHER_SITE = "This request comes from another site's page, so it is refus
 _RETRY_AFTER_SECONDS = 2
 
 
+@dataclass(eq=False)
 class AdmissionMiddleware:
-    def __init__(
-        self,
-        app: ASGIApp,
-        api_key: str | None,
-        max_requests: int,
-        metrics: Metrics,
-        open_paths: Collection[str],
-    ) -> None:
-        self._app = app
-        self._api_key = api_key
-        self._open_paths = open_paths
-        self._max_requests = max_requests
-        self._metrics = metrics
-        self._in_flight = 0
+    app: ASGIApp
+    api_key: str | None = field(repr=False)
+    max_requests: int
+    metrics: Metrics
+    open_paths: Collection[str]
+    _in_flight: int = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await self._app(scope, receive, send)
+            await self.app(scope, receive, send)
             return
 
         has_begun = False
@@ -45,18 +39,18 @@ class AdmissionMiddleware:
             nonlocal has_begun
             has_begun = True
             if message["type"] == "http.response.start" and scope["method"] == "POST":
-                self._metrics.responses.labels(message["status"]).inc()
+                self.metrics.responses.labels(message["status"]).inc()
             await send(message)
 
         try:
-            if not self._api_key:
+            if not self.api_key:
                 _refuse_web_pages(scope)
-            elif scope["path"] not in self._open_paths:
-                _check_key(Headers(scope=scope), self._api_key)
+            elif scope["path"] not in self.open_paths:
+                _check_key(Headers(scope=scope), self.api_key)
             if scope["method"] == "POST":
                 await self._admit(scope, await read_bytes(Request(scope, receive)), receive, send_counted)
             else:
-                await self._app(scope, receive, send)
+                await self.app(scope, receive, send)
         except HTTPException as refusal:
             if has_begun:
                 await send(failed_stream_end(refusal.status_code, refusal.detail))
@@ -67,14 +61,14 @@ class AdmissionMiddleware:
             pass
 
     async def _admit(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        self._metrics.last_request.set_to_current_time()
-        if self._in_flight >= self._max_requests:
-            message = f"The service already holds {self._max_requests} requests. Try again shortly."
+        self.metrics.last_request.set_to_current_time()
+        if self._in_flight >= self.max_requests:
+            message = f"The service already holds {self.max_requests} requests. Try again shortly."
             raise HTTPException(429, message, {"Retry-After": str(_RETRY_AFTER_SECONDS)})
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
         self._in_flight += 1
-        work = asyncio.ensure_future(self._app(scope, replay.get, send))
+        work = asyncio.ensure_future(self.app(scope, replay.get, send))
         # After the body, the only thing left to receive is that the client has gone.
         gone = asyncio.ensure_future(receive())
         try:

@@ -13,15 +13,8 @@ from greenroom.formats.conversations.conversation import Conversation, Message
 from greenroom.formats.schema import FrozenModel
 from greenroom.serving.engine import Delta, collect
 from greenroom.serving.front import PreparedChat
+from greenroom.serving.http import bodies
 from greenroom.serving.http.admission import AdmissionMiddleware
-from greenroom.serving.http.bodies import (
-    MAX_PROMPTS,
-    CacheSalt,
-    check_model,
-    error_response,
-    read_body,
-    status_of,
-)
 from greenroom.serving.http.openai import openai_routes
 from greenroom.serving.metrics import STALL_SECONDS, StallWatch
 from greenroom.serving.service import Service
@@ -31,7 +24,7 @@ class _ChatBody(Conversation):
     # Needed here, so that a body meant for another route is refused and not taken for an empty chat.
     chat_history: tuple[Message, ...] = Field(fail_fast=True)
     seed: int | None = None
-    cache_salt: CacheSalt | None = None
+    cache_salt: bodies.CacheSalt | None = None
 
 
 class _LogprobsBody(Conversation):
@@ -39,7 +32,7 @@ class _LogprobsBody(Conversation):
 
 
 class _PredictBody(FrozenModel):
-    instances: list[str] = Field(max_length=MAX_PROMPTS)
+    instances: list[str] = Field(max_length=bodies.MAX_PROMPTS)
 
 
 class _RewardBody(FrozenModel):
@@ -78,14 +71,13 @@ def _chat_routes(service: Service) -> APIRouter:
     router, front, spec = APIRouter(), service.front, service.spec
 
     async def reply(prepared: PreparedChat, seed: int | None = None, cache_salt: str | None = None) -> Delta:
-        (best,) = await collect(
-            front.answer(prepared, replace(front.sampling, seed=seed, cache_salt=cache_salt))
-        )
+        sampling = replace(front.sampling, seed=seed, cache_salt=cache_salt)
+        (best,) = await collect(front.answer(prepared, sampling))
         return best
 
     @router.post("/chat")
     async def chat(request: Request, response: Response) -> dict[str, str]:
-        body = await read_body(request, _ChatBody)
+        body = await bodies.read_body(request, _ChatBody)
         prepared = await front.prepare(body)
         best = await reply(prepared, body.seed, body.cache_salt)
         response.headers["X-Finish-Reason"] = str(best.finish_reason)
@@ -98,7 +90,7 @@ def _chat_routes(service: Service) -> APIRouter:
 
     @router.post("/reward")
     async def reward(request: Request) -> dict[str, list[float]]:
-        body = await read_body(request, _RewardBody)
+        body = await bodies.read_body(request, _RewardBody)
         if service.reward is None:
             raise HTTPException(
                 409, "This service has no reward model: its best_of is 1, or its temperature 0."
@@ -107,14 +99,14 @@ def _chat_routes(service: Service) -> APIRouter:
 
     @router.post("/logprobs")
     async def logprobs(request: Request) -> dict[str, list[dict[str, object]]]:
-        body = await read_body(request, _LogprobsBody)
+        body = await bodies.read_body(request, _LogprobsBody)
         predictions = await front.predict(await front.prepare(body), body.reply)
         return {"tokens": [asdict(prediction) for prediction in predictions]}
 
     @router.post("/v1/models/{name:path}:predict")
     async def predict(name: str, request: Request) -> dict[str, list[str]]:
-        check_model(spec, name)
-        body = await read_body(request, _PredictBody)
+        bodies.check_model(spec, name)
+        body = await bodies.read_body(request, _PredictBody)
         chats = [await front.prepare_text(text) for text in body.instances]
         replies = [asyncio.create_task(reply(prepared)) for prepared in chats]
         try:
@@ -129,5 +121,5 @@ def _chat_routes(service: Service) -> APIRouter:
 async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        return error_response(path, error.status_code, error.detail, error.headers)
-    return error_response(path, status_of(error), describe(error))
+        return bodies.error_response(path, error.status_code, error.detail, error.headers)
+    return bodies.error_response(path, bodies.status_of(error), describe(error))

@@ -48,6 +48,10 @@ def check_model(spec: ServiceSpec, name: str | None) -> None:
         raise HTTPException(404, f"There is no model {name!r:.200} here. Ask for {spec.model_name!r}.")
 
 
+def model_card(name: str, created: float) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": int(created), "owned_by": "greenroom"}
+
+
 def status_of(error: Exception) -> int:
     return 400 if isinstance(error, BadInputError) else 503 if isinstance(error, TransientError) else 500
 

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from greenroom.errors import GreenroomError
 from greenroom.serving.engine import Delta, Deltas, Engine, Sampling, collect
-from greenroom.serving.http.bodies import check_model, failed_stream_end, read_body, status_of
+from greenroom.serving.http.bodies import check_model, failed_stream_end, model_card, read_body, status_of
 from greenroom.serving.http.openai_bodies import Body, ChatCompletionBody, CompletionBody
 from greenroom.serving.service import Service
 
@@ -45,7 +45,7 @@ _CHAT_COMPLETION = _ResponseFormat(
 
 def openai_routes(service: Service) -> APIRouter:
     router, front, spec = APIRouter(), service.front, service.spec
-    card = {"id": spec.model_name, "object": "model", "created": int(time.time()), "owned_by": "greenroom"}
+    card = model_card(spec.model_name, time.time())
 
     @router.get("/v1/models")
     async def models() -> _Json:

@@ -67,9 +67,8 @@ class FolderStore:
                 with suppress(FileNotFoundError):
                     status = path.stat()
                     modified = datetime.fromtimestamp(status.st_mtime, UTC)
-                    found[path.relative_to(folder).as_posix()] = StoredObject(
-                        status.st_size, modified, status.st_ino
-                    )
+                    key = path.relative_to(folder).as_posix()
+                    found[key] = StoredObject(status.st_size, modified, status.st_ino)
         return found
 
     def delete(self, prefix: str) -> None:

@@ -6,17 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from greenroom.errors import GreenroomError
-from greenroom.storage.artifacts.artifact import (
-    ARTIFACTS,
-    MANIFEST,
-    WEIGHTS,
-    Artifact,
-    Manifest,
-    StoredFile,
-    artifact_prefix,
-    read_manifest,
-    weights_prefix,
-)
+from greenroom.storage.artifacts import artifact
+from greenroom.storage.artifacts.artifact import MANIFEST, Artifact, Manifest, StoredFile, weights_prefix
 from greenroom.storage.artifacts.store import KEEP_UNFINISHED, Store, StoredObject
 from greenroom.system.digests import digest_file
 from greenroom.system.home import make_folder
@@ -26,9 +17,9 @@ ASSEMBLY_LOCK = "assembly"
 _OUR_KEY = re.compile(r"[0-9a-f]{32}")
 
 
-def verify(store: Store, artifact: Artifact) -> None:
+def verify(store: Store, stored: Artifact) -> None:
     """Refuse an artifact whose bytes have changed, and make it a cache miss."""
-    prefix = artifact_prefix(artifact.key)
+    prefix = artifact.artifact_prefix(stored.key)
     manifest = _whole_manifest(store, prefix)
     for name, file in manifest.files.items():
         if store.digest(f"{prefix}/{name}") != file.sha256:
@@ -37,14 +28,13 @@ def verify(store: Store, artifact: Artifact) -> None:
 
 def fetch_artifact(store: Store, uri: str, folder: Path) -> None:
     """Every file is checked against the manifest. One that the folder already has is not fetched again."""
-    prefix = artifact_prefix(uri.rstrip("/").rpartition("/")[2])
+    prefix = artifact.artifact_prefix(uri.rstrip("/").rpartition("/")[2])
     manifest = _whole_manifest(store, prefix)
     make_folder(folder)
     for name, file in manifest.files.items():
         # One bad copy may be the network's doing. Two mean that what is stored is bad.
-        if not _is_copy(folder / name, file) and not any(
-            _fetch(store, f"{prefix}/{name}", folder / name, file) for _ in range(2)
-        ):
+        tries = (_fetch(store, f"{prefix}/{name}", folder / name, file) for _ in range(2))
+        if not _is_copy(folder / name, file) and not any(tries):
             raise _discard_damaged(store, prefix, manifest, name)
 
 
@@ -57,10 +47,10 @@ def discard_unfinished(store: Store) -> list[str]:
     """Delete what killed runs left half written, and return its keys. What is being written is locked."""
     gone = []
     with store.lock(ASSEMBLY_LOCK, wait=False) as is_idle:
-        for key in _unfinished(store, ARTIFACTS) if is_idle else ():
-            gone.append(artifact_prefix(key))
+        for key in _unfinished(store, artifact.ARTIFACTS) if is_idle else ():
+            gone.append(artifact.artifact_prefix(key))
             store.delete(gone[-1])
-    for key in _unfinished(store, WEIGHTS):
+    for key in _unfinished(store, artifact.WEIGHTS):
         with store.lock(key, wait=False) as is_idle:
             for stale in _stale(weights_prefix(key), store.list(weights_prefix(key))) if is_idle else ():
                 gone.append(stale)
@@ -79,7 +69,7 @@ def objects_by_key(store: Store, kind: str) -> dict[str, dict[str, StoredObject]
 
 
 def _whole_manifest(store: Store, prefix: str) -> Manifest:
-    if manifest := read_manifest(store, prefix):
+    if manifest := artifact.read_manifest(store, prefix):
         return manifest
     raise GreenroomError(
         f"The artifact {store.uri(prefix)} is gone or incomplete. Resubmit to build it again."

@@ -258,13 +258,8 @@ class ChampionOutcome(FrozenModel):
 
     @property
     def headline(self) -> str:
-        words = {
-            "better": "better than",
-            "worse": "worse than",
-            "alike": "alike to",
-            "unknown": "unknown against",
-        }
-        return f"{words[self.outcome]} the champion {self.champion}"
+        link = {"better": "than", "worse": "than", "alike": "to", "unknown": "against"}[self.outcome]
+        return f"{self.outcome} {link} the champion {self.champion}"
 
 
 class Decision(FrozenModel):

@@ -33,8 +33,13 @@ Champions = tuple[Promotion, ...]
 
 
 def read_champions(registry: Registry) -> Champions:
+    """A submission that has been torn down can never serve again, so it has left the history."""
+    champions = [Promotion.model_validate(promotion) for promotion in read_value(registry, _NAME) or []]
+    if not champions:
+        return ()
     with registry.database.reading() as connection:
-        return _read(connection)
+        ids = set(connection.scalars(_NOT_TORN_DOWN, {"ids": [p.submission_id for p in champions]}))
+    return tuple(promotion for promotion in champions if promotion.submission_id in ids)
 
 
 def champion_id(registry: Registry) -> str | None:
@@ -44,17 +49,6 @@ def champion_id(registry: Registry) -> str | None:
 def change_champions(registry: Registry, change: Callable[[Champions], Champions]) -> Champions:
     """Apply `change` to the history as it is now. No other change comes in between."""
     with registry.database.writing() as connection:
-        champions = change(_read(connection))
+        champions = change(read_champions(registry))
         write_value(connection, _NAME, [promotion.model_dump(mode="json") for promotion in champions])
     return champions
-
-
-def _read(connection: sa.Connection) -> Champions:
-    """A submission that has been torn down can never serve again, so it has left the history."""
-    champions = [Promotion.model_validate(promotion) for promotion in read_value(connection, _NAME) or []]
-    ids = (
-        set(connection.scalars(_NOT_TORN_DOWN, {"ids": [p.submission_id for p in champions]}))
-        if champions
-        else set()
-    )
-    return tuple(promotion for promotion in champions if promotion.submission_id in ids)

@@ -8,9 +8,7 @@ import sqlalchemy as sa
 from greenroom.formats.schema import FrozenModel
 from greenroom.settings import Settings
 from greenroom.storage.registry import tables
-from greenroom.storage.registry.registry import (
-    Registry,
-)
+from greenroom.storage.registry.registry import Registry
 
 _VALUE = sa.select(tables.platform.c.value).where(tables.platform.c.name == sa.bindparam("name"))
 
@@ -23,7 +21,7 @@ class LastSeen(FrozenModel):
 
 
 def last_seen(registry: Registry) -> LastSeen:
-    return LastSeen.model_validate(_read(registry, "blocks") or {})
+    return LastSeen.model_validate(read_value(registry, "blocks") or {})
 
 
 def note_blocks(registry: Registry, seen: LastSeen) -> None:
@@ -33,31 +31,27 @@ def note_blocks(registry: Registry, seen: LastSeen) -> None:
 def registry_id(registry: Registry) -> str:
     """Tells this registry's objects on a cluster from those of another, whose submissions may have the same ids."""
     with registry.database.writing() as connection:
-        if not (known := read_value(connection, "id")):
+        if not (known := read_value(registry, "id")):
             write_value(connection, "id", known := secrets.token_hex(6))
     return str(known)
 
 
 def is_paused(registry: Registry) -> bool:
-    return bool(_read(registry, "paused"))
+    return bool(read_value(registry, "paused"))
 
 
 def set_paused(registry: Registry, paused: bool) -> None:
     _write(registry, "paused", paused)
 
 
-def read_value(connection: sa.Connection, name: str) -> Any:
-    return connection.scalar(_VALUE, {"name": name})
+def read_value(registry: Registry, name: str) -> Any:
+    with registry.database.reading() as connection:
+        return connection.scalar(_VALUE, {"name": name})
 
 
 def write_value(connection: sa.Connection, name: str, value: Any) -> None:
     connection.execute(tables.platform.delete().where(tables.platform.c.name == name))
     connection.execute(tables.platform.insert().values(name=name, value=value))
-
-
-def _read(registry: Registry, name: str) -> Any:
-    with registry.database.reading() as connection:
-        return read_value(connection, name)
 
 
 def _write(registry: Registry, name: str, value: Any) -> None:

@@ -188,10 +188,9 @@ def note_use(registry: Registry, submission_id: str) -> None:
 
 def note_use_at(registry: Registry, submission_id: str, at: float) -> None:
     is_later = sa.func.coalesce(_rows.used_at, 0) < at
+    update = tables.submissions.update().where(_rows.id == submission_id, is_later)
     with registry.database.writing() as connection:
-        connection.execute(
-            tables.submissions.update().where(_rows.id == submission_id, is_later).values(used_at=at)
-        )
+        connection.execute(update.values(used_at=at))
 
 
 def last_used(registry: Registry, submission_id: str) -> datetime | None:
@@ -218,9 +217,8 @@ def update_record(
     [before] = _read_records(connection, query)
     after = change(before)
     if after != before:
-        connection.execute(
-            tables.submissions.update().where(_rows.id == submission_id).values(columns_of(after))
-        )
+        update = tables.submissions.update().where(_rows.id == submission_id)
+        connection.execute(update.values(columns_of(after)))
         _log_changes(connection, after, after.history[len(before.history) :])
     return before, after
 
@@ -285,9 +283,8 @@ def columns_of(record: Record) -> dict[str, Any]:
 def _log_changes(connection: sa.Connection, record: Record, changes: tuple[StatusChange, ...]) -> None:
     for change in changes:
         level = "ERROR" if change.status == "failed" else "INFO"
-        _insert_line(
-            connection, record.submission_id, level, f"Now {change.status}, by {change.by}: {change.why}"
-        )
+        message = f"Now {change.status}, by {change.by}: {change.why}"
+        _insert_line(connection, record.submission_id, level, message)
 
 
 def _insert_line(connection: sa.Connection, submission_id: str, level: str, message: str) -> None:

@@ -85,21 +85,13 @@ def forget_abandoned(registry: Registry) -> None:
     """A submission's samples stay. Those of a URL, or of one that failed, wait a day for a rerun."""
     submissions = tables.submissions.c
     is_abandoned = _rows.respondent.not_in(sa.select(submissions.id).where(submissions.status != "failed"))
+    is_old = _rows.time < time.time() - _KEPT_SECONDS
     with registry.database.writing() as connection:
-        connection.execute(
-            tables.samples.delete().where(is_abandoned, _rows.time < time.time() - _KEPT_SECONDS)
-        )
+        connection.execute(tables.samples.delete().where(is_abandoned, is_old))
 
 
 def _what_answers(record: Record) -> tuple[object, ...] | None:
     if not (found := record.findings) or not record.artifact:
         return None
-    target = record.settings.target.type
-    return (
-        record.artifact.key,
-        found.generation,
-        found.formatter,
-        found.reward_model,
-        found.reward_commit,
-        target,
-    )
+    reward = found.reward_model, found.reward_commit
+    return record.artifact.key, found.generation, found.formatter, reward, record.settings.target.type

@@ -113,9 +113,8 @@ class Api:
     def get(self, kind: Kind, name: str) -> Any:
         """None if there is no such object."""
         with suppress(AbsentError):
-            return json.loads(
-                self.request("GET", kind.path(self._namespace, name), f"read the {kind.name} {name}")
-            )
+            path = kind.path(self._namespace, name)
+            return json.loads(self.request("GET", path, f"read the {kind.name} {name}"))
         return None
 
     def list(self, kind: Kind, labels: str = "", fields: str = "") -> list[Object]:
@@ -135,10 +134,9 @@ class Api:
         name, uid = found["metadata"]["name"], found["metadata"]["uid"]
         policy = "Foreground" if "spec" in found else "Background"
         options = {"propagationPolicy": policy, "preconditions": {"uid": uid}}
+        path = kind.path(self._namespace, name)
         with suppress(AbsentError, ConflictError):
-            self.request(
-                "DELETE", kind.path(self._namespace, name), f"delete the {kind.name} {name}", body=options
-            )
+            self.request("DELETE", path, f"delete the {kind.name} {name}", body=options)
 
     def request(
         self, method: str, path: str, action: str, query: Object | None = None, body: Object | None = None
@@ -203,9 +201,8 @@ class Api:
         self._session.close()
         try:
             login = from_block(self.settings) if self.settings.credentials else _from_environment()
-            self._client = DynamicClient(
-                self._session.enter_context(self._portal.wrap_async_context_manager(login))
-            )
+            client = self._session.enter_context(self._portal.wrap_async_context_manager(login))
+            self._client = DynamicClient(client)
         except GreenroomError:
             raise
         except Exception as error:

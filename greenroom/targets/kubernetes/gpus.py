@@ -55,9 +55,8 @@ def has_spare(api: Api, count: int) -> bool:
     except ForbiddenError:
         return False
     for pod in api.list(POD, fields="status.phase!=Succeeded,status.phase!=Failed"):
-        wanted = sum(
-            _count(c.get("resources", {}).get("limits", {}), resource) for c in pod["spec"]["containers"]
-        )
+        limits = [container.get("resources", {}).get("limits", {}) for container in pod["spec"]["containers"]]
+        wanted = sum(_count(each, resource) for each in limits)
         node = pod["spec"].get("nodeName")
         if wanted and not node:
             return False  # It is ahead of us in the queue.

@@ -8,16 +8,9 @@ from datetime import UTC, datetime, timedelta
 from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.packaging.recipe import JobSpec
 from greenroom.system.waiting import Deadline
-from greenroom.targets.kubernetes import objects, pods
+from greenroom.targets.kubernetes import manifests, objects, pods
 from greenroom.targets.kubernetes.api import CONFIG_MAP, JOB, POD, Api, Object, condition, holds, is_leaving
-from greenroom.targets.kubernetes.manifests import (
-    CONTAINER,
-    FLOW_RUN,
-    LAUNCH,
-    Identity,
-    job_manifests,
-    selector,
-)
+from greenroom.targets.kubernetes.manifests import Identity, job_manifests, selector
 from greenroom.targets.kubernetes.objects import Waiting, wait_until
 from greenroom.targets.logs import Receiver
 
@@ -47,8 +40,8 @@ def run_job(api: Api, identity: Identity, spec: JobSpec, prefect_api_url: str) -
     deadline = Deadline(identity.settings.package_deadline)
     try:
         job = find_attachable(api, identity)
-        if job and job["metadata"]["annotations"].get(FLOW_RUN) == str(spec.flow_run_id):
-            launch = job["metadata"]["labels"][LAUNCH]
+        if job and job["metadata"]["annotations"].get(manifests.FLOW_RUN) == str(spec.flow_run_id):
+            launch = job["metadata"]["labels"][manifests.LAUNCH]
             logger.info("Attached to the Job %s, which an earlier run started", identity.name)
         else:
             launch = uuid.uuid4().hex
@@ -64,7 +57,7 @@ def run_job(api: Api, identity: Identity, spec: JobSpec, prefect_api_url: str) -
 class _Follower:
     def __init__(self, api: Api, identity: Identity, launch: str) -> None:
         self._api, self._name = api, identity.name
-        self.labels = selector(identity.labels | {LAUNCH: launch})
+        self.labels = selector(identity.labels | {manifests.LAUNCH: launch})
         self.awaited = f"the package job of {identity.owner} (target.package_deadline)"
         self._outputs: dict[str, _Output] = {}
         self._next_heartbeat = 0.0
@@ -104,11 +97,8 @@ class _Follower:
             )
         for pod in its_pods[-1:]:
             received = self._output_of(pod).received
-            if (
-                error := received.error
-                or pods.rejection(pod)
-                or pods.crash(self._api, pod, received.other_lines)
-            ):
+            error = received.error or pods.rejection(pod) or pods.crash(self._api, pod, received.other_lines)
+            if error:
                 return error
         return GreenroomError(f"The Job {self._name} failed: {why.get('reason')}: {why.get('message')}")
 
@@ -128,7 +118,9 @@ class _Output:
         self._seen: set[str] = set()
 
     def read(self, api: Api, pod: Object) -> None:
-        *lines, _ = pods.log_of(api, pod, CONTAINER, timestamps=True, sinceTime=self._since).split("\n")
+        *lines, _ = pods.log_of(api, pod, manifests.CONTAINER, timestamps=True, sinceTime=self._since).split(
+            "\n"
+        )
         for line in lines:
             if line not in self._seen:
                 self.received.feed(line.partition(" ")[2] + "\n")

@@ -82,9 +82,8 @@ class Identity:
 
     @property
     def labels(self) -> dict[str, str]:
-        return (
-            our_labels(self.settings) | {OWNER: self.service_name} | ({ROLE: self.role} if self.role else {})
-        )
+        role = {ROLE: self.role} if self.role else {}
+        return our_labels(self.settings) | {OWNER: self.service_name} | role
 
     @property
     def selector(self) -> str:
@@ -113,11 +112,8 @@ def selector(labels: dict[str, str]) -> str:
 def job_manifests(identity: Identity, spec: JobSpec, prefect_api_url: str, launch: str) -> list[Object]:
     settings, recipe = identity.settings, spec.recipe
     # Shards pass through, so a model larger than the budget needs no more than the budget.
-    shared = min(
-        recipe.source_bytes + recipe.staging_bytes + recipe.estimated_bytes,
-        round(settings.shared_memory_gb * 1e9),
-    )
-    shared += _SLACK_BYTES
+    whole = recipe.source_bytes + recipe.staging_bytes + recipe.estimated_bytes
+    shared = min(whole, round(settings.shared_memory_gb * 1e9)) + _SLACK_BYTES
     largest = max(file.bytes for file in recipe.inputs.values())
     # Shared memory counts against the limit. A tensor is held as read, and in float32.
     memory = shared + _BASE_BYTES + 3 * min(largest, _LARGEST_TENSOR_BYTES)
@@ -140,22 +136,16 @@ def job_manifests(identity: Identity, spec: JobSpec, prefect_api_url: str, launc
         *_from_secret(settings.tokens_secret, "HF_TOKEN", "PREFECT_API_KEY", "PREFECT_API_AUTH_STRING"),
     ]
     metadata = identity.metadata(launch, {FLOW_RUN: str(spec.flow_run_id), WORK: recipe.work_key})
+    disrupted = {"type": "DisruptionTarget", "status": "True"}
     job = {
         "activeDeadlineSeconds": math.ceil(settings.package_deadline),
         "ttlSecondsAfterFinished": _KEPT_SECONDS,
         # Its tasks retry outages themselves. Only a pod that was evicted or preempted is replaced.
         "backoffLimit": 0,
-        "podFailurePolicy": {
-            "rules": [
-                {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
-            ]
-        },
+        "podFailurePolicy": {"rules": [{"action": "Ignore", "onPodConditions": [disrupted]}]},
         "template": {
             "metadata": {"labels": metadata["labels"]},
-            "spec": {
-                "restartPolicy": "Never",
-                **_pod_spec(settings, identity.name, shared, [container]),
-            },
+            "spec": {"restartPolicy": "Never", **_pod_spec(settings, identity.name, shared, [container])},
         },
     }
     return [_spec_map(metadata, spec), JOB.manifest(metadata, spec=job)]
@@ -246,10 +236,7 @@ def _front(settings: TargetSettings, spec: ServiceSpec) -> Object:
     values = {"HF_HOME": _HUB_CACHE["mountPath"], "OMP_NUM_THREADS": str(_FRONT_CPUS[1])}
     return _with_hub_cache(_our_container(settings, FRONT, "greenroom.serving", arguments)) | {
         "ports": [{"name": "http", "containerPort": _FRONT_PORT, "protocol": "TCP"}],
-        "env": [
-            *_variables(settings, values),
-            *_from_secret(settings.tokens_secret, *keys),
-        ],
+        "env": [*_variables(settings, values), *_from_secret(settings.tokens_secret, *keys)],
         "resources": _container_resources(
             settings, "front", cpus=_FRONT_CPUS, memory=_FRONT_MEMORY, gpus=int(settings.reward_gpu)
         ),
@@ -313,9 +300,8 @@ def _our_container(settings: TargetSettings, name: str, module: str, arguments: 
 
 
 def _variables(settings: TargetSettings, values: Mapping[str, str]) -> list[Object]:
-    return [
-        {"name": name, "value": _literal(value)} for name, value in {**values, **settings.environment}.items()
-    ]
+    variables = {**values, **settings.environment}
+    return [{"name": name, "value": _literal(value)} for name, value in variables.items()]
 
 
 def _from_secret(secret: str, *names: str) -> list[Object]:

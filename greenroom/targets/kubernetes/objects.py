@@ -145,9 +145,6 @@ def _explaining_absence(api: Api, kind: Kind) -> Iterator[None]:
     try:
         yield
     except AbsentError as error:
-        fix = (
-            "Install KServe."
-            if kind is INFERENCE_SERVICE
-            else f"Create the namespace {api.settings.namespace}."
-        )
+        namespace = api.settings.namespace
+        fix = "Install KServe." if kind is INFERENCE_SERVICE else f"Create the namespace {namespace}."
         raise GreenroomError(f"{error} {fix}") from None

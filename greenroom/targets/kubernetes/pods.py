@@ -53,9 +53,8 @@ def crash(api: Api, pod: Object, lines: Sequence[str] | None = None) -> Greenroo
             how = f"ran out of memory (OOMKilled). {advice}"
         if lines is None:
             lines = log_of(api, pod, container["name"], tailLines=LAST_LINES, previous=not now).splitlines()
-        return ended(
-            f"{_named(pod, container)} {how}", end["exitCode"], lines or end.get("message", "").splitlines()
-        )
+        lines = lines or end.get("message", "").splitlines()
+        return ended(f"{_named(pod, container)} {how}", end["exitCode"], lines)
     return None
 
 
@@ -79,9 +78,8 @@ def pending_reason(api: Api, name: str, pods: Sequence[Object]) -> str:
     """What keeps the pods of the Job or service `name` from being created, placed or started."""
     for pod in pods:
         if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
-            return (
-                f"The pod {pod['metadata']['name']} waits for a node: {scheduled.get('message', 'none fits')}"
-            )
+            why = scheduled.get("message", "none fits")
+            return f"The pod {pod['metadata']['name']} waits for a node: {why}"
     if any(pod.get("status", {}).get("phase") != "Pending" for pod in pods):
         return ""
     # A quota, a missing account or a missing volume shows only in events.

@@ -15,19 +15,9 @@ from greenroom.serving.spec import ServiceSpec
 from greenroom.settings.target import TargetSettings
 from greenroom.submission.names import is_folder
 from greenroom.targets.base import OwnerResources, ReadyService
-from greenroom.targets.kubernetes import gpus, jobs, objects, pods, services
+from greenroom.targets.kubernetes import gpus, jobs, manifests, objects, pods, services
 from greenroom.targets.kubernetes.api import INFERENCE_SERVICE, POD, Object, connect, holds, is_leaving
-from greenroom.targets.kubernetes.manifests import (
-    FLOW_RUN,
-    OWNER,
-    ROLE,
-    WORK,
-    Identity,
-    job_manifests,
-    our_labels,
-    selector,
-    service_manifests,
-)
+from greenroom.targets.kubernetes.manifests import Identity, job_manifests, selector, service_manifests
 from greenroom.targets.vllm import Footprint
 
 _LOG_LINES = 2000
@@ -50,7 +40,11 @@ class KubernetesTarget:
         with connect(self._settings) as api:
             job = jobs.find_attachable(api, Identity(self._settings, owner, "package"))
         annotations = job["metadata"]["annotations"] if job else {}
-        return UUID(annotations[FLOW_RUN]) if annotations.get(WORK) == recipe.work_key else None
+        return (
+            UUID(annotations[manifests.FLOW_RUN])
+            if annotations.get(manifests.WORK) == recipe.work_key
+            else None
+        )
 
     def run_job(self, spec: JobSpec) -> None:
         if not (url := prefect_api_url(self._settings)):
@@ -92,10 +86,12 @@ class KubernetesTarget:
         by_owner: dict[str, dict[tuple[str, str], Object]] = defaultdict(dict)
         with connect(self._settings) as api:
             for name, kind in objects.KINDS.items():
-                for found in api.list(kind, selector(our_labels(self._settings))):
+                for found in api.list(kind, selector(manifests.our_labels(self._settings))):
                     metadata = found["metadata"]
-                    if (owner := metadata.get("annotations", {}).get(OWNER)) and not is_leaving(found):
-                        by_owner[owner][name, metadata["labels"].get(ROLE)] = found
+                    if (owner := metadata.get("annotations", {}).get(manifests.OWNER)) and not is_leaving(
+                        found
+                    ):
+                        by_owner[owner][name, metadata["labels"].get(manifests.ROLE)] = found
         return {owner: _owner_resources(found) for owner, found in by_owner.items()}
 
     def is_answering(self, owner: str, url: str) -> bool:

@@ -91,10 +91,8 @@ def _receive(registry: Registry, webhook: _Webhook) -> dict[str, str]:
     if is_paused(registry):
         return {"outcome": "queued", "reason": "Greenroom is paused"}
     if not has_prefect():
-        return {
-            "outcome": "queued",
-            "reason": "this gateway has no Prefect server, so `watch` will announce it",
-        }
+        reason = "this gateway has no Prefect server, so `watch` will announce it"
+        return {"outcome": "queued", "reason": reason}
     from greenroom.flows.runtime.events import announce
 
     announce(queue, commit)

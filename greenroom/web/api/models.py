@@ -14,7 +14,7 @@ from greenroom.routing import api_formats
 from greenroom.routing.api_formats import ApiFormat
 from greenroom.routing.connections import Json
 from greenroom.routing.route import CHAMPION, RouteError, find_route
-from greenroom.serving.http.bodies import failed_stream_end
+from greenroom.serving.http.bodies import failed_stream_end, model_card
 from greenroom.storage.records.record import Record
 from greenroom.web.bodies import read_object
 from greenroom.web.context import context_of
@@ -66,14 +66,7 @@ async def model(request: Request, name: str) -> Response:
 
 
 def _card(name: str, record: Record) -> Json:
-    created = int(record.timestamp.timestamp())
-    return {
-        "id": name,
-        "object": "model",
-        "created": created,
-        "owned_by": "greenroom",
-        "root": record.submission_id,
-    }
+    return model_card(name, record.timestamp.timestamp()) | {"root": record.submission_id}
 
 
 async def _openai(request: Request, api_format: ApiFormat) -> Response:
@@ -90,9 +83,8 @@ async def _openai(request: Request, api_format: ApiFormat) -> Response:
 
 
 async def _answer(request: Request, name: str, api_format: ApiFormat, body: Json) -> Response:
-    return JSONResponse(
-        await _while_connected(request, context_of(request).router.answer(name, api_format, body))
-    )
+    answering = context_of(request).router.answer(name, api_format, body)
+    return JSONResponse(await _while_connected(request, answering))
 
 
 async def _relayed(first: bytes, rest: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:

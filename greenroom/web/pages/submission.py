@@ -87,6 +87,7 @@ def _render(request: Request, name: str) -> Response:
     # Logs and the whole record tell of machines and paths, which those who only vote need not know.
     may_manage = request.state.role >= Role.MANAGE
     log = registry.log_lines(record.submission_id) if may_manage else []
+    run = record.flow_run_id
     return render(
         request,
         "submission.html",
@@ -99,9 +100,7 @@ def _render(request: Request, name: str) -> Response:
         matchups=matchups(registry, record.submission_id, _OPPONENTS) if record.standing else [],
         log=log[-_LOG_LINES:],
         earlier_lines=max(0, len(log) - _LOG_LINES),
-        run_url=f"{_prefect_ui()}/runs/flow-run/{record.flow_run_id}"
-        if record.flow_run_id and has_prefect()
-        else None,
+        run_url=f"{_prefect_ui()}/runs/flow-run/{run}" if run and has_prefect() else None,
     )
 
 

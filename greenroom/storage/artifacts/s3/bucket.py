@@ -42,15 +42,10 @@ _WRONG_REGION = (
     "IllegalLocationConstraintException",
 )
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
-# Damage on the way, or someone else's change to what we were working on.
-_RETRYABLE = (
-    "BadDigest",
-    "IncompleteBody",
-    "RequestTimeout",
-    "InvalidPart",
-    "OperationAborted",
-    "PreconditionFailed",
-)
+_DAMAGED_ON_THE_WAY = ("BadDigest", "IncompleteBody", "RequestTimeout")
+# Someone else's change to what we were working on.
+_CHANGED = ("InvalidPart", "OperationAborted", "PreconditionFailed")
+_RETRYABLE = (*_DAMAGED_ON_THE_WAY, *_CHANGED, "InternalError", "SlowDown")
 # The last is that of a download whose every attempt broke off.
 _DISCONNECTED = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, RetriesExceededError)
 
@@ -111,9 +106,8 @@ class Bucket:
         """By whole key. `start` is plain text here, so `v1` finds `v10` too."""
         found = {}
         with suppress(AbsentError), self.request("list", start) as s3:
-            for page in s3.get_paginator("list_objects_v2").paginate(
-                Bucket=self.name, Prefix=self._folder + start
-            ):
+            paginator = s3.get_paginator("list_objects_v2")
+            for page in paginator.paginate(Bucket=self.name, Prefix=self._folder + start):
                 for entry in page.get("Contents", ()):
                     key = entry["Key"].removeprefix(self._folder)
                     found[key] = StoredObject(entry["Size"], entry["LastModified"])
@@ -131,9 +125,8 @@ class Bucket:
                 reply = s3.delete_objects(Bucket=self.name, Delete={"Objects": objects, "Quiet": True})
             # The request succeeds even where its keys fail.
             if failed := [error for error in reply.get("Errors", ()) if error.get("Code") != "NoSuchKey"]:
-                action = (
-                    f"delete {len(failed)} of the objects, such as s3://{self.name}/{failed[0].get('Key')}"
-                )
+                example = f"s3://{self.name}/{failed[0].get('Key')}"
+                action = f"delete {len(failed)} of the objects, such as {example}"
                 raise _refusal(self.settings, action, failed[0].get("Code", ""))
 
     def _fresh_client(self) -> "S3Client":
@@ -265,7 +258,7 @@ def _refusal(
         return DeniedError(
             f"{what} Check {_keys(settings)}, and that they may list, read, write and delete there."
         )
-    if code in (*_RETRYABLE, "InternalError", "SlowDown") or status in (408, 429, 500, 502, 503, 504):
+    if code in _RETRYABLE or status in (408, 429, 500, 502, 503, 504):
         return TransientError(f"{what} Try again later.", retry_after)
     return GreenroomError(f"{what} Check that store.endpoint_url is an S3 server, and that it has room.")
 
@@ -275,6 +268,5 @@ def _server(settings: StoreSettings) -> str:
 
 
 def _keys(settings: StoreSettings) -> str:
-    return (
-        f"the keys in the block {settings.credentials}" if settings.credentials else "the AWS_* credentials"
-    )
+    block = settings.credentials
+    return f"the keys in the block {block}" if block else "the AWS_* credentials"

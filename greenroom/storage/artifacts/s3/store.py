@@ -47,9 +47,8 @@ class S3Store:
 
     def delete(self, prefix: str) -> None:
         found = self._bucket.starting_with(self._to_change(prefix))
-        keys = [
-            key for key in found if key in (prefix, prefix + transfers.NOTE) or key.startswith(f"{prefix}/")
-        ]
+        itself = (prefix, prefix + transfers.NOTE)
+        keys = [key for key in found if key in itself or key.startswith(f"{prefix}/")]
         for upload in transfers.noted_uploads(self._bucket, keys):
             transfers.abort(self._bucket, upload)
         self._bucket.delete_all(keys)

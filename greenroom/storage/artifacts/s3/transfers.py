@@ -57,14 +57,10 @@ class _Note(FrozenModel):
 
 def download(bucket: Bucket, key: str, path: Path) -> None:
     size, _ = _head(bucket, key)
+    advance, config = _Progress("fetch", key, size), _config(bucket, PART_BYTES)
     try:
         with path.open("wb") as file, bucket.request("read", key) as s3:
-            s3.download_fileobj(
-                **bucket.at(key),
-                Fileobj=file,
-                Callback=_Progress("fetch", key, size),
-                Config=_config(bucket, PART_BYTES),
-            )
+            s3.download_fileobj(**bucket.at(key), Fileobj=file, Callback=advance, Config=config)
     except OSError as error:
         raise GreenroomError(f"Cannot write {path}: {error.strerror}. Make room there.") from error
 
@@ -76,13 +72,9 @@ def copy(bucket: Bucket, existing: str, key: str) -> None:
     # A large copy is an open upload too. Without a note, `tidy` could take it for an abandoned one.
     if has_note := size >= COPY_PART_BYTES:
         bucket.put(key + NOTE, b"")
+    advance = _Progress("copy", key, size) if has_note else None
     with bucket.request("copy to", key) as s3:
-        s3.copy(
-            source,
-            **bucket.at(key),
-            Callback=_Progress("copy", key, size) if has_note else None,
-            Config=_config(bucket, COPY_PART_BYTES),
-        )
+        s3.copy(source, **bucket.at(key), Callback=advance, Config=_config(bucket, COPY_PART_BYTES))
     if has_note:
         bucket.delete(key + NOTE)
 
