@@ -23,7 +23,10 @@ FIRST, SECOND = (f"huggingfacetb-smollm2-1_47351_v{version}" for version in (1, 
 # These need servers, and have tests of their own: in targets/kubernetes, doctor, flows, web and cli.
 OTHER_PAGES = ("cluster.md", "storage.md")
 OTHER_VERBS = ("up", "gateway", "serve")
+# The fixture submits the README's model twice, and the second stands for the first day's fine-tune.
+ALREADY_RUN = ("submit",)
 URL = "http://127.0.0.1:8000"
+CHAMPION_URL = "http://127.0.0.1:8080/models/champion"
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +43,7 @@ def platform(tmp_path_factory, from_wheel, hub_server, tiny_model, tiny_reward_m
     folder = tmp_path_factory.mktemp("manual")
     (folder / "deployments").symlink_to(ROOT / "deployments")
     (folder / "votes.csv").write_text(f"winner,loser\n{FIRST},{SECOND}\n")
+    (folder / "platform.yaml").write_text("arena: {min_battles: 1}\n")
     (folder / "replies.jsonl").write_text('{"context": "Hello", "reply": "Hello to you"}\n')
     chats = [{"messages": [{"role": "user", "content": f"Question {number}"}]} for number in range(20)]
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
@@ -60,6 +64,7 @@ def test_the_routes_examples(platform):
     page = ROOT / "docs" / "http-api.md"
     program("curl")
     curl, python = (blocks(page, language)[0].replace(URL, platform.url) for language in ("sh", "python"))
+    curl = curl.replace(CHAMPION_URL, platform.url)
     assert "Is the bread ready?" in json.loads(subprocess.check_output(curl, shell=True))["model_input"]
     assert (
         subprocess.check_output([sys.executable, "-c", f"{python}print(reply.model)"], text=True)
@@ -68,10 +73,15 @@ def test_the_routes_examples(platform):
 
 
 def test_the_commands(platform):
-    names = {"ID": FIRST, "A": FIRST, "B": SECOND, "our-org-chat_v1": FIRST, "our-org-story_v2": SECOND}
+    names = {
+        "ID": FIRST,
+        "our-org-chat_v1": FIRST,
+        "our-org-story_v2": SECOND,
+        "local-my-fine-tune_v1": SECOND,
+    }
     names |= {URL: platform.url, "MODEL": "our-org/chat-model"}
-    examples = [found for page in PAGES if page.name not in OTHER_PAGES for found in commands(page)][1:]
-    examples = [arguments for arguments in examples if arguments[0] not in OTHER_VERBS]
+    examples = [found for page in PAGES if page.name not in OTHER_PAGES for found in commands(page)]
+    examples = [arguments for arguments in examples if arguments[0] not in OTHER_VERBS + ALREADY_RUN]
     for arguments in sorted(examples, key=lambda arguments: arguments[0] == "teardown"):
         if arguments[0] == "teardown":
             for blend in ("blend_v1", "reward-blend_v1"):
