@@ -18,7 +18,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import AwaitingRetry, Crashed
 
 from greenroom.flows.runtime import flow_runs
-from greenroom.pipeline.lifecycle.reaper import ExitReason, RunMonitor, reap
+from greenroom.pipeline.lifecycle.reaper import ExitReason, Reaped, RunMonitor, reap
 from greenroom.settings import Settings
 from greenroom.storage.records.record import now
 from greenroom.storage.registry.platform import is_paused
@@ -79,9 +79,13 @@ def reconcile(registry: Registry, settings: Settings) -> list[str]:
     if is_paused(registry):
         return []
     reaped = reap(registry, settings, PrefectRunMonitor())
+    crash_dead_runs(reaped)
+    return reaped.fixed
+
+
+def crash_dead_runs(reaped: Reaped) -> None:
     for flow_run_id in reaped.dead_flow_runs:
         flow_runs.mark_crashed(UUID(flow_run_id), "Its process was killed, or its machine was lost.")
-    return reaped.fixed
 
 
 def close_orphans(pool: str, worker_name: str) -> None:

@@ -35,7 +35,6 @@ class Slot:
     """
 
     def __init__(self) -> None:
-        self._settings = last_seen(open_registry()).settings
         self._held: ExitStack | None = None
 
     def __enter__(self) -> Self:
@@ -47,9 +46,10 @@ class Slot:
     def take(self) -> None:
         if self._held:
             return
+        slots = last_seen(open_registry()).settings.target.slots
         with get_client(sync_client=True) as client:
             with suppress(ObjectAlreadyExists):
-                client.upsert_global_concurrency_limit_by_name(LIMIT, self._settings.target.slots)
+                client.upsert_global_concurrency_limit_by_name(LIMIT, slots)
             limit = client.read_global_concurrency_limit_by_name(LIMIT)
         if limit.active_slots >= limit.limit and not free_leaked_slots():
             logger.info("Waiting for one of the target's slots (target.slots: %d)", limit.limit)
@@ -63,10 +63,12 @@ class Slot:
 
     def take_for_new_service(self) -> None:
         """Also waits while the target is full of services that need a slot to reach their verdict."""
-        registry, limit, is_told = open_registry(), self._settings.target.max_live_services, False
+        registry = open_registry()
+        settings = last_seen(registry).settings
+        limit, is_told = settings.target.max_live_services, False
         while not self._held:
             with logging_to_run():  # What this fixes belongs in no one submission's log.
-                reconcile(registry, self._settings)
+                reconcile(registry, settings)
             self.take()
             if must_wait_for_room(registry, limit) and not is_paused(registry):
                 self.release()

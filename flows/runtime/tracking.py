@@ -2,8 +2,9 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import httpx
 from prefect.exceptions import TerminationSignal
 
 from greenroom.errors import TransientError, describe
@@ -11,11 +12,11 @@ from greenroom.flows import tasks
 from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import logging_to_run
-from greenroom.flows.runtime.lost_runs import PrefectRunMonitor
+from greenroom.flows.runtime.lost_runs import PrefectRunMonitor, crash_dead_runs
 from greenroom.flows.runtime.retries import prefect_outage
 from greenroom.pipeline.lifecycle import runs
 from greenroom.pipeline.lifecycle.cache import trim_after
-from greenroom.pipeline.lifecycle.reaper import close_dead_runs
+from greenroom.pipeline.lifecycle.reaper import Reaped, close_dead_runs
 from greenroom.storage.records.record import Record, RunKind
 from greenroom.storage.registry.registry import Registry
 from greenroom.system.waiting import polling
@@ -51,9 +52,11 @@ def await_measures(submission_id: str) -> None:
     try:
         with runs.heartbeat(registry, submission_id, "verdict"):
             for _ in polling(seconds, "its score and profile runs, which go on", every=0.5):
-                if not (record := registry.get(submission_id)).runs.keys() & {"score", "profile"}:
-                    return
-                close_dead_runs(registry, record, PrefectRunMonitor())
+                with suppress(httpx.HTTPError, TransientError):  # Prefect or the registry may come back.
+                    if not (record := registry.get(submission_id)).runs.keys() & {"score", "profile"}:
+                        return
+                    close_dead_runs(registry, record, PrefectRunMonitor(), reaped := Reaped())
+                    crash_dead_runs(reaped)
     except BaseException:
         _end(registry, submission_id, "verdict")
         raise

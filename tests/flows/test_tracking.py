@@ -157,6 +157,29 @@ def test_submit_keeps_the_verdict_while_it_waits_and_notices_a_measure_that_is_k
     assert (list(record.runs), record.verdict, "killed" in record.error) == (["verdict"], None, True)
 
 
+def test_prefect_hears_of_a_killed_measure_that_submit_has_noticed(registry, monkeypatch):
+    """Or its run would stay Running, and keep its slot: the reaper no longer finds it on the record."""
+    monkeypatch.setattr(tracking, "PrefectRunMonitor", RunMonitor)
+    monkeypatch.setattr(flow_runs, "mark_crashed", Mock())
+    submission_id, run_id = measured_by_a_linked_run(registry), uuid4()
+    killed = Run(flow_run_id=str(run_id), process=dead_process())
+    registry.update(submission_id, lambda record: record.with_run("score", killed))
+
+    tracking.await_measures(submission_id)
+
+    assert [call.args[0] for call in flow_runs.mark_crashed.call_args_list] == [run_id]
+
+
+def test_submit_goes_on_waiting_while_prefect_is_away(registry, monkeypatch):
+    asked = Mock(side_effect=[httpx.ConnectError("refused"), "Its run was deleted."])
+    monkeypatch.setattr(lost_runs.PrefectRunMonitor, "why_never_started", asked)
+    submission_id = measured_by_a_linked_run(registry)
+
+    tracking.await_measures(submission_id)
+
+    assert (asked.call_count, list(registry.get(submission_id).runs)) == (2, ["verdict"])
+
+
 @pytest.mark.parametrize("how", ["stopped", "killed"])
 def test_without_its_submit_run_a_submission_stays_and_its_last_measure_decides(registry, monkeypatch, how):
     submission_id = measured_by_a_linked_run(registry)

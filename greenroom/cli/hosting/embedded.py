@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 SERVER_ADDRESS = "server.json"
 # The file keeps its name, since a process of an earlier release may share the home.
-START_STOP_LOCK = "door"
+START_STOP_LOCK = "door"  # The file's name, which a running server of an earlier version locks too.
 
 _BACKLOG = 1024
 _START_SECONDS = 300

@@ -50,7 +50,9 @@ def keep_within_limits(registry: Registry, limit: int, *, arriving: int = 0) -> 
 
 def _is_worked_on(record: Record) -> bool:
     """A run that no worker has taken for long may never be taken, so nobody waits for it."""
-    return any(run.process or now() - run.seen_at < _LONGEST_QUEUE for run in record.runs.values())
+    # While there are other runs, the verdict's only waits for them.
+    working = [run for kind, run in record.runs.items() if kind != "verdict" or len(record.runs) == 1]
+    return any(run.process or now() - run.seen_at < _LONGEST_QUEUE for run in working)
 
 
 def _ensure_blend_active(registry: Registry, record: Record, by: str, why: str) -> Record:

@@ -97,8 +97,8 @@ def close_dead_runs(
         is_lost = runs.is_dead(run) or (run.process is None and not run.flow_run_id and _is_old(run))
         retryable = False
         if is_lost:
-            ending = monitor.exit_reason(run.flow_run_id) if run.flow_run_id else ExitReason()
-            cause, retryable = f"Its {kind} run {ending.how}", ending.retryable
+            reason = monitor.exit_reason(run.flow_run_id) if run.flow_run_id else ExitReason()
+            cause, retryable = f"Its {kind} run {reason.how}", reason.retryable
         elif run.flow_run_id and not run.process and (why := monitor.why_never_started(run.flow_run_id)):
             cause = why
         else:

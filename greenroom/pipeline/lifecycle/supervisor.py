@@ -126,7 +126,7 @@ class Supervisor:
             self._report(self._outage(record, f"{name} is down: none of its pods is ready.", 0))
 
     def _due(self, record: Record) -> Outage | None:
-        if not self._is_owed_a_service(record) or runs.is_under_way(record, "activate"):
+        if not self._needs_a_service(record) or runs.is_under_way(record, "activate"):
             return None
         if not (attempt := restarts.take_turn(self._registry, record)):
             return None
@@ -134,7 +134,7 @@ class Supervisor:
         cause = f"{cause} {record.error}" if attempt > 1 and record.error else cause
         return self._outage(record, cause, attempt)
 
-    def _is_owed_a_service(self, record: Record) -> bool:
+    def _needs_a_service(self, record: Record) -> bool:
         """What a person has deactivated stays so."""
         if health.is_lost(record):
             return True

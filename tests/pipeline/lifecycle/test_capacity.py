@@ -1,7 +1,10 @@
+from datetime import timedelta
+
 from greenroom.pipeline.lifecycle.capacity import keep_within_limits, must_wait_for_room
 from greenroom.pipeline.triggers.watches import Watch, save_watch
-from greenroom.storage.records.record import Run
+from greenroom.storage.records.record import Run, now
 from greenroom.storage.registry.platform import set_paused
+from greenroom.system.processes import Process
 from tests.support.records import deployed
 
 
@@ -38,3 +41,9 @@ def test_a_newcomer_waits_only_for_room_that_will_come(registry):
     deployed(registry, runs={"score": Run()})
     assert must_wait_for_room(registry, 2)
     assert not must_wait_for_room(registry, 3)
+
+
+def test_a_newcomer_does_not_wait_behind_a_submit_whose_measures_no_worker_takes(registry):
+    queued = Run(seen_at=now() - timedelta(hours=1))
+    deployed(registry, runs={"score": queued, "verdict": Run(process=Process.of())})
+    assert not must_wait_for_room(registry, 1)

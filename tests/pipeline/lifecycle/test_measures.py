@@ -123,7 +123,7 @@ SWEEPING = {"stages": (Stage(name="profile", seconds=0, error="It has not finish
 @pytest.mark.parametrize(
     ("waiter", "run_kind", "fields"), [(await_score, "score", {}), (await_sweep, "profile", SWEEPING)]
 )
-def test_a_sweep_waits_for_a_score_that_is_promised_and_a_score_for_a_sweep_under_way(
+def test_a_sweep_waits_for_a_score_that_is_scheduled_and_a_score_for_a_sweep_under_way(
     registry, waiter, run_kind, fields
 ):
     record = deployed(registry, runs={run_kind: Run(flow_run_id="queued")}, **fields)

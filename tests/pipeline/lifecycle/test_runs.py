@@ -14,12 +14,12 @@ from tests.support.records import dead_process, deployed, pending
 
 
 def test_exactly_one_of_the_runs_that_end_at_once_owes_the_verdict(registry):
-    duties = ("submit", "profile", "score")
+    kinds = ("submit", "profile", "score")
     for _ in range(10):
-        submission_id = deployed(registry, runs=dict.fromkeys(duties, Run())).submission_id
+        submission_id = deployed(registry, runs=dict.fromkeys(kinds, Run())).submission_id
         with ThreadPoolExecutor(3) as pool:
-            owing = list(pool.map(runs.end, [registry] * 3, [submission_id] * 3, duties))
-        assert owing.count(True) == 1
+            must_decide = list(pool.map(runs.end, [registry] * 3, [submission_id] * 3, kinds))
+        assert must_decide.count(True) == 1
         assert list(registry.get(submission_id).runs) == ["verdict"]
 
 
