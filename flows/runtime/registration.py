@@ -21,11 +21,14 @@ from greenroom.submission.submission import Submission
 
 
 def register(submission: Submission, slot: Slot, announced: bool) -> Record | str:
-    """The record of the current run, or why an announced commit gets none."""
+    """The record of the current run, or why the run has nothing to do."""
     registry, run_id = open_registry(), str(flow_runs.current().id)
     settings = load_settings(registry)
     # A run that is retried in Prefect keeps its id, and with it the submission that it had claimed.
-    if announced and not registry.of_flow_run(run_id):
+    known = registry.of_flow_run(run_id)
+    if known and known.status not in ("pending", "failed"):  # As after a drain while it awaited its measures.
+        return f"{known.submission_id} is {known.status} already, and gets its verdict without this run."
+    if announced and not known:
         return _admit_commit(submission, settings, slot)
     return registry.register(submission, settings, by=flow_runs.actor(), flow_run_id=run_id)
 

@@ -12,7 +12,7 @@ from prefect.concurrency import _leases
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from greenroom.errors import GreenroomError, TransientError
-from greenroom.flows.runtime import flow_runs, lost_runs, tracking
+from greenroom.flows.runtime import flow_runs, lost_runs, registration, tracking
 from greenroom.pipeline.lifecycle import runs
 from greenroom.pipeline.lifecycle.reaper import RunMonitor, reap
 from greenroom.serving.server import address_of, bind
@@ -20,7 +20,7 @@ from greenroom.settings import Settings
 from greenroom.storage.records.record import Run
 from greenroom.system.processes import Process
 from tests.support.platform import eventually
-from tests.support.records import dead_process, pending
+from tests.support.records import dead_process, deployed, pending
 
 IN_ANOTHER_POD = {"submit": Run(flow_run_id="run", process=Process(host="another-pod", pid=1, started=0))}
 
@@ -193,3 +193,10 @@ def test_without_its_submit_run_a_submission_stays_and_its_last_measure_decides(
 
     assert (registry.get(submission_id).status, registry.get(submission_id).verdict) == ("deployed", None)
     assert runs.end(registry, submission_id, "score")
+
+
+def test_a_submit_run_that_starts_again_after_the_deployment_has_nothing_to_do(registry, monkeypatch):
+    monkeypatch.setattr(registration, "open_registry", lambda: registry)
+    monkeypatch.setattr(registration, "load_settings", lambda _: Settings())
+    record = deployed(registry, flow_run_id="run")
+    assert "is deployed already" in registration.register(record.submission, None, announced=False)

@@ -96,7 +96,7 @@ def score_submission(
     if needs_champion and found.loss and found.loss.error:
         raise GreenroomError(
             f"{submission_id} cannot be compared with the champion. {found.loss.error} "
-            f"Mend that, as with `greenroom activate {found.loss.champion}`, or promote with --force."
+            f"Fix that, as with `greenroom activate {found.loss.champion}`, or promote with --force."
         )
     return _keep(registry, subject, found)
 
