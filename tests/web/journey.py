@@ -82,7 +82,7 @@ def _submit(page, repo, reward_model):
     expect(page.locator("#verdict h2")).to_contain_text("ship")
     expect(page.locator(".timeline li.done")).to_have_count(7)
     expect(page.locator("#log")).to_contain_text("package: done")
-    expect(page.locator("#charts svg")).to_have_count(2)
+    expect(page.locator("#measures svg")).to_have_count(2)
     return page.url.rpartition("/")[2]
 
 
