@@ -1,15 +1,17 @@
 """Moving a file into the bucket, out of it, and within it. Memory holds only the parts in flight.
 
-Downloads and copies are boto3's managed transfers. Uploads are ours, since boto3's start again after an outage, and
-these resume by part. While one is open, a note beside its key has its id and the digest of what it is to hold. So a
-rerun never mixes two files' parts, and the upload is found even on a server that cannot list uploads by prefix.
+Downloads are boto3's managed transfers. Uploads and copies are ours: boto3's start again after an outage, where
+these resume by part, and SeaweedFS refuses the ETag that boto3's copy of a large object asks for.
+
+While an upload is open, a note beside its key has its id and the digest of what it is to hold. So a rerun never
+mixes two files' parts, and the upload is found even on a server that cannot list uploads by prefix.
 """
 
 import base64
 import hashlib
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
@@ -55,9 +57,20 @@ class _Note(FrozenModel):
     parts: int
 
 
+# Given the ETag that the server has for a part, if any, stores the part and returns its ETag.
+_Send = Callable[[Upload, _Part, str], str]
+
+
 def download(bucket: Bucket, key: str, path: Path) -> None:
     size, _ = _head(bucket, key)
-    advance, config = _Progress("fetch", key, size), _config(bucket, PART_BYTES)
+    advance = _Progress("fetch", key, size)
+    config = TransferConfig(
+        multipart_threshold=PART_BYTES,
+        multipart_chunksize=PART_BYTES,
+        max_concurrency=bucket.settings.transfers,
+        # The other, AWS's native client, would ignore our endpoint.
+        preferred_transfer_client="classic",
+    )
     try:
         with path.open("wb") as file, bucket.request("read", key) as s3:
             s3.download_fileobj(**bucket.at(key), Fileobj=file, Callback=advance, Config=config)
@@ -69,36 +82,44 @@ def copy(bucket: Bucket, existing: str, key: str) -> None:
     """The server copies, with the digest in the metadata: no byte passes through this machine."""
     size, _ = _head(bucket, existing)
     source: Any = bucket.at(existing)
-    # A large copy is an open upload too. Without a note, `tidy` could take it for an abandoned one.
-    if has_note := size >= COPY_PART_BYTES:
-        bucket.put(key + NOTE, b"")
-    advance = _Progress("copy", key, size) if has_note else None
-    with bucket.request("copy to", key) as s3:
-        s3.copy(source, **bucket.at(key), Callback=advance, Config=_config(bucket, COPY_PART_BYTES))
-    if has_note:
-        bucket.delete(key + NOTE)
+    if size <= COPY_PART_BYTES:
+        with bucket.request("copy to", key) as s3:
+            s3.copy_object(**bucket.at(key), CopySource=source)
+        return
+
+    def send(opened: Upload, part: _Part, stored_etag: str) -> str:
+        if stored_etag:
+            return stored_etag
+        span = f"bytes={part.start}-{part.start + part.bytes - 1}"
+        with bucket.request("copy to", key) as s3:
+            place: Any = {**bucket.at(key), "UploadId": opened.id, "PartNumber": part.number}
+            return s3.upload_part_copy(**place, CopySource=source, CopySourceRange=span)["CopyPartResult"][
+                "ETag"
+            ]
+
+    _write_in_parts(bucket, key, digest(bucket, existing), split(size, COPY_PART_BYTES), send, "copy")
 
 
 def upload(bucket: Bucket, path: Path, key: str) -> str:
     """Returns the file's SHA-256."""
     if (size := path.stat().st_size) <= PART_BYTES:
         return bucket.put(key, path.read_bytes())
-    sha256, parts = digest_file(path), split(size, PART_BYTES)
-    opened, stored_etags = _resume_or_begin(bucket, key, sha256, len(parts))
-    try:
-        sent = _send_parts(bucket, opened, path, parts, stored_etags)
+
+    def send(opened: Upload, part: _Part, stored_etag: str) -> str:
+        with path.open("rb") as file:
+            file.seek(part.start)
+            data = file.read(part.bytes)
+        md5 = content_md5(data)
+        # Under some kinds of encryption an ETag is no MD5. The part is then sent again.
+        if stored_etag.strip('"') == base64.b64decode(md5).hex():
+            return stored_etag
         with bucket.request("write", key) as s3:
-            s3.complete_multipart_upload(
-                **bucket.at(key), UploadId=opened.id, MultipartUpload={"Parts": sent}
-            )
-    except Exception as error:
-        # Only after an outage is there a next attempt. An upload that has vanished cannot be resumed.
-        if isinstance(error, AbsentError) or not isinstance(error, TransientError):
-            with suppress(GreenroomError):
-                abort(bucket, opened)
-                bucket.delete(key + NOTE)
-        raise
-    bucket.delete(key + NOTE)
+            return s3.upload_part(
+                **bucket.at(key), UploadId=opened.id, PartNumber=part.number, Body=data, ContentMD5=md5
+            )["ETag"]
+
+    sha256 = digest_file(path)
+    _write_in_parts(bucket, key, sha256, split(size, PART_BYTES), send, "upload")
     return sha256
 
 
@@ -152,14 +173,34 @@ def _head(bucket: Bucket, key: str) -> tuple[int, str | None]:
     return reply["ContentLength"], metadata.get(SHA256)
 
 
-def _config(bucket: Bucket, part_bytes: int) -> TransferConfig:
-    return TransferConfig(
-        multipart_threshold=part_bytes,
-        multipart_chunksize=part_bytes,
-        max_concurrency=bucket.settings.transfers,
-        # The other, AWS's native client, would ignore our endpoint.
-        preferred_transfer_client="classic",
-    )
+def _write_in_parts(
+    bucket: Bucket, key: str, sha256: str, parts: list[_Part], send: _Send, verb: str
+) -> None:
+    """After a failure no further part starts, and those in flight finish."""
+    opened, etags = _resume_or_begin(bucket, key, sha256, len(parts))
+    advance = _Progress(verb, key, sum(part.bytes for part in parts))
+    pool = ThreadPoolExecutor(bucket.settings.transfers)
+    try:
+        try:
+            sends = {pool.submit(send, opened, part, etags.get(part.number, "")): part for part in parts}
+            for sent in as_completed(sends):
+                sent.result()
+                advance(sends[sent].bytes)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        listed: Any = {
+            "Parts": [{"PartNumber": p.number, "ETag": sent.result()} for sent, p in sends.items()]
+        }
+        with bucket.request("write", key) as s3:
+            s3.complete_multipart_upload(**bucket.at(key), UploadId=opened.id, MultipartUpload=listed)
+    except Exception as error:
+        # Only after an outage is there a next attempt. An upload that has vanished cannot be resumed.
+        if isinstance(error, AbsentError) or not isinstance(error, TransientError):
+            with suppress(GreenroomError):
+                abort(bucket, opened)
+                bucket.delete(key + NOTE)
+        raise
+    bucket.delete(key + NOTE)
 
 
 def _resume_or_begin(bucket: Bucket, key: str, sha256: str, parts: int) -> tuple[Upload, dict[int, str]]:
@@ -179,36 +220,6 @@ def _resume_or_begin(bucket: Bucket, key: str, sha256: str, parts: int) -> tuple
         upload_id = s3.create_multipart_upload(**bucket.at(key), Metadata={SHA256: sha256})["UploadId"]
     bucket.put(key + NOTE, _Note(upload_id=upload_id, sha256=sha256, parts=parts).model_dump_json().encode())
     return Upload(key, upload_id), {}
-
-
-def _send_parts(
-    bucket: Bucket, upload: Upload, path: Path, parts: list[_Part], stored_etags: dict[int, str]
-) -> list[Any]:
-    """Each part's number and ETag. After a failure no further part starts, and those in flight finish."""
-
-    def send(part: _Part) -> str:
-        with path.open("rb") as file:
-            file.seek(part.start)
-            data = file.read(part.bytes)
-        md5, stored = content_md5(data), stored_etags.get(part.number, "")
-        # Under some kinds of encryption an ETag is no MD5. The part is then sent again.
-        if stored.strip('"') == base64.b64decode(md5).hex():
-            return stored
-        with bucket.request("write", upload.key) as s3:
-            return s3.upload_part(
-                **bucket.at(upload.key), UploadId=upload.id, PartNumber=part.number, Body=data, ContentMD5=md5
-            )["ETag"]
-
-    advance = _Progress("upload", upload.key, sum(part.bytes for part in parts))
-    pool = ThreadPoolExecutor(bucket.settings.transfers)
-    try:
-        sends = {pool.submit(send, part): part for part in parts}
-        for sent in as_completed(sends):
-            sent.result()
-            advance(sends[sent].bytes)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return [{"PartNumber": part.number, "ETag": sent.result()} for sent, part in sends.items()]
 
 
 def _read_note(bucket: Bucket, key: str) -> _Note | None:
