@@ -53,7 +53,7 @@ def routes(registry):
         ]
 
     service = create_service(MagicMock(), None)
-    return {"gateway": of(create_gateway(registry, Tokens())), "service": of(service._app)}
+    return {"gateway": of(create_gateway(registry, Tokens())), "service": of(service.app)}
 
 
 def python():
