@@ -26,13 +26,14 @@ _AWAITED = "another measurement on this machine to end"
 
 def run_measures(subject: Subject, measures: Sequence[ServiceMeasure[Any]] | None = None) -> Results:
     """By default, those of its stage."""
-    found = Results()
+    found, is_rejected = Results(), False
     with measurement_lock(subject.stage, subject.endpoint, subject.policy), subject:
         for measure in measures or OF_STAGE[subject.stage]:
             if result := measure.run(subject):
                 found = found.with_result(measure.name, result)
-                if subject.stop_at_reject and any_failed(measure.gates(result, subject.gates)):
-                    break
+                is_rejected |= any_failed(measure.gates(result, subject.gates))
+            if is_rejected and subject.stop_at_reject and not measure.finds_only_symptoms:
+                break
     return found
 
 

@@ -4,6 +4,7 @@ Prefect reads its settings when it is imported, so a process imports it only ins
 """
 
 import functools
+import logging
 import os
 import subprocess
 import sys
@@ -117,8 +118,10 @@ def _flush() -> None:
         from prefect.events.worker import EventsWorker
         from prefect.logging.handlers import APILogWorker
 
-        APILogWorker.drain_all(timeout=10)
-        EventsWorker.drain_all(timeout=10)
+        for worker in (APILogWorker, EventsWorker):
+            # Each warns that it is "still processing items" whenever it is drained with some left.
+            logging.getLogger(worker.__name__).setLevel(logging.ERROR)
+            worker.drain_all(timeout=10)
 
 
 def _has_settings_files() -> bool:

@@ -72,6 +72,9 @@ class Measure(ABC, Generic[R]):
 class ServiceMeasure(Measure[M]):
     """One that asks a service, and so can be run again."""
 
+    # Its failure has many causes, so a run that stops at a reject still lets the next measure name one.
+    finds_only_symptoms = False
+
     @abstractmethod
     def run(self, subject: Subject) -> M | None:
         """None where it does not apply."""

@@ -51,6 +51,7 @@ class LossMeasure(ServiceMeasure[Loss]):
     name = "loss"
     result_type = Loss
     title = "Loss against the champion"
+    finds_only_symptoms = True
 
     def run(self, subject: Subject) -> Loss | None:
         if (champion := subject.champion) is None:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from greenroom.evaluation.champion import against_champion
-from greenroom.evaluation.measures import LOSS
+from greenroom.evaluation.measures import HEALTH, LOSS
 from greenroom.evaluation.subject import Subject
 from greenroom.evaluation.verdict import run_measures
 from greenroom.settings.evaluation import EvaluationPolicy
@@ -14,10 +14,11 @@ from tests.support.chat_service import StandInChatService, refusing_url
 
 @pytest.fixture
 def challenge(sampled_model):
-    def run(url, champions_url, measures=(LOSS,), **policy):
+    def run(url, champions_url, measures=(LOSS,), gates=None, **policy):
         champion, policy = sampled_model(champions_url, "old_v1"), EvaluationPolicy(**policy)
+        gates = gates or Gates()
         return run_measures(
-            Subject("score", sampled_model(url), policy, Gates(), champion, stop_at_reject=True), measures
+            Subject("score", sampled_model(url), policy, gates, champion, stop_at_reject=True), measures
         )
 
     return run
@@ -38,9 +39,18 @@ def test_a_little_worse_passes_and_says_so_and_clearly_worse_fails(surprise, out
     assert LOSS.gates(loss, Gates(max_champion_deficit=1)) == []
 
 
-def test_one_that_is_clearly_worse_is_asked_for_no_reply(challenge):
-    with StandInChatService(surprise=0.8) as new, StandInChatService() as old:
+def test_one_that_is_clearly_worse_is_asked_only_what_health_needs_to_name_the_cause(challenge):
+    refusal = "I'm sorry, but I can't help with that."
+    with StandInChatService(refusal, surprise=0.8) as new, StandInChatService() as old:
         found = challenge(new.url, old.url, measures=None)
+    assert LOSS.gates(found.loss, Gates())[0].outcome == "fail"
+    assert "refuse an ordinary request" in HEALTH.gates(found.health, Gates())[0].reason
+    assert (found.score, len(new.requests), old.requests) == (None, 12, [])
+
+
+def test_without_the_health_gate_one_that_is_clearly_worse_is_asked_for_no_reply(challenge):
+    with StandInChatService(surprise=0.8) as new, StandInChatService() as old:
+        found = challenge(new.url, old.url, measures=None, gates=Gates(health=False))
     assert (found.health, found.score, new.requests) == (None, None, [])
 
 
