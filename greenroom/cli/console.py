@@ -1,20 +1,25 @@
 """What commands print: results on stdout, everything else on stderr."""
 
+from __future__ import annotations
+
 import json
 import os
 import re
 import shutil
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from greenroom.errors import GreenroomError, describe
-from greenroom.evaluation.measures.base import Row
-from greenroom.storage.records.results import Decision, GateResult
 
-Rows = Iterable[Row | tuple[str, str]]
+# `--help` loads this module, and needs none of the measures that these would load.
+if TYPE_CHECKING:
+    from greenroom.evaluation.measures.base import Row
+    from greenroom.storage.records.results import Decision, GateResult
+
+Rows = Iterable["Row | tuple[str, str]"]
 
 STATUS_OF_VERDICT = {"ship": 0, "reject": 3, "inconclusive": 4}
 LABEL_WIDTH = 12
