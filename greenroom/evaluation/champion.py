@@ -149,8 +149,8 @@ def public_comparison(evidence: Evidence) -> dict[str, Any] | None:
 def loss_text(loss: Loss) -> str:
     assert loss.interval
     return (
-        f"{loss.change:+.1%} against that of {loss.champion} "
-        f"(95% interval {loss.interval[0]:+.1%} to {loss.interval[1]:+.1%}, {loss.replies} held-out replies)"
+        f"{loss.change:+z.1%} against that of {loss.champion} "
+        f"(95% interval {loss.interval[0]:+z.1%} to {loss.interval[1]:+z.1%}, {loss.replies} held-out replies)"
     )
 
 
@@ -158,7 +158,7 @@ def difference_text(comparison: Comparison) -> str:
     if comparison.interval is None:
         return f"no pair of replies with {comparison.champion}"
     return (
-        f"score {comparison.difference:+.2f} against {comparison.champion}, "
+        f"score {comparison.difference:+z.2f} against {comparison.champion}, "
         f"{interval_text(comparison.interval, '+')}, {comparison.pairs} pairs"
     )
 

@@ -90,7 +90,7 @@ class LossMeasure(ServiceMeasure[Loss]):
 
     def brief_rows(self, result: Loss, other: Loss | None) -> Iterator[tuple[str, str]]:
         if result.interval:
-            yield "loss", f"{result.change:+.1%} against {result.champion}"
+            yield "loss", f"{result.change:+z.1%} against {result.champion}"
 
     def charts(self, result: Loss, bounds: Gates) -> Iterator[Markup]:
         if result.interval and result.change is not None:

@@ -262,7 +262,7 @@ def _against_champion(score: Score, comparison: Comparison, margin: float) -> Fi
     low, high = comparison.interval
     found = (
         f"On {comparison.pairs} pairs of replies the score differs from that of {champion} by "
-        f"{comparison.difference:+.2f} (95% interval {shown(low, -margin, 2)} to {shown(high, -margin, 2)})"
+        f"{comparison.difference:+z.2f} (95% interval {shown(low, -margin, 2)} to {shown(high, -margin, 2)})"
     )
     if low >= -margin:
         return "pass", f"{found}, so it is not lower by more than {margin:g}."
