@@ -86,4 +86,4 @@ def shown(value: float, bound: float, digits: int = 3) -> str:
 
 
 def interval_text(interval: Interval, sign: str = "") -> str:
-    return f"95% interval {interval[0]:{sign}.2f} to {interval[1]:{sign}.2f}"
+    return f"95% interval {interval[0]:{sign}z.2f} to {interval[1]:{sign}z.2f}"
