@@ -12,6 +12,7 @@ from greenroom.evaluation.gates import (
     REQUESTS_PER_TOLERATED_FAILURE,
     Finding,
     SequentialTest,
+    any_failed,
     cause,
     friendly_floor,
     gate_results,
@@ -63,7 +64,7 @@ class ScoreMeasure(ServiceMeasure[Score]):
         counts: Counts | None = first_counts(policy, saved, tests_parts=friendly_floor(subject.gates) > 0)
         while counts:
             score = _interim_score(subject, counts)
-            is_rejected = any(each.outcome == "fail" for each in self.gates(score, subject.gates))
+            is_rejected = any_failed(self.gates(score, subject.gates))
             if theirs and not (is_rejected and subject.stop_at_reject):
                 score = score.model_copy(update={"comparison": theirs.compare(counts)})
             results = self.gates(score, subject.gates)
