@@ -47,8 +47,8 @@ def submit(platform: Platform) -> None:
     stages = {stage["name"]: stage["seconds"] for stage in record["stages"]}
     before_prefect = told["Starting Prefect"]
     print(f"{record['submission_id']}: {record['verdict']}, from {record['family_friendly_samples']} replies")
-    print(f"  whole command         {seconds:6.1f} s")
-    print(f"  peak memory           {peak['bytes'] / 1e9:6.2f} GB")
+    print(f"  whole command         {seconds:6.1f} s   target 180")
+    print(f"  peak memory           {peak['bytes'] / 1e9:6.2f} GB  target 4")
     print(f"  first check           {before_prefect:6.1f} s")
     for name, spent in stages.items():
         print(f"  {name:22}{spent:6.1f} s")
@@ -62,7 +62,9 @@ def quick_commands(platform: Platform) -> None:
             began = time.monotonic()
             platform.run(*arguments)
             times.append(time.monotonic() - began)
-        print(f"greenroom {arguments[0]:14}{statistics.median(times):6.2f} s, slowest {max(times):.2f}")
+        print(
+            f"greenroom {arguments[0]:14}{statistics.median(times):6.2f} s   target 0.5, slowest {max(times):.2f}"
+        )
 
 
 def main() -> None:
