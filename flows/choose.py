@@ -132,7 +132,11 @@ def _race(choice: Choice, settings: Settings, recipes: dict[str, Recipe], refres
     """Returns the data on which the winner is to be judged, if that is not its own."""
 
     def build(candidate: Candidate) -> tuple[Artifact, Damage | None]:
-        uri, recipe, _ = package_recipe(None, recipes[candidate.work_key], settings, refresh)
+        # With the data that it would be submitted with, so that the winner's damage is not measured again.
+        submission = candidate.submission.model_copy(
+            update={"data": trials.split.judging or candidate.submission.data}
+        )
+        uri, recipe, _ = package_recipe(None, recipes[candidate.work_key], submission, settings, refresh)
         return built_artifact(settings, recipe, uri)
 
     registry = open_registry()

@@ -1,7 +1,7 @@
 """The package stage, and the flow that runs it without deploying anything."""
 
 import logging
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from prefect import flow, task
@@ -10,6 +10,7 @@ from prefect.exceptions import PrefectException
 
 from greenroom.blocks.platform import load_settings
 from greenroom.blocks.results import result_storage
+from greenroom.evaluation.measures.damage import chats_in
 from greenroom.flows import tasks
 from greenroom.flows.package_job import package_job
 from greenroom.flows.runtime import flow_runs
@@ -17,11 +18,13 @@ from greenroom.flows.runtime.events import open_registry
 from greenroom.flows.runtime.logs import STAGE, logging_to_run
 from greenroom.flows.runtime.retries import ON_OUTAGE, UNCACHED, error_of
 from greenroom.flows.runtime.slots import Slot
-from greenroom.formats.profiles import Profile
+from greenroom.formats.profiles import PROFILES, Profile
 from greenroom.models.hub.mirror import keep_mirror
 from greenroom.packaging import artifacts
 from greenroom.packaging.recipe import JobSpec, Recipe
 from greenroom.pipeline.lifecycle.cache import Cache, hold_artifact
+from greenroom.pipeline.lifecycle.verdict import gates_for
+from greenroom.quantization.chats import DamageText
 from greenroom.settings import Settings
 from greenroom.storage.artifacts.artifact import artifact_prefix
 from greenroom.storage.artifacts.factory import open_store
@@ -40,6 +43,7 @@ def package(
     subfolder: str | None = None,
     profile: Profile = "s0",
     refresh: bool = False,
+    data: str | None = None,
 ) -> str:
     """Download, quantize and store a model, so that its submission later finds the work done.
 
@@ -49,18 +53,22 @@ def package(
         subfolder: The model's folder inside the repo.
         profile: How to quantize the weights.
         refresh: Build the weights again even if the store has them.
+        data: A file of conversations on the worker's machine, to measure the damage on. Empty: the platform's.
     """
     typed = {"model_repo": model_repo, "revision": revision, "subfolder": subfolder, "profile": profile}
+    submission = Submission.from_typed(typed | {"data": data})
     settings = load_settings(open_registry()).resolved()
     with logging_to_run(), Slot() as slot:
-        recipe = tasks.preflight(None, Submission.from_typed(typed), settings)
+        recipe = tasks.preflight(None, submission, settings)
         slot.take()
-        return package_recipe(None, recipe, settings, refresh).uri
+        return package_recipe(None, recipe, submission, settings, refresh).uri
 
 
 def package_submission(record: Record, recipe: Recipe, refresh: bool) -> None:
     registry = open_registry()
-    uri, recipe, has_built = package_recipe(record.submission_id, recipe, record.settings, refresh)
+    uri, recipe, has_built = package_recipe(
+        record.submission_id, recipe, record.submission, record.settings, refresh
+    )
     hold_artifact(registry, record, recipe, uri)
     weights = artifacts.stored_weights(recipe, open_store(record.settings))
     steps = weights.steps if weights and has_built else ()
@@ -82,7 +90,17 @@ class Packaged(NamedTuple):
     has_built: bool
 
 
-def package_recipe(submission_id: str | None, recipe: Recipe, settings: Settings, refresh: bool) -> Packaged:
+def package_recipe(
+    submission_id: str | None, recipe: Recipe, submission: Submission, settings: Settings, refresh: bool
+) -> Packaged:
+    data = settings.evaluation.for_submission(submission).data
+    text = (
+        DamageText.from_data(chats_in(data))
+        if data and PROFILES[recipe.profile].quantizes
+        else DamageText.built_in()
+    )
+    bound = gates_for(submission, settings).max_damage_kl
+    recipe = recipe.model_copy(update={"damage_text": text.name, "damage_bound": bound})
     if settings.hub.mirror_namespace and (copy := mirror(recipe, settings, return_state=True)).is_failed():
         logger.warning("The commit was not mirrored, and the run goes on. %s", error_of(copy))
     store, cache = open_store(settings), Cache(open_registry(), settings)
@@ -97,7 +115,7 @@ def package_recipe(submission_id: str | None, recipe: Recipe, settings: Settings
     build = build_artifact.with_options(refresh_cache=is_miss)
     if shared := result_storage(settings.store):
         build = build.with_options(result_storage=shared)
-    uri = build(submission_id, recipe, settings, refresh)
+    uri = build(submission_id, recipe, text, settings, refresh)
     recipe = artifacts.with_known_digests(recipe, store)
     if is_miss:
         cache.note_use(recipe)
@@ -118,28 +136,31 @@ def _cache_key(context: object, parameters: dict[str, Any]) -> str:
     result_serializer="json",
     **STAGE,
 )
-def build_artifact(submission_id: str | None, recipe: Recipe, settings: Settings, refresh: bool) -> str:
+def build_artifact(
+    submission_id: str | None, recipe: Recipe, text: DamageText, settings: Settings, refresh: bool
+) -> str:
     """Returns the artifact's URI."""
     store = open_store(settings)
     weights = artifacts.stored_weights(recipe, store)
-    if needs_job := refresh or weights is None or artifacts.lacks_damage(recipe, weights):
-        _run_job(submission_id or f"package-{flow_runs.current().id}", recipe, settings, refresh)
+    must_build = refresh or weights is None
+    if must_build or artifacts.lacks_damage(recipe, weights):
+        _run_job(submission_id or f"package-{flow_runs.current().id}", recipe, text, settings, refresh)
         recipe = artifacts.with_known_digests(recipe, store)
-    if needs_job or artifacts.stored_artifact(recipe, store) is None:
+    if must_build or artifacts.stored_artifact(recipe, store) is None:
         assemble(recipe, settings)
     return store.uri(artifact_prefix(recipe.artifact_key))
 
 
-def _run_job(owner: str, recipe: Recipe, settings: Settings, refresh: bool) -> None:
+def _run_job(owner: str, recipe: Recipe, text: DamageText, settings: Settings, refresh: bool) -> None:
     """`package_job`, as a subflow in a process or pod of its own."""
     target = open_target(settings)
     run_id = target.attachable_job(owner, recipe) or flow_runs.create_subflow_run(
         package_job, f"{owner} package"
     )
+    spec = JobSpec(owner=owner, recipe=recipe, settings=settings, refresh=refresh, flow_run_id=run_id)
     try:
-        target.run_job(
-            JobSpec(owner=owner, recipe=recipe, settings=settings, refresh=refresh, flow_run_id=run_id)
-        )
+        with flow_runs.lending(run_id, text.chats) if text.is_private else nullcontext():
+            target.run_job(spec)
     except BaseException:
         with suppress(PrefectException):
             flow_runs.mark_crashed(run_id, "The job was stopped.")

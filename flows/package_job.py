@@ -17,10 +17,13 @@ from prefect.flow_engine import run_flow
 
 from greenroom.blocks import HubBlock
 from greenroom.blocks.sections import block_client
+from greenroom.flows.runtime import flow_runs
 from greenroom.flows.runtime.retries import ON_OUTAGE, UNCACHED
+from greenroom.formats.profiles import OWN_TEXT
 from greenroom.packaging.build import Build
 from greenroom.packaging.recipe import JobSpec
 from greenroom.packaging.scratch import SharedMemoryFullError
+from greenroom.quantization.chats import DamageText
 from greenroom.storage.artifacts.factory import open_store
 from greenroom.system import clients
 from greenroom.system.processes import speed_up_imports
@@ -35,7 +38,9 @@ def package_job(spec: JobSpec) -> None:
     # A pod does not inherit the environment of the run that started it.
     if token := HubBlock.saved_token():
         os.environ["HF_TOKEN"] = token.get_secret_value()
-    make_weights(Build(spec, open_store(spec.settings), download, upload))
+    has_data = spec.recipe.damage_text.startswith(OWN_TEXT)
+    text = DamageText(flow_runs.borrowed(spec.flow_run_id), is_private=True) if has_data else None
+    make_weights(Build(spec, open_store(spec.settings), download, upload, text))
 
 
 def make_weights(build: Build) -> None:
@@ -43,8 +48,7 @@ def make_weights(build: Build) -> None:
         if not build.is_stored():
             _in_memory_or_on_disk(_build_shards, build)
         build.publish()
-    if build.lacks_damage():
-        logger.info("Measuring their damage with this tokenizer and chat template")
+    while build.lacks_damage():
         _in_memory_or_on_disk(_measure_stored_shards, build)
         build.publish_damage()
 
@@ -54,7 +58,8 @@ def _build_shards(build: Build, on_disk: bool) -> None:
         for shard in downloaded:
             if build.quantizes:
                 quantize(build, shard.name)
-                damage(build, shard.name)
+                if build.measures:
+                    damage(build, shard.name)
             else:
                 build.keep_unchanged(shard.name)
             build.upload_in_background(shard)

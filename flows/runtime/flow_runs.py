@@ -1,12 +1,17 @@
 """Asking Prefect about our flow runs and deployments, and telling it what it cannot know by itself."""
 
+import base64
+import json
 import re
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from uuid import UUID
 
 import httpx
 from prefect import Flow, Task
+from prefect.blocks.system import Secret
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, StateType, TaskRunResult
@@ -15,13 +20,15 @@ from prefect.concurrency.context import ConcurrencyContext
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Crashed, Pending
+from pydantic import SecretStr
 
-from greenroom.errors import BadInputError
+from greenroom.errors import BadInputError, TransientError
 from greenroom.storage.records.record import Record
 from greenroom.system.users import as_person, current_user
 
 TAG = "greenroom"
 _LEASE_LABEL = "greenroom.slot-lease"
+_LENT = "greenroom-run-"
 UNDER_WAY = (StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
 # The second is for a flow whose `default` belongs to someone else.
 _NAMES = ("default", "greenroom")
@@ -109,6 +116,57 @@ def create_subflow_run(flow: Flow[..., Any], name: str) -> UUID:
             flow, name=name, tags=[TAG], parent_task_run_id=parent_task.id, state=Pending()
         )
     return created.id
+
+
+@contextmanager
+def lending(flow_run_id: UUID, private: Any) -> Iterator[None]:
+    """Hands a run JSON that belongs in no spec or parameter. Prefect encrypts a block, and hides its value."""
+    # Packed, since Prefect gives meaning to some keys and strings in a block.
+    packed = base64.b64encode(zlib.compress(json.dumps(private).encode())).decode()
+    try:
+        Secret(value=SecretStr(packed)).save(_block_of(flow_run_id), overwrite=True, _sync=True)  # type: ignore[call-arg]
+        yield
+    finally:
+        with get_client(sync_client=True) as client:
+            _take_back(client, flow_run_id)
+
+
+def borrowed(flow_run_id: UUID) -> Any:
+    with get_client(sync_client=True) as client:
+        try:
+            block = client.read_block_document_by_name(_block_of(flow_run_id), Secret.get_block_type_slug())
+        except ObjectNotFound:
+            raise TransientError("The run that started this job has ended. Submit again.") from None
+    return json.loads(zlib.decompress(base64.b64decode(block.data["value"])))
+
+
+def take_back_abandoned() -> None:
+    """What killed runs had lent. A job's own state does not tell, since an evicted pod starts again."""
+    query = {"block_documents": {"name": {"like_": _LENT}}, "include_secrets": False}
+    with get_client(sync_client=True) as client:
+        for block in client.request("POST", "/block_documents/filter", json=query).json():
+            found = re.fullmatch(f"{_LENT}([0-9a-f-]{{36}})", block["name"])
+            if found and _has_lost_its_parent(client, borrower := UUID(found[1])):
+                _take_back(client, borrower)
+
+
+def _has_lost_its_parent(client: SyncPrefectClient, flow_run_id: UUID) -> bool:
+    with suppress(ObjectNotFound):
+        link = client.read_flow_run(flow_run_id).parent_task_run_id
+        if link and (parent := client.read_task_run(link).flow_run_id):
+            state = client.read_flow_run(parent).state
+            return bool(state and state.is_final())
+    return True
+
+
+def _take_back(client: SyncPrefectClient, flow_run_id: UUID) -> None:
+    with suppress(ObjectNotFound):
+        name, kind = _block_of(flow_run_id), Secret.get_block_type_slug()
+        client.delete_block_document(client.read_block_document_by_name(name, kind, include_secrets=False).id)
+
+
+def _block_of(flow_run_id: UUID) -> str:
+    return f"{_LENT}{flow_run_id}"
 
 
 def mark_crashed(flow_run_id: UUID, message: str) -> None:

@@ -137,6 +137,7 @@ def reconcile(registry: Registry, settings: Settings, monitor: RunMonitor | None
         return []
     reaped = reap(registry, settings, monitor or PrefectRunMonitor())
     crash_dead_runs(reaped)
+    flow_runs.take_back_abandoned()
     return reaped.fixed
 
 

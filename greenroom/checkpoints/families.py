@@ -69,6 +69,11 @@ _INPUTS = {
 # A tensor that holds all of a block's experts, and the projections of one expert in it.
 _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _SPLITS_EXPERTS = ("glm4_moe", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text")
+# Their blocks end by adding down_proj's output to the hidden state: no norm, multiplier or router comes between.
+_END_IN_DOWN_PROJ = (
+    "gemma", "glm", "llama", "ministral", "ministral3", "mistral", "phi3", "qwen2", "qwen3", "qwen3_5_text",
+    "smollm3",
+)  # fmt: skip
 _MAX_EXPERTS = 4096
 _DECODER = r"(?:model\.|language_model\.model\.|model\.language_model\.|)"
 _IN_BLOCK = re.compile(_DECODER + r"layers\.(\d+)\.(.+)")
@@ -86,6 +91,10 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
         section = config.get("text_config")
         return {"model_type": family, **(section if isinstance(section, Mapping) else {})}
     return config
+
+
+def ends_in_down_proj(config: Mapping[str, Any]) -> bool:
+    return text_config(config).get("model_type") in _END_IN_DOWN_PROJ
 
 
 def unquantized_modules(family: str) -> list[str]:

@@ -126,6 +126,10 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
+def weight_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in weight_files(folder))
+
+
 def shard_names(count: int) -> list[str]:
     if count == 1:
         return [SINGLE_FILE]

@@ -131,7 +131,10 @@ class _Worker:
 
     def _stop(self) -> int | None:
         child, self._child = self._child, None
-        return child.close() if child else None
+        if child is None:
+            return None
+        child.close()
+        return child.process.returncode
 
 
 _WORKER = _Worker()

@@ -1,10 +1,10 @@
 """What the rest of Greenroom knows about quantization, without importing torch."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-# Part of the weights' cache key: raise it whenever the same input and profile would give other bytes.
-QUANTIZER_VERSION = 3
+# Part of the weights' cache key: raise one whenever the same input and profile would give other bytes.
+QUANTIZER_VERSIONS = {"plain": 3, "calibrated": 4}
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class ProfileSpec:
     @property
     def quantizes(self) -> bool:
         return self.bits is not None
+
+    @property
+    def version(self) -> int:
+        return QUANTIZER_VERSIONS["calibrated" if self.calibrated else "plain"]
 
     @property
     def column_multiple(self) -> int:
@@ -67,6 +71,11 @@ class _OneOfProfiles:
 Profile = Annotated[str, _OneOfProfiles()]
 
 
+# How the name of a damage's text begins.
+BUILT_IN_TEXT, OWN_TEXT = "built-in", "data"
+MAX_DAMAGE_CHATS = 120
+
+
 @dataclass(frozen=True)
 class Damage:
     """How far the quantized model's next-token distributions are from the original's."""
@@ -75,3 +84,35 @@ class Damage:
     top1_agreement: float
     # The share of the text's tokens that were the original's likeliest.
     original_accuracy: float | None = None
+    # Of `kl`, at 95%, over chats. Early records have neither it nor what follows.
+    interval: tuple[float, float] | None = None
+    # The name of the chats, with a hash of them.
+    text: str | None = None
+    chats: int | None = None
+    tokens: int | None = None
+    # Those of the text that the first look leaves for a second.
+    unread_chats: int = 0
+
+    def __str__(self) -> str:
+        agreement = f"top-1 agreement {self.top1_agreement:.1%}"
+        if self.interval is None:
+            return f"KL {self.kl:.2g}, {agreement}"
+        low, high = self.interval
+        return f"KL {self.kl:.2g} (95% interval {low:.2g} to {high:.2g}), {agreement}, on {self.source}"
+
+    @property
+    def is_on_own_data(self) -> bool:
+        return (self.text or "").startswith(OWN_TEXT)
+
+    @property
+    def source(self) -> str:
+        return f"{self.chats} {'of your conversations' if self.is_on_own_data else 'built-in chats'}"
+
+    def outcome(self, bound: float) -> Literal["pass", "fail", "undecided"]:
+        low, high = self.interval or (self.kl, self.kl)
+        if high <= bound:
+            return "pass"
+        return "undecided" if low <= bound else "fail"
+
+    def needs_second_look(self, bound: float) -> bool:
+        return self.unread_chats > 0 and self.outcome(bound) == "undecided"

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from greenroom.errors import TransientError
+from greenroom.formats.profiles import PROFILES, Damage
 from greenroom.models.hub.source import FolderSource
 from greenroom.models.intake.source_model import SourceFiles
 from greenroom.packaging.recipe import Recipe
@@ -40,9 +41,17 @@ def stored_weights(recipe: Recipe, store: Store) -> Manifest | None:
     return None if recipe.unhashed else artifact.read_manifest(store, weights_prefix(recipe.weights_key))
 
 
+def stored_damage(recipe: Recipe, weights: Manifest | None) -> Damage | None:
+    return weights.damages.get(recipe.damage_key) if weights else None
+
+
 def lacks_damage(recipe: Recipe, weights: Manifest | None) -> bool:
-    """Whether the weights are stored, but were measured only with another tokenizer or chat template."""
-    return bool(weights and weights.damage and recipe.tokenizer_key not in weights.damage_by_tokenizer)
+    """Whether the weights are stored, but have not met these tokens, or too few of them for the bound."""
+    if weights is None or not PROFILES[recipe.profile].quantizes:
+        return False
+    if (damage := stored_damage(recipe, weights)) is None:
+        return True
+    return recipe.damage_bound is not None and damage.needs_second_look(recipe.damage_bound)
 
 
 def stored_artifact(recipe: Recipe, store: Store) -> Manifest | None:
@@ -65,8 +74,7 @@ def assemble(recipe: Recipe, store: Store) -> None:
             own = {
                 name: artifact.upload_checked(store, Path(folder, name), prefix) for name in recipe.companions
             }
-            damage = weights.damage_by_tokenizer.get(recipe.tokenizer_key)
-            details = {"files": weights.files | own, "damage": damage, "damage_by_tokenizer": {}}
+            details = {"files": weights.files | own, "damage": stored_damage(recipe, weights), "damages": {}}
             artifact.write_manifest(store, prefix, weights.model_copy(update=details))
 
 

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from greenroom.errors import TransientError
+from greenroom.errors import GreenroomError, TransientError
 from greenroom.formats.profiles import PROFILES, Damage
 from greenroom.models.intake.weights import Weights, read_weights
 from greenroom.packaging import artifacts
@@ -17,6 +17,7 @@ from greenroom.packaging.recipe import JobSpec, Recipe
 from greenroom.packaging.scratch import Scratch, scratch_folder
 from greenroom.packaging.shards import Draft, ShardPlan, min_scratch_bytes, shard_plans
 from greenroom.packaging.transfers import TransferPipeline
+from greenroom.quantization.chats import DamageText
 from greenroom.quantization.layout import Layout
 from greenroom.storage.artifacts.artifact import Manifest, weights_prefix, write_manifest
 from greenroom.storage.artifacts.store import Store
@@ -37,14 +38,28 @@ class Build:
     _transfers: TransferPipeline
     _stream: "ShardStream"
 
-    def __init__(self, spec: JobSpec, store: Store, download: Transfer, upload: Transfer) -> None:
-        self._spec, self._recipe, self._store = spec, spec.recipe, store
+    def __init__(
+        self,
+        spec: JobSpec,
+        store: Store,
+        download: Transfer,
+        upload: Transfer,
+        text: DamageText | None = None,
+    ) -> None:
+        text = text or DamageText.built_in()
+        if text.name != spec.recipe.damage_text:
+            raise GreenroomError(
+                "The package job runs another version of Greenroom than the flow. Use one version for both."
+            )
+        self._spec, self._recipe, self._store, self._text = spec, spec.recipe, store, text
         self._download_task, self._upload_task = download, upload
         self._steps, self._draft = _StepTimes(), Draft(spec.recipe, store)
         self._unhashed: set[str] = set()
         self._digests: dict[str, str] = {}
         self._damage: Damage | None = None
         self._is_whole = False
+        # False where a rerun cannot take the measure up. It then follows on the stored shards.
+        self.measures = True
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -76,8 +91,10 @@ class Build:
         weights, layout = self._weights, self._layout
         names = [shard.name for shard in layout.shards] if layout else list(weights.headers)
         receipt, state = self._draft.resume(names)
+        self.measures = not receipt or receipt.damage_text == self._text.name
+        self._damage = receipt.damage if receipt and self.measures else None
         if receipt:
-            self._digests, self._damage = dict(receipt.source_digests), receipt.damage
+            self._digests = dict(receipt.source_digests)
             logger.info("Resuming: the store has %d of the %d shards", len(self._draft.files), len(names))
         plans = shard_plans(weights, layout, done=self._draft.files)
         with self._working_on(plans, on_disk) as files:
@@ -90,10 +107,16 @@ class Build:
 
     @contextmanager
     def stored_shards(self, *, on_disk: bool) -> Iterator[Iterator[ShardPlan]]:
-        """Each beside its sources, to be measured with a tokenizer or chat template that it has not met."""
+        """Each beside its sources, for a first look at tokens that it has not met, or else for the second."""
         assert self._layout
+        recipe = self._hashed_recipe
+        whole = bool(artifacts.stored_damage(recipe, artifacts.stored_weights(recipe, self._store)))
+        if whole:
+            logger.info("The damage is close to its bound, so all %d chats are read", len(self._text.chats))
+        else:
+            logger.info("Measuring the damage of the stored weights with this text and tokenizer")
         with self._working_on(shard_plans(self._weights, self._layout), on_disk), self._transfers:
-            self._open_stream(self._layout)
+            self._open_stream(self._layout, whole=whole)
             yield self._with_stored_output()
 
     def quantize(self, shard: str) -> None:
@@ -113,12 +136,13 @@ class Build:
 
     def upload_in_background(self, shard: ShardPlan) -> None:
         def upload() -> None:
-            self._upload(shard.name, partial(self._draft.add_shard, path, self._digests, state, damage))
+            self._upload(shard.name, partial(self._draft.add_shard, path, self._digests, state, damage, text))
             path.unlink()
 
         path, damage = self._scratch.built / shard.name, self._damage
         # With this, a rerun goes on from here.
         state = self._stream.state() if self.quantizes and not damage else b""
+        text = self._text.name if self.measures and (damage or not self._text.is_private) else None
         self._delete_spent_sources(shard)
         self._transfers.upload_in_background(shard, upload)
 
@@ -131,7 +155,7 @@ class Build:
                 weights_key=recipe.weights_key,
                 profile=recipe.profile,
                 damage=self._damage,
-                damage_by_tokenizer={recipe.tokenizer_key: self._damage} if self._damage else {},
+                damages={recipe.damage_key: self._damage} if self._damage else {},
                 files=self._draft.files,
                 steps=self._steps.as_stages(),
             )
@@ -148,9 +172,13 @@ class Build:
             if (manifest := artifacts.stored_weights(recipe, self._store)) is None:
                 raise TransientError("The weights were deleted while this run needed them. Submit again.")
             assert self._damage
-            known = manifest.damage_by_tokenizer | {recipe.tokenizer_key: self._damage}
-            prefix = weights_prefix(recipe.weights_key)
-            write_manifest(self._store, prefix, manifest.model_copy(update={"damage_by_tokenizer": known}))
+            # Another job may have read more meanwhile.
+            earlier = artifacts.stored_damage(recipe, manifest)
+            if earlier is None or self._damage.unread_chats < earlier.unread_chats:
+                known = {"damages": manifest.damages | {recipe.damage_key: self._damage}}
+                write_manifest(
+                    self._store, weights_prefix(recipe.weights_key), manifest.model_copy(update=known)
+                )
 
     @property
     def _hashed_recipe(self) -> Recipe:
@@ -181,13 +209,15 @@ class Build:
                 folder, names = scratch.built, self._layout.write(scratch.built)
             yield [folder / name for name in names]
 
-    def _open_stream(self, layout: Layout, state: bytes = b"") -> str:
+    def _open_stream(self, layout: Layout, state: bytes = b"", *, whole: bool = False) -> str:
         """Returns the device's name."""
         from greenroom.quantization.quantize import ShardStream
         from greenroom.system.devices import choose_device, describe_device
 
         device = choose_device(self._spec.settings.target.device)
-        self._stream = ShardStream(self._scratch.source, self._scratch.built, layout, device)
+        self._stream = ShardStream(
+            self._scratch.source, self._scratch.built, layout, device, self._text, whole=whole
+        )
         if state:
             self._stream.restore(state)
         return describe_device(device)

@@ -1,13 +1,16 @@
-"""A recipe: everything that decides an artifact's bytes, and the store keys that follow from it."""
+"""A recipe: everything that decides an artifact's bytes and its damage, and the store keys that follow from it."""
 
 from collections.abc import Iterable
 from typing import Literal
 from uuid import UUID
 
-from greenroom.formats.profiles import PROFILES, QUANTIZER_VERSION, Profile
+from pydantic import Field
+
+from greenroom.formats.profiles import PROFILES, Profile
 from greenroom.formats.schema import FrozenModel
 from greenroom.models.intake.files import TOKENIZER_FILES, VOCABULARY_FILES
 from greenroom.models.intake.source_model import SourceModel
+from greenroom.quantization.chats import DamageText
 from greenroom.settings import Settings
 from greenroom.system.digests import key_of
 
@@ -17,6 +20,10 @@ class Recipe(SourceModel):
     estimated_bytes: int
     # Of the config that is stored, where it is not the source model's.
     config_key: str | None = None
+    # Only the text's name, since a job's spec is no place for a team's conversations.
+    damage_text: str = Field(default_factory=lambda: DamageText.built_in().name)
+    # The damage must be known well enough to be held against this.
+    damage_bound: float | None = None
 
     @property
     def unhashed(self) -> list[str]:
@@ -26,7 +33,8 @@ class Recipe(SourceModel):
     @property
     def work_key(self) -> str:
         """The same for two runs that would build the same, whichever digests each has learnt from the Hub."""
-        return key_of([each.identity for each in self.source_files], self.profile, QUANTIZER_VERSION)
+        version = PROFILES[self.profile].version
+        return key_of([each.identity for each in self.source_files], self.profile, version)
 
     @property
     def weights_key(self) -> str:
@@ -35,16 +43,17 @@ class Recipe(SourceModel):
         vocabulary = VOCABULARY_FILES if PROFILES[self.profile].calibrated else ()
         left_out = set(self.companions).difference(vocabulary)
         config = [self.config_key] if self.config_key else []
-        return key_of(self._digests(self.inputs.keys() - left_out), self.profile, QUANTIZER_VERSION, *config)
+        version = PROFILES[self.profile].version
+        return key_of(self._digests(self.inputs.keys() - left_out), self.profile, version, *config)
 
     @property
     def artifact_key(self) -> str:
         return key_of(self.weights_key, self._digests(self.companions))
 
     @property
-    def tokenizer_key(self) -> str:
-        """Of all that turns a chat into tokens, the chat template included."""
-        return key_of(self._digests(set(self.companions).intersection(TOKENIZER_FILES)))
+    def damage_key(self) -> str:
+        """Of the text, and of all that turns it into tokens, the chat template included."""
+        return key_of(self.damage_text, self._digests(set(self.companions).intersection(TOKENIZER_FILES)))
 
     def _digests(self, names: Iterable[str]) -> dict[str, str | None]:
         assert not self.unhashed, self.unhashed

@@ -90,6 +90,8 @@ class Receipt(FrozenModel):
     # The state is that of one tokenizer's and one chat template's tokens, which the weights' key may leave out.
     companions_key: str
     damage: Damage | None
+    # The text that the damage, or else the state, is of. None: the measure cannot go on from here.
+    damage_text: str | None = None
 
 
 class Draft:
@@ -125,7 +127,12 @@ class Draft:
         self.files[path.name] = upload_checked(self._store, path, self._prefix)
 
     def add_shard(
-        self, path: Path, source_digests: dict[str, str], state: bytes, damage: Damage | None
+        self,
+        path: Path,
+        source_digests: dict[str, str],
+        state: bytes,
+        damage: Damage | None,
+        damage_text: str | None,
     ) -> None:
         self.add_file(path)
         if state:
@@ -136,6 +143,7 @@ class Draft:
             state_sha256=hashlib.sha256(state).hexdigest(),
             companions_key=self._companions_key,
             damage=damage,
+            damage_text=damage_text,
         )
         self._store.write(f"{self._prefix}/{path.name}.receipt", receipt.model_dump_json().encode())
 

@@ -4,9 +4,10 @@ The model is transformers' own, built without weights. Its blocks are swapped fo
 their arguments, so masks, rotary positions, scaling and soft caps are each family's own.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -71,13 +72,14 @@ class BlockwiseModel:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        sequences: Sequence[Sequence[int]],
+        sequences: Sequence[Sequence[int] | Sequence[Sequence[int]]],
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
+        """In place of a sequence there may be a batch of them, of one length."""
         self._checkpoint, self._device, self.dtype = checkpoint, device, dtype
         self._scheme = scheme_in(checkpoint.config)
-        self._sequences = [torch.tensor([sequence], device="cpu") for sequence in sequences]
+        self._sequences = [torch.atleast_2d(torch.tensor(sequence, device="cpu")) for sequence in sequences]
         self._model = _without_weights(checkpoint.config, device)
         self._decoder = self._model.base_model
         self._blocks = self._decoder.layers
@@ -89,6 +91,12 @@ class BlockwiseModel:
             blank = torch.zeros(*sequence.shape, self._model.config.hidden_size, device=device, dtype=dtype)
             self._decoder(inputs_embeds=blank, use_cache=False)
 
+    def twin(self) -> Self:
+        """A second pass over the same sequences. It shares the blocks, and has hidden states of its own."""
+        twin = copy.copy(self)
+        twin.hidden = list(self.hidden)
+        return twin
+
     def has_block(self, number: int) -> bool:
         return number < len(self._blocks)
 
@@ -96,7 +104,7 @@ class BlockwiseModel:
         """Start the pass, keeping only those rows of the embedding that the sequences use."""
         name = embedding_among(self._checkpoint.tensors)
         assert name
-        used, positions = torch.cat(self._sequences, dim=1).unique(return_inverse=True)
+        used, positions = torch.cat([s.flatten() for s in self._sequences]).unique(return_inverse=True)
         rows = []
         for run in row_runs(self._checkpoint.tensors[name], _EMBEDDING_ELEMENTS):
             values = self._checkpoint.read(name, used.device, run)
@@ -105,7 +113,8 @@ class BlockwiseModel:
         embedding = self._model.get_input_embeddings()
         embedding.padding_idx = None
         with _holding(embedding, {"weight": torch.cat(rows).to(self._device, self.dtype)}):
-            parts = positions.to(self._device).split([s.shape[1] for s in self._sequences], dim=1)
+            flat = positions.to(self._device).split([s.numel() for s in self._sequences])
+            parts = [part.view(s.shape) for part, s in zip(flat, self._sequences, strict=True)]
             self.hidden = [self._decoder(input_ids=part, use_cache=False).last_hidden_state for part in parts]
         for stand_in in self._stand_ins:
             del stand_in.calls[len(self._sequences) :]

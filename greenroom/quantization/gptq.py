@@ -7,6 +7,8 @@ w_j + sum over i > j of L_ij (w_i - q_i), and missing that aim costs D_j. So one
 Groups are runs of adjacent columns with scales chosen beforehand, so inference needs no reindexing.
 """
 
+import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +20,7 @@ _LOWEST, _HIGHEST = -8, 7
 # Candidate scales, as shares of the one that just covers its group.
 _SHRINKS = (1.1, 1.05, 1.0, 0.96, 0.92, 0.88, 0.84, 0.8)
 _PANEL = 64
+_FIRST_TOKEN_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,15 @@ class Feedback:
     costs: Tensor
 
 
-def directions(inputs: Tensor) -> Tensor:
-    """Makes every token count the same. A few have huge activations, and would be all that is seen."""
-    lengths: Tensor = torch.linalg.vector_norm(inputs, dim=1, keepdim=True)
-    return inputs / lengths.clamp_(min=1e-20)
+def token_weights(states: Tensor) -> Tensor:
+    """What to multiply each token by, so that all count the same. A few are huge, and would be all that is seen.
+
+    Where `states` is a batch of sequences, first tokens count for more, since all later ones attend to them.
+    """
+    weights: Tensor = torch.linalg.vector_norm(states, dim=-1, keepdim=True).clamp_(min=1e-20).reciprocal_()
+    if states.dim() == 3:
+        weights[:, 0] *= math.sqrt(1 + _FIRST_TOKEN_SHARE * states.shape[1])
+    return weights
 
 
 def accumulate(hessian: Tensor, inputs: Tensor, band: slice) -> None:
@@ -57,6 +65,15 @@ def factor(hessian: Tensor, damping: float) -> tuple[Feedback, Tensor]:
     pivots = lower.diagonal().clone()
     worked = (failure == 0) & pivots.isfinite().all()
     return Feedback(order, lower.div_(pivots), pivots.square()[order.argsort()]), worked
+
+
+def regress(hessian: Tensor, products: Tensor, damping: float) -> Tensor:
+    """The weight that best maps inputs to targets, from targets^T inputs. All zeros if there is no solution."""
+    feedback, worked = factor(hessian, damping)
+    solve = functools.partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
+    halfway = solve(feedback.lower.T, products[:, feedback.order], upper=True)
+    weight = solve(feedback.lower, halfway / feedback.costs[feedback.order], upper=False)
+    return torch.where(worked & weight.isfinite().all(), weight[:, feedback.order.argsort()], 0)
 
 
 def no_feedback(columns: int, device: torch.device) -> Feedback:

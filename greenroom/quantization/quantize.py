@@ -12,7 +12,7 @@ from greenroom.checkpoints import families
 from greenroom.checkpoints.headers import read_header, weight_files
 from greenroom.checkpoints.tensors import Checkpoint, ShardWriter
 from greenroom.formats.profiles import Damage, Profile
-from greenroom.quantization.chats import Chat, calibration_tokens, damage_tokens
+from greenroom.quantization.chats import Chat, DamageText, calibration_tokens
 from greenroom.quantization.layout import Layout, Shard
 from greenroom.quantization.rounding import stream_tensors
 from greenroom.quantization.workers import explaining_gpu_memory
@@ -71,7 +71,9 @@ def quantize_folder(
 class ShardStream:
     """For each shard in turn: `quantize` unless it is there, then `measure`. Its file may then go."""
 
-    def __init__(self, source: Path, out: Path, layout: Layout, device: torch.device) -> None:
+    def __init__(
+        self, source: Path, out: Path, layout: Layout, device: torch.device, text: DamageText, *, whole: bool
+    ) -> None:
         """`source` has the config and tokenizer, and `out` has the layout's files."""
         from greenroom.quantization.damage import DamageMeter  # Plain rounding goes without transformers.
 
@@ -79,9 +81,9 @@ class ShardStream:
         self._shards, self._device = {shard.name: shard for shard in layout.shards}, device
         with explaining_gpu_memory(device):
             self._quantizer = _Quantizer(self._source, layout, device)
-            self._meter = DamageMeter(self._source, self._out, damage_tokens(source), device)
+            self._meter = DamageMeter(self._source, self._out, text, device, whole=whole)
         calibrator = self._quantizer.calibrator
-        self._passes = self._meter.models + ([calibrator.model] if calibrator else [])
+        self._passes = self._meter.models + (calibrator.models if calibrator else [])
 
     def quantize(self, name: str) -> None:
         self._add_sources(name)
@@ -98,8 +100,10 @@ class ShardStream:
             return self._meter.result() if name == list(self._shards)[-1] else None
 
     def state(self) -> bytes:
-        """All that later shards need from the earlier ones: each forward pass's hidden states."""
-        states = {f"{p}.{s}": h for p, model in enumerate(self._passes) for s, h in enumerate(model.hidden)}
+        """What later shards need from the earlier ones: hidden states. Those of a private text would reveal it."""
+        private = self._meter.models if self._meter.text.is_private else []
+        passes = [(p, model) for p, model in enumerate(self._passes) if model not in private]
+        states = {f"{p}.{s}": h for p, model in passes for s, h in enumerate(model.hidden)}
         return safetensors.torch.save({name: hidden.to("cpu", copy=True) for name, hidden in states.items()})
 
     def restore(self, state: bytes) -> None:

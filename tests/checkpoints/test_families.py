@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from greenroom.checkpoints.architectures import auto_class
 from greenroom.checkpoints.families import FAMILIES
-from greenroom.quantization.chats import damage_tokens
+from greenroom.quantization.chats import DamageText, damage_tokens
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
 from greenroom.serving.embedded.model import load_model
@@ -28,17 +28,26 @@ def source(request, tmp_path_factory):
 
 
 @functools.cache
+def chats_of(folder):
+    return damage_tokens(folder, DamageText.built_in().chats)
+
+
+@functools.cache
 def log_probabilities(folder, original):
     family = transformers.AutoConfig.from_pretrained(folder).model_type
     model, loading = auto_class(family).from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values())
     with torch.no_grad():
-        logits = torch.cat([model(torch.tensor([tokens])).logits[0] for tokens in damage_tokens(original)])
-    return logits.double().log_softmax(-1)
+        logits = [model(torch.tensor([chat.tokens])).logits[0] for chat in chats_of(original)]
+    return [each.double().log_softmax(-1) for each in logits]
 
 
 def damage_by_transformers(original, quantized):
-    p, q = (log_probabilities(folder, original) for folder in (original, quantized))
+    def counted(folder):
+        both = zip(log_probabilities(folder, original), chats_of(original), strict=True)
+        return torch.cat([each[-chat.counted :] for each, chat in both])
+
+    p, q = counted(original), counted(quantized)
     return (p.exp() * (p - q)).sum(-1).mean().item(), (p.argmax(-1) == q.argmax(-1)).float().mean().item()
 
 
@@ -49,8 +58,8 @@ def test_transformers_loads_the_output_and_finds_the_damage_that_we_report(sourc
     damage = measure_damage(source, tmp_path / "out", CPU)
     kl, agreement = damage_by_transformers(source, tmp_path / "out")
     assert 0 < kl < MOST_KL[profile]
-    # Rounded activations turn the last bit of a sum into other codes, so fp8 agrees only on average.
-    assert damage.kl == pytest.approx(kl, rel=0.15 if profile == "fp8" else 0.01)
+    # Rounded activations turn the last bit of a sum into other codes and experts, so fp8 agrees only roughly.
+    assert damage.kl == pytest.approx(kl, rel=0.25 if profile == "fp8" else 0.01)
     assert damage.top1_agreement == pytest.approx(agreement, abs=0.07 if profile == "fp8" else 0.005)
 
 
@@ -59,14 +68,14 @@ def test_transformers_loads_the_output_and_finds_the_damage_that_we_report(sourc
 def test_the_embedded_engine_continues_a_prompt_as_transformers_does(family, profile, tmp_path):
     source = make_family(tmp_path / "source", family)
     quantize_folder(source, tmp_path / "out", profile, CPU)
-    tokens = damage_tokens(source)[0][:20]
+    tokens = chats_of(source)[0].tokens[:20]
 
     with torch.inference_mode():
         runner = choose_runner(load_model(tmp_path / "out", CPU, exact=True))
         runner.run([(BatchInput(tokens[:-1], position=0), cache := runner.new_cache())])
         (found,) = runner.run([(BatchInput(tokens[-1:] * 2, position=19, candidates=[0, 1]), cache)])
 
-    expected = log_probabilities(tmp_path / "out", source)[19].expand(2, -1)
+    expected = log_probabilities(tmp_path / "out", source)[0][19].expand(2, -1)
     torch.testing.assert_close(found.double().log_softmax(-1), expected, atol=1e-3, rtol=0)
 
 

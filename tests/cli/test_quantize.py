@@ -49,6 +49,20 @@ def test_rounding_without_the_damage_measure_never_loads_transformers(tiny_model
     assert " transformers\n" not in result.stderr
 
 
+def test_damage_is_measured_on_the_users_data_which_calibration_must_not_have(tiny_model, tmp_path):
+    (data := tmp_path / "chats.csv").write_text(
+        "prompt\n" + "".join(f"Frage {n}{' und mehr' * 9}?\n" for n in range(13))
+    )
+
+    result = quantize(tiny_model, tmp_path / "out", "--data", data)
+
+    assert "95% interval" in result.stdout and "on 13 of your conversations" in result.stdout
+    with pytest.raises(BadInputError, match="--calibration has too"):
+        quantize(tiny_model, tmp_path / "q4", "--profile", "q4", "--data", data, "--calibration", data)
+    with pytest.raises(BadInputError, match="drop --no-damage"):
+        quantize(tiny_model, tmp_path / "none", "--data", data, "--no-damage")
+
+
 def test_q4_calibrates_on_the_users_conversations(tiny_model, tmp_path):
     messages = [{"role": "user", "content": "How are you today?"}, {"role": "assistant", "content": "Fine."}]
     (chats := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))

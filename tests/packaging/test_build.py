@@ -5,10 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import pytest
+import safetensors.torch
 
 from greenroom.errors import TransientError
 from greenroom.flows import package_job
+from greenroom.formats.profiles import QUANTIZER_VERSIONS
 from greenroom.packaging import artifacts
+from greenroom.quantization.chats import DamageText
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
 from tests.quantization.models import CPU, make_family
@@ -133,6 +136,15 @@ def test_a_draft_of_another_chat_template_is_not_taken_up(hub, home, tmp_path, m
     workshop.assert_is_like_a_plain_run(workshop.build("q4"), "q4")
 
 
+def test_a_new_version_of_calibration_rebuilds_only_q4(workshop, monkeypatch):
+    recipes = [workshop.recipe(profile) for profile in ("s0", "q4")]
+    before = [recipe.weights_key for recipe in recipes]
+
+    monkeypatch.setitem(QUANTIZER_VERSIONS, "calibrated", 1000)
+
+    assert [recipe.weights_key == key for recipe, key in zip(recipes, before, strict=True)] == [True, False]
+
+
 @pytest.mark.parametrize("profile", ["s0", "q4"])
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
 def test_of_a_tokenizers_files_only_the_vocabulary_decides_weights_and_only_q4s(workshop, profile, name):
@@ -163,6 +175,68 @@ def test_a_mended_template_has_its_damage_measured_on_the_same_weights(hub, home
     assert workshop.shards("damage") and not workshop.shards("quantize") + workshop.shards("upload")
     assert not list(workshop.shared_memory.iterdir())
     assert (damage_with(broken | {"generation_config.json": b"{}"})[1], workshop.done) == (before, [])
+
+
+def teams_text(word, count=12):
+    return DamageText.from_data([{"role": "user", "content": f"{word} {7**n} " * 12}] for n in range(count))
+
+
+def damage_on(workshop, text, bound=None):
+    workshop.text, workshop.bound = text, bound
+    manifest = workshop.build()
+    return artifacts.stored_damage(workshop.recipe("s0"), manifest)
+
+
+def test_each_text_has_its_own_damage_on_the_same_weights(hub, home, tmp_path, tiny_model):
+    workshop = Workshop(hub, tmp_path, tiny_model)
+    texts = [teams_text("marzipan"), DamageText.built_in(), teams_text("liquorice")]
+
+    found = [damage_on(workshop, text) for text in texts]
+
+    assert workshop.shards("damage") and not workshop.shards("quantize") + workshop.shards("upload")
+    assert [each.text for each in found] == [text.name for text in texts]
+    assert len({each.kl for each in found}) == 3
+    assert (damage_on(workshop, texts[0]), workshop.done) == (found[0], [])
+    assert not any(b"marzipan" in path.read_bytes() for path in workshop.root.rglob("*") if path.is_file())
+
+
+def test_a_bound_that_the_first_look_leaves_open_gets_one_second_look(hub, home, tmp_path, tiny_model):
+    workshop, text = Workshop(hub, tmp_path, tiny_model), teams_text("marzipan", 30)
+    first = damage_on(workshop, text, bound=1)
+
+    second = damage_on(workshop, text, bound=first.kl)
+
+    assert (first.unread_chats > 0, second.chats, workshop.shards("quantize")) == (True, 30, [])
+    assert (damage_on(workshop, text, bound=second.kl), workshop.done) == (second, [])
+
+
+def test_damage_that_an_earlier_release_stored_is_measured_again(hub, home, tmp_path, tiny_model):
+    workshop = Workshop(hub, tmp_path, tiny_model)
+    expected = damage_on(workshop, workshop.text)
+    (path,) = workshop.root.glob("weights/*/greenroom.json")
+    manifest, early = json.loads(path.read_text()), {"kl": 9, "top1_agreement": 0}
+    by_tokenizer = dict.fromkeys(manifest.pop("damages"), early)
+    path.write_text(json.dumps(manifest | {"damage": early, "damage_by_tokenizer": by_tokenizer}))
+
+    assert (damage_on(workshop, workshop.text), workshop.shards("quantize")) == (expected, [])
+
+
+@pytest.mark.parametrize(("profile", "was_private"), [("q4", True), ("s0", False)])
+def test_a_draft_holds_no_trace_of_a_teams_text_and_a_rerun_measures_all_shards(
+    workshop, profile, was_private
+):
+    text, last = teams_text("marzipan"), max(path.name for path in workshop.model.glob("*.safetensors"))
+    workshop.text = text if was_private else workshop.text
+    with pytest.raises(TransientError):
+        workshop.build(profile, fail_at=("download", last))
+    states = [safetensors.torch.load_file(path) for path in workshop.root.rglob("*.state")]
+    assert {name[0] for state in states for name in state} == ({"2", "3"} if was_private else {"0", "1"})
+    workshop.text = text
+
+    manifest = workshop.build(profile)
+
+    assert 0 < len(workshop.shards("quantize")) < len(workshop.shards("damage"))
+    workshop.assert_is_like_a_plain_run(manifest, profile)
 
 
 def test_a_build_that_failed_at_the_very_end_moves_no_weights_again(workshop, monkeypatch):

@@ -1,3 +1,6 @@
+import itertools
+import json
+
 import pytest
 import transformers
 
@@ -44,5 +47,54 @@ def test_damage_is_measured_on_text_that_calibration_never_sees():
         for text in (chats.calibration_chats(), chats.damage_chats())
     )
 
-    assert damage
+    assert len(chats.damage_chats()) == chats.MAX_DAMAGE_CHATS
     assert not damage & calibration
+
+
+def asking(question, persona="Be kind."):
+    return [{"role": "system", "content": persona}, {"role": "user", "content": question}]
+
+
+def counted_texts(folder, conversations):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    found = chats.damage_tokens(folder, conversations)
+    assert max(len(each.tokens) for each in found) <= 128
+    return [tokenizer.decode(each.tokens[-each.counted :]) for each in found]
+
+
+@pytest.mark.parametrize("persona", ["Be kind.", "A persona that all share. " * 100])
+def test_what_chats_share_at_their_start_neither_counts_nor_crowds_out_their_own_text(tiny_model, persona):
+    questions = ["Why?", "Où est le café ?", "你好"]
+
+    found = counted_texts(tiny_model, [asking(question, persona) for question in questions])
+
+    assert found == [f"{question}<|im_end|>\n" for question in questions]
+
+
+def test_a_chat_that_another_begins_with_still_has_a_token_that_counts(tiny_model):
+    longer = [*CHAT, {"role": "assistant", "content": "Hi"}]
+
+    assert counted_texts(tiny_model, [CHAT, longer]) == ["\n", "<|im_start|>assistant\nHi<|im_end|>\n"]
+
+
+def test_a_teams_text_is_bounded_however_long_its_data_and_keeps_each_chats_end():
+    def long_chat(number):
+        return asking("word " * 10_000, "trait " * 10_000) + asking("word " * 10_000 + str(number))[1:] * 50
+
+    text = chats.DamageText.from_data(map(long_chat, itertools.count()))
+
+    assert [chat[-1]["content"].split()[-1] for chat in text.chats] == list(map(str, range(120)))
+    assert len(json.dumps(text.chats)) < 400_000
+    assert "word" not in repr(text) + text.name
+
+
+@pytest.mark.parametrize(
+    ("different", "words", "is_private"), [(0, 20, False), (11, 20, False), (12, 1, False), (12, 20, True)]
+)
+def test_too_few_or_too_short_chats_give_way_to_ours(different, words, is_private, caplog):
+    text = chats.DamageText.from_data(
+        [asking("Question " * words + str(number)) for number in range(different)] * 3
+    )
+
+    assert (text.is_private, len(text.chats)) == (is_private, 12 if is_private else 120)
+    assert ("fewer than 12" in caplog.text) != is_private

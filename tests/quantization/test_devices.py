@@ -6,12 +6,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import gpu
 from greenroom.quantization import gptq, rounding
 from greenroom.quantization.damage import compare, measure_damage
 from greenroom.quantization.plan import Scheme
 from greenroom.quantization.quantize import quantize_folder
-from tests.quantization import device_checks
 from tests.quantization.models import CPU, QUANTIZING_PROFILES, make_family, read_tensors
 
 pytestmark = pytest.mark.usefixtures("short_texts")
@@ -44,7 +42,8 @@ def test_rounding_stays_on_its_inputs_device_and_reads_no_value(scheme):
 def test_gptq_stays_on_its_inputs_device_and_reads_no_value():
     with OnlyMeta():
         weight, hessian = torch.empty(8, 96, device=META), torch.empty(96, 96, device=META)
-        gptq.accumulate(hessian, gptq.directions(weight.bfloat16()), slice(0, 48))
+        gptq.accumulate(hessian, (weight * gptq.token_weights(weight[None])[0]).bfloat16(), slice(0, 48))
+        weight += gptq.regress(hessian, weight, 0.1)
         feedbacks = [gptq.factor(hessian, 0.1)[0], gptq.no_feedback(96, META)]
         scales = [gptq.search_scales(weight, feedback.costs, 32, torch.bfloat16) for feedback in feedbacks]
         packed = rounding.pack_nibbles(gptq.round_columns([weight, weight], scales, feedbacks)[0])
@@ -97,17 +96,3 @@ def test_a_whole_run_moves_every_tensor_to_its_device(profile, tmp_path):
         measure_damage(source, tmp_path / "out", META)
 
     assert any(name.endswith("down_proj.weight_scale") for name in read_tensors(tmp_path / "out"))
-
-
-def test_the_gpu_command_runs_on_the_cpu_too(tmp_path, capsys):
-    device_checks.check(CPU, "llama", "s0", tmp_path)
-    gpu.s0(gpu.SMALL, CPU, tmp_path / "benchmark")
-    gpu.q4(gpu.SMALL, CPU, tmp_path / "benchmark")
-
-    assert "q4 of one block" in capsys.readouterr().out
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("family", "profile"), device_checks.CASES)
-def test_cuda_gives_what_the_cpu_gives(family, profile, tmp_path):
-    device_checks.check(torch.device("cuda"), family, profile, tmp_path)

@@ -94,6 +94,31 @@ def test_weights_that_share_the_loop_do_not_affect_each_other():
         assert (codes == rounded(weight, feedback)[0]).all(dim=1).float().mean() > 0.9
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_regression_finds_the_weight_that_made_the_targets(seed):
+    weight, inputs = problem(seed)
+    inputs += 0.2 * torch.randn_like(inputs)  # So that no direction is too faint for float32.
+    hessian, products = input_for(inputs).hessian, weight @ inputs.T @ inputs
+
+    torch.testing.assert_close(gptq.regress(hessian, products, 0.0), weight, atol=0.02, rtol=0)
+    assert gptq.regress(hessian, products, 10.0).norm() < weight.norm() / 2
+
+
+@pytest.mark.parametrize(("hessian", "product"), [(0, 1), (torch.nan, 1), (1, torch.inf)])
+def test_a_regression_without_a_solution_changes_nothing(hessian, product):
+    assert not gptq.regress(torch.eye(4) * hessian, torch.full((2, 4), float(product)), 0.1).any()
+
+
+def test_tokens_count_the_same_but_for_the_first_of_a_sequence():
+    torch.manual_seed(0)
+    states = torch.randn(1, 100, 8) * torch.logspace(4, -2, 100)[:, None]
+
+    in_sequence, routed = ((each * gptq.token_weights(each)).norm(dim=-1) for each in (states, states[0]))
+
+    torch.testing.assert_close(in_sequence, torch.tensor([[4.0] + [1.0] * 99]))
+    torch.testing.assert_close(routed, torch.ones(100))
+
+
 def test_a_singular_hessian_with_dead_columns_keeps_every_weight():
     weight, inputs = problem(0, tokens=5)
     inputs[:, :40] = 0

@@ -11,6 +11,7 @@ import click
 from greenroom.cli.console import json_option, print_json, print_text
 from greenroom.cli.progress import showing_progress
 from greenroom.errors import BadInputError
+from greenroom.formats.conversations.conversation import Conversation
 from greenroom.formats.conversations.files import read_conversations
 from greenroom.formats.profiles import PROFILES, Damage, Profile, quantizing_profiles
 from greenroom.formats.schema import Problems
@@ -26,6 +27,8 @@ from greenroom.system.processes import interrupt_once
 
 if TYPE_CHECKING:
     import torch
+
+    from greenroom.quantization.chats import DamageText
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +49,25 @@ _ROUNDED = " or ".join(name for name in quantizing_profiles() if not PROFILES[na
     help=f"Conversations for {_CALIBRATED}. Default: our own.",
 )
 @click.option(
+    "--data",
+    type=click.Path(path_type=Path),
+    help="Conversations to measure the damage on. Default: our own.",
+)
+@click.option(
     "--no-damage",
     is_flag=True,
     help=f"Do not measure the damage. With {_ROUNDED}, also skip the slower checks, which `check` makes.",
 )
 @json_option
 def quantize_command(
-    model: str, out: Path, device: str, calibration: Path | None, no_damage: bool, as_json: bool, **typed: str
+    model: str,
+    out: Path,
+    device: str,
+    calibration: Path | None,
+    data: Path | None,
+    no_damage: bool,
+    as_json: bool,
+    **typed: str,
 ) -> None:
     """Quantize MODEL (a Hub id, a Hub URL or a folder) into the new or empty folder OUT."""
     started = time.monotonic()
@@ -65,7 +80,11 @@ def quantize_command(
         raise BadInputError(
             f"{profile} uses no calibration text. Add --profile {_CALIBRATED}, or drop --calibration."
         )
-    chats = [each.as_chat() for each in read_conversations(calibration)] if calibration else None
+    if data and no_damage:
+        raise BadInputError("--data is what the damage is measured on. Drop it, or drop --no-damage.")
+    calibrating = read_conversations(calibration) if calibration else []
+    chats = [each.as_chat() for each in calibrating] or None
+    text = _damage_text(data, calibrating) if data else None
     with showing_progress(), staged_output(out) as (downloads, built):
         source = pin(submission.model_repo, submission.revision, submission.subfolder)
         chosen = _choose_device(device)
@@ -76,7 +95,7 @@ def quantize_command(
         from greenroom.quantization.quantize import quantize_folder
 
         quantize_folder(original, built, profile, chosen, chats)
-        damage = None if no_damage else _damage(original, built, profile, chosen)
+        damage = None if no_damage else _damage(original, built, profile, chosen, text)
     before = sum(weights.file_bytes.values())
     after = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     seconds = time.monotonic() - started
@@ -90,7 +109,7 @@ def quantize_command(
         f"{out}: {profile}, {format_bytes(before)} to {format_bytes(after)} in {format_seconds(seconds)}"
     )
     if damage:
-        print_text(f"damage: KL {damage.kl:.2g}, top-1 agreement {damage.top1_agreement:.1%}")
+        print_text(f"damage: {damage}")
 
 
 def _choose_device(requested: str) -> "torch.device":
@@ -127,10 +146,27 @@ def _fetch(weights: Weights, downloads: Path) -> Path:
     return downloads
 
 
-def _damage(original: Path, built: Path, profile: Profile, device: "torch.device") -> Damage:
+def _damage_text(data: Path, calibrating: list[Conversation]) -> "DamageText":
+    from greenroom.evaluation.measures.damage import chats_in
+    from greenroom.quantization.chats import DamageText
+
+    if not set(calibrating).isdisjoint(read_conversations(data.expanduser())):
+        raise BadInputError(
+            f"{data} has conversations that --calibration has too, on which the damage would look too small. "
+            "Give each its own."
+        )
+    return DamageText.from_data(chats_in(str(data)))
+
+
+def _damage(
+    original: Path, built: Path, profile: Profile, device: "torch.device", text: "DamageText | None"
+) -> Damage:
     from greenroom.quantization.damage import measure_damage
 
-    damage = measure_damage(original, built, device)
-    if (bound := PROFILES[profile].max_damage_kl) and damage.kl > bound:
-        logger.warning("The damage is above %s, the default gate for %s", bound, profile)
+    bound = PROFILES[profile].max_damage_kl
+    assert bound is not None
+    damage = measure_damage(original, built, device, text, bound)
+    if (outcome := damage.outcome(bound)) != "pass":
+        verb = "is" if outcome == "fail" else "may be"
+        logger.warning("The damage %s above %s, the default gate for %s", verb, bound, profile)
     return damage

@@ -14,7 +14,7 @@ from functools import cached_property
 from greenroom.errors import GreenroomError, TransientError
 from greenroom.formats.profiles import Damage
 from greenroom.formats.units import format_bytes
-from greenroom.packaging.artifacts import stored_artifact
+from greenroom.packaging.artifacts import lacks_damage, stored_artifact, stored_damage, stored_weights
 from greenroom.packaging.recipe import Recipe
 from greenroom.pipeline.lifecycle import runs
 from greenroom.settings import Settings
@@ -223,12 +223,13 @@ def held_artifacts(records: list[Record]) -> list[Artifact]:
 
 
 def built_artifact(settings: Settings, recipe: Recipe, uri: str) -> tuple[Artifact, Damage | None]:
-    if (manifest := stored_artifact(recipe, open_store(settings))) is None:
+    store = open_store(settings)
+    manifest, weights = stored_artifact(recipe, store), stored_weights(recipe, store)
+    if manifest is None or weights is None or lacks_damage(recipe, weights):
         raise TransientError("The artifact was deleted while this run needed it. Submit again.")
     size = sum(file.bytes for file in manifest.files.values())
-    return Artifact(
-        uri=uri, bytes=size, key=recipe.artifact_key, weights_key=recipe.weights_key
-    ), manifest.damage
+    artifact = Artifact(uri=uri, bytes=size, key=recipe.artifact_key, weights_key=recipe.weights_key)
+    return artifact, stored_damage(recipe, weights)
 
 
 def hold_artifact(registry: Registry, record: Record, recipe: Recipe, uri: str) -> Record:

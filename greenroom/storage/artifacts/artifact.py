@@ -35,9 +35,10 @@ class Manifest(FrozenModel):
     format_version: Literal[1] = 1
     weights_key: str
     profile: Profile
+    # For people: as it was known when this was written, on the text that it names.
     damage: Damage | None
-    # Weights are shared among tokenizers and chat templates, and their damage is measured with each.
-    damage_by_tokenizer: dict[str, Damage] = Field(default_factory=dict)
+    # Of weights, by a recipe's `damage_key`. They are measured with each tokenizer, chat template and text.
+    damages: dict[str, Damage] = Field(default_factory=dict)
     files: dict[str, StoredFile]
     # How the weights were built: download, quantize, upload.
     steps: tuple[Stage, ...] = ()

@@ -22,6 +22,7 @@ from greenroom.errors import BadInputError, GreenroomError, TransientError
 from greenroom.settings.store import StoreSettings
 from greenroom.storage.artifacts.store import StoredObject
 from greenroom.system import clients
+from greenroom.system.waiting import retry_after
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -247,9 +248,8 @@ def _explaining_errors(
         code = error.response.get("Error", {}).get("Code", "")
         said = quotable(error.response.get("Error", {}).get("Message") or "")
         reply = error.response.get("ResponseMetadata", {})
-        pause = reply.get("HTTPHeaders", {}).get("retry-after", "")
-        retry_after = float(pause) if pause.isdecimal() else None
-        raise _refusal(settings, action, code, said, reply.get("HTTPStatusCode", 0), retry_after) from error
+        wait = retry_after(reply.get("HTTPHeaders", {}))
+        raise _refusal(settings, action, code, said, reply.get("HTTPStatusCode", 0), wait) from error
     except (boto.NoCredentialsError, boto.PartialCredentialsError) as error:
         raise BadInputError(
             f"Cannot {action}: no credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
@@ -283,7 +283,7 @@ def _refusal(
     code: str,
     said: str,
     status: int = 0,
-    retry_after: float | None = None,
+    wait: float | None = None,
 ) -> GreenroomError:
     def told(advice: str) -> str:
         quote = f" It said: {said}" if said else ""
@@ -300,7 +300,7 @@ def _refusal(
     if code == "RequestTimeTooSkewed":
         return GreenroomError(told("Set this machine's clock."))
     if code in _RETRYABLE or status in (408, 429, 500, 502, 503, 504):
-        return TransientError(told("Try again later."), retry_after)
+        return TransientError(told("Try again later."), wait)
     if re.search(r"\bkms\b", f"{code} {said}", re.IGNORECASE):
         rights = "kms:GenerateDataKey and kms:Decrypt"
         return DeniedError(
