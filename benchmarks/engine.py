@@ -59,10 +59,10 @@ def body_for(prompt, candidates, tokens=NEW_TOKENS):
 
 
 @contextmanager
-def our_service(source):
+def our_service(source, **environment):
     with tempfile.TemporaryDirectory() as name:
         artifact = make_artifact(source, Path(name) / "artifact")
-        threads = {"OMP_NUM_THREADS": str(THREADS)}
+        threads = {"OMP_NUM_THREADS": str(THREADS), **environment}
         with running_service(
             Path(name), threads, model_path=str(artifact), generation={"best_of": 1}
         ) as running:

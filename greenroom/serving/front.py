@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from greenroom.errors import BadInputError
 from greenroom.formats.conversations.conversation import Conversation
-from greenroom.serving.engine import Deltas, Engine, Prediction, Sampling, collect
+from greenroom.serving.engine import Delta, Deltas, Engine, Prediction, Sampling, collect
 from greenroom.serving.metrics import MeteredEngine, Metrics
 from greenroom.serving.prompt import Prompt, PromptBuilder
 from greenroom.serving.replies import ReplyWriter
@@ -77,12 +77,14 @@ class ChatFront:
 
     def answer(self, prepared: PreparedChat, sampling: Sampling, best_of: int | None = None) -> Deltas:
         """The best `sampling.n` replies. With nothing to choose, the one reply streams as it is written."""
-        choosing = self._reward is not None and sampling.temperature > 0
-        count = max(sampling.n, (best_of or self._best_of) if choosing else 1)
-        candidates = self.replies.write(prepared.prompt, replace(sampling, n=count), prepared.continuing)
+        candidates, count = self._write(prepared, sampling, best_of)
         if count == 1:
             return _stripped(candidates, prepared.trim)
         return self._best(prepared, candidates, sampling.n)
+
+    async def candidates(self, prepared: PreparedChat, sampling: Sampling, best_of: int) -> list[Delta]:
+        """All that were written for one reply, beginning with that reply."""
+        return await self._ranked(prepared, self._write(prepared, sampling, best_of)[0], wanted=1)
 
     async def predict(self, prepared: PreparedChat, reply: str) -> list[Prediction]:
         """How well the model foresees each token of a reply that it is given."""
@@ -94,7 +96,16 @@ class ChatFront:
             )
         return await self._engine.predict(prepared.prompt.token_ids[-room:], tokens)
 
+    def _write(self, prepared: PreparedChat, sampling: Sampling, best_of: int | None) -> tuple[Deltas, int]:
+        choosing = self._reward is not None and sampling.temperature > 0
+        count = max(sampling.n, (best_of or self._best_of) if choosing else 1)
+        return self.replies.write(prepared.prompt, replace(sampling, n=count), prepared.continuing), count
+
     async def _best(self, prepared: PreparedChat, deltas: Deltas, wanted: int) -> Deltas:
+        for index, candidate in enumerate((await self._ranked(prepared, deltas, wanted))[:wanted]):
+            yield replace(candidate, index=index)
+
+    async def _ranked(self, prepared: PreparedChat, deltas: Deltas, wanted: int) -> list[Delta]:
         candidates = [replace(whole, text=prepared.trim(whole.text)) for whole in await collect(deltas)]
         texts = list(dict.fromkeys(candidate.text for candidate in candidates))
         flaw = dict(zip(texts, await asyncio.to_thread(flaws, texts, prepared.conversation), strict=True))
@@ -104,9 +115,7 @@ class ChatFront:
         if self._reward and len(contenders) > 1 and wanted < len(candidates):
             rewards = await self._reward.score(prepared.reward_input, contenders)
             score = dict(zip(contenders, rewards, strict=True))
-        candidates.sort(key=lambda candidate: (flaw[candidate.text], -score.get(candidate.text, 0)))
-        for index, candidate in enumerate(candidates[:wanted]):
-            yield replace(candidate, index=index)
+        return sorted(candidates, key=lambda candidate: (flaw[candidate.text], -score.get(candidate.text, 0)))
 
 
 async def _stripped(deltas: Deltas, trim: Callable[[str], str]) -> Deltas:

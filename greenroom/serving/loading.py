@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from greenroom.checkpoints.headers import weight_bytes
 from greenroom.checkpoints.templates import open_tokenizer
 from greenroom.errors import GreenroomError, describe
 from greenroom.serving.engine import Engine
@@ -19,7 +20,7 @@ from greenroom.serving.memory import UnloadingEngine, UnloadingReward
 from greenroom.serving.prompt import PromptBuilder
 from greenroom.serving.remote import RemoteEngine, RemoteReward
 from greenroom.serving.reward import RewardModel
-from greenroom.serving.spec import ServiceSpec, find_folder, read_context, weight_bytes
+from greenroom.serving.spec import ServiceSpec, find_folder, read_context
 from greenroom.submission.names import is_reward_url
 from greenroom.system.devices import choose_device
 

@@ -18,7 +18,8 @@ from greenroom.serving.engine import Delta, Deltas, Prediction, Sampling, Scored
 from greenroom.serving.remote_stream import Candidates, Chunk, likeliest
 from greenroom.serving.reward import LAST_TOKENS, ending
 from greenroom.system.digests import key_of
-from greenroom.system.http import HttpClient, NoAnswerError, Response, error_message, proxy_for, retry_after
+from greenroom.system.http import HttpClient, NoAnswerError, Response, error_message, proxy_for
+from greenroom.system.waiting import retry_after
 
 logger = logging.getLogger(__name__)
 

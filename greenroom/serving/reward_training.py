@@ -153,7 +153,9 @@ def _mark_the_context(bert: Any) -> list[int]:
     embeddings = bert.embeddings
     norms = [module for module in bert.modules() if isinstance(module, torch.nn.LayerNorm)]
     # A few dimensions have large biases, and the model depends on them.
-    pair: list[int] = torch.stack([norm.bias.abs() for norm in norms]).sum(0).argsort()[:2].tolist()
+    pair: list[int] = (
+        torch.stack([norm.bias.abs() for norm in norms]).sum(0).argsort(stable=True)[:2].tolist()
+    )
     for norm in norms:
         norm.weight[pair], norm.bias[pair] = 1, 0
     for table in (

@@ -1,5 +1,6 @@
 """Running a service on a socket until it is told to stop."""
 
+import asyncio
 import gc
 import ipaddress
 import logging
@@ -7,10 +8,17 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 from greenroom.errors import BadInputError
 from greenroom.serving.memory import keep_few_kernels, release_freed_memory, reuse_freed_memory
 from greenroom.serving.spec import ServiceSpec, find_folder
+
+if TYPE_CHECKING:
+    import uvicorn
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +93,31 @@ def serve(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
-    uvicorn.Server(config).run([listener])
+    web_server(config).run([listener])
+
+
+def web_server(config: "uvicorn.Config") -> "uvicorn.Server":
+    """uvicorn's own looks ten times a second whether to stop, which is most of what it costs while idle."""
+    import uvicorn
+
+    class Server(uvicorn.Server):
+        _wake: Callable[[], object] | None = None
+
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            if name == "should_exit" and self._wake:
+                with suppress(RuntimeError):  # Its loop has ended.
+                    self._wake()
+
+        async def main_loop(self) -> None:
+            woken = asyncio.Event()
+            self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+            # A tick renews the Date header.
+            while not await self.on_tick(0):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(woken.wait(), 1)
+
+    return Server(config)
 
 
 def required_key(address: str) -> str | None:

@@ -63,10 +63,6 @@ def find_folder(location: str, *, with_weights: bool = True) -> Path:
     return folder.resolve()
 
 
-def weight_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in weight_files(folder))
-
-
 def read_context(folder: Path) -> int | None:
     try:
         return context_length(json.loads((folder / "config.json").read_bytes()))

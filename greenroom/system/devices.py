@@ -12,6 +12,8 @@ from greenroom.system import nvidia
 
 def choose_device(requested: str = "auto") -> torch.device:
     """`auto` is CUDA where there is one, and else the CPU."""
+    # On an H100 torch prefers cuDNN's attention, which builds a plan for each new length: so for every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if requested == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", requested):

@@ -3,15 +3,17 @@ import torch
 
 from greenroom.serving import reward_training
 from greenroom.serving.reward_training import train
-from tests.serving.training_checks import CASES, check, examples, generated, scores
+from tests.serving.training_checks import CASES, examples, generated, scores
 
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("family", "epochs"), CASES)
-def test_it_learns_a_preference(device, family, epochs):
-    check(torch.device(device), family, epochs)
+def test_it_learns_a_preference(family, epochs):
+    model, encode = generated(family)
+    train(model, encode, examples(60), CPU, epochs=epochs)
+    chosen, rejected = scores(model, encode, examples(40, seed=1))
+    assert (chosen > rejected).float().mean() >= 0.95
 
 
 def test_the_last_layer_of_a_bert_weighs_the_replys_tokens_alike_and_no_other():

@@ -1,15 +1,13 @@
-"""Training learns on a device. Plain functions, because scripts/gpu runs them without pytest."""
+"""Models and examples to train on. Needs no pytest, so that scripts/gpu can use it."""
 
 import random
-import sys
 from functools import partial
 
 import torch
 import transformers
 from tokenizers import Tokenizer, processors
 
-from greenroom.serving.reward_training import Example, train
-from greenroom.system.devices import choose_device
+from greenroom.serving.reward_training import Example
 from tests.support.tiny_models import make_tokenizer
 
 # A BERT gets a pooling layer and a fitted head, unless it is to be tuned, as any other model is.
@@ -27,24 +25,27 @@ def examples(count, seed=0):
     return [Example(text(), text("thank you!"), text("no no"), chance.getrandbits(64)) for _ in range(count)]
 
 
-def pair_tokenizer():
+def pair_tokenizer(names=("input_ids", "token_type_ids", "attention_mask")):
     """As BERT's, it opens with a token for the head, and says which tokens are the second text's."""
     plain = make_tokenizer(chat_template=None)
     backend, mark = Tokenizer.from_str(plain.backend_tokenizer.to_str()), plain.eos_token
     backend.post_processor = processors.TemplateProcessing(
         single=f"{mark} $A", pair=f"{mark} $A {mark} $B:1", special_tokens=[(mark, plain.eos_token_id)]
     )
-    names = ["input_ids", "token_type_ids", "attention_mask"]
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token=plain.pad_token or mark, model_input_names=names
+        tokenizer_object=backend, pad_token=plain.pad_token, eos_token=mark, model_input_names=list(names)
     )
 
 
-def generated(family):
+def generated(family, **changes):
     tokenizer = pair_tokenizer() if family == "bert" else make_tokenizer(chat_template=None)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=len(tokenizer), pad_token_id=tokenizer.pad_token_id, num_labels=1, **sizes
+        family,
+        vocab_size=len(tokenizer),
+        pad_token_id=tokenizer.pad_token_id,
+        num_labels=1,
+        **sizes | changes,
     )
     torch.manual_seed(0)
     encode = partial(tokenizer, padding=True, return_tensors="pt")
@@ -56,20 +57,3 @@ def scores(model, encode, examples):
     """Of the chosen replies, and of the rejected."""
     contexts, *sides, _ = map(list, zip(*examples, strict=True))
     return [model(**encode(contexts, side).to(model.device)).logits[:, 0].cpu() for side in sides]
-
-
-def check(device, family, epochs):
-    model, encode = generated(family)
-    train(model, encode, examples(60), device, epochs=epochs)
-    assert model.device.type == device.type
-
-    chosen, rejected = scores(model, encode, examples(40, seed=1))
-    assert (chosen > rejected).float().mean() >= 0.95, (chosen, rejected)
-    on_cpu, _ = scores(model.cpu(), encode, examples(40, seed=1))
-    torch.testing.assert_close(on_cpu, chosen, atol=0.02, rtol=0.02)
-
-
-if __name__ == "__main__":
-    for case in CASES:
-        check(choose_device(sys.argv[1]), *case)
-        print("passed:", sys.argv[1], "reward training", *case)

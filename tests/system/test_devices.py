@@ -53,6 +53,12 @@ def test_a_gpu_that_was_asked_for_and_cannot_be_used_fails_with_the_cause(
     assert choose_device("auto") == torch.device("cpu")
 
 
+def test_attention_is_kept_from_cudnn_which_would_plan_anew_for_each_token():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    choose_device()
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="It needs torch's CPU build.")
 def test_so_does_one_that_this_torch_was_not_built_for():
     with pytest.raises(BadInputError, match="Install a CUDA build of torch"):

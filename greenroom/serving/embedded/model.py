@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import psutil
 import torch
-from compressed_tensors.compressors.base import decompress_module  # type: ignore[import-untyped]
 from transformers import (
     AutoConfig,
     GenerationConfig,
@@ -18,10 +17,10 @@ from transformers import (
 )
 
 from greenroom.checkpoints.architectures import auto_class, overflows_float16
+from greenroom.checkpoints.headers import weight_bytes
 from greenroom.errors import BadInputError
 from greenroom.quantization.plan import Scheme
 from greenroom.serving.embedded import kernels
-from greenroom.serving.spec import weight_bytes
 from greenroom.system.devices import fastest_dtype
 
 # Up to this size float32 is affordable, and with it batching does not change a greedy reply.
@@ -101,6 +100,9 @@ def _put_on_kernels(model: PreTrainedModel, *, exact: bool) -> None:
             for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
                 model.set_submodule(name, kernels.StackedLinear(stack, index, layer.bias, model.dtype))
     if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
+        # Weights that are not quantized go without it.
+        from compressed_tensors.compressors.base import decompress_module  # type: ignore[import-untyped]
+
         for layer in model.modules():
             if declared := cast(Any, getattr(layer, "quantization_scheme", None)):
                 decompress_module(layer, leave_decompressed=declared.input_activations is not None)

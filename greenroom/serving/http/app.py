@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from greenroom.errors import BadInputError, GreenroomError, TransientError, describe
 from greenroom.formats.conversations.conversation import Conversation, Message
 from greenroom.formats.schema import FrozenModel
-from greenroom.serving.engine import Delta, collect
+from greenroom.serving.engine import Delta
 from greenroom.serving.front import PreparedChat, Service, sampling_of
 from greenroom.serving.http import bodies
 from greenroom.serving.http.admission import AdmissionMiddleware
@@ -26,6 +26,7 @@ class _ChatBody(Conversation):
     chat_history: tuple[Message, ...] = Field(fail_fast=True)
     seed: int | None = None
     cache_salt: bodies.CacheSalt | None = None
+    with_losing_candidates: bool = False
     # Those that it names take the place of the service's own.
     generation_params: GenerationParams = GenerationParams()
 
@@ -90,27 +91,29 @@ def create_app(
 def _chat_routes(service: Service) -> APIRouter:
     router, front, spec = APIRouter(), service.front, service.spec
 
-    async def reply(
+    async def candidates(
         prepared: PreparedChat,
         generation: Generation = spec.generation,
         seed: int | None = None,
         cache_salt: str | None = None,
-    ) -> Delta:
+    ) -> list[Delta]:
         sampling = replace(sampling_of(generation), seed=seed, cache_salt=cache_salt)
-        (best,) = await collect(front.answer(prepared, sampling, generation.best_of))
-        return best
+        return await front.candidates(prepared, sampling, generation.best_of)
 
     @router.post("/chat")
-    async def chat(request: Request, response: Response) -> dict[str, str]:
+    async def chat(request: Request, response: Response) -> dict[str, str | list[str]]:
         body = await bodies.read_body(request, _ChatBody)
         prepared = await front.prepare(body)
-        best = await reply(prepared, body.generation(spec.generation), body.seed, body.cache_salt)
+        best, *losers = await candidates(
+            prepared, body.generation(spec.generation), body.seed, body.cache_salt
+        )
         response.headers["X-Finish-Reason"] = str(best.finish_reason)
         return {
             "model_input": prepared.prompt.text,
             "reward_input": prepared.reward_input,
             "model_output": best.text,
             "model_name": spec.model_name,
+            **({"losing_candidates": [each.text for each in losers]} if body.with_losing_candidates else {}),
         }
 
     @router.post("/reward")
@@ -133,9 +136,9 @@ def _chat_routes(service: Service) -> APIRouter:
         bodies.check_model(spec, name)
         body = await bodies.read_body(request, _PredictBody)
         chats = [await front.prepare_text(text) for text in body.instances]
-        replies = [asyncio.create_task(reply(prepared)) for prepared in chats]
+        replies = [asyncio.create_task(candidates(prepared)) for prepared in chats]
         try:
-            return {"predictions": [best.text for best in await asyncio.gather(*replies)]}
+            return {"predictions": [best.text for best, *_ in await asyncio.gather(*replies)]}
         finally:  # If one has failed, nobody is waiting for the rest.
             for task in replies:
                 task.cancel()

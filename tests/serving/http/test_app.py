@@ -97,3 +97,12 @@ def test_logprobs_rank_each_token_of_a_given_reply(service, artifact):
     assert all(token["rank"] >= 1 and len(token["top_logprobs"]) == 20 for token in tokens)
     too_long = service.post("/logprobs", json=CHAT | {"reply": "\u4e2d" * 4000})
     assert (too_long.status_code, "Give one of 1 to" in too_long.text) == (400, True)
+
+
+def test_a_chat_gives_its_losing_candidates_only_when_asked(service):
+    asked = CHAT | {"seed": 1, "generation_params": {"best_of": 5}}
+    plain, full = (
+        service.post("/chat", json=asked | more).json() for more in ({}, {"with_losing_candidates": True})
+    )
+    losers = full.pop("losing_candidates")
+    assert (full, len({plain["model_output"], *losers})) == (plain, 5)
