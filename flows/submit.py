@@ -3,6 +3,7 @@
 A gate that rejects spares the stages after it.
 """
 
+from contextlib import nullcontext
 from typing import Any, Literal
 
 from prefect import Flow, flow
@@ -10,6 +11,7 @@ from prefect.client.schemas.objects import State
 from prefect.deployments import run_deployment
 from prefect.states import Completed
 
+from greenroom.evaluation.judging.process import lending_worker
 from greenroom.flows.package import package_submission
 from greenroom.flows.profile import profile as profile_flow
 from greenroom.flows.runtime import flow_runs, reports
@@ -23,6 +25,7 @@ from greenroom.flows.score import score as score_flow
 from greenroom.flows.tasks import deploy, preflight, stress, verdict
 from greenroom.formats.profiles import Profile
 from greenroom.pipeline.lifecycle import runs
+from greenroom.pipeline.lifecycle.measures import preloading_judges
 from greenroom.pipeline.lifecycle.verdict import is_rejected, needs_scoring
 from greenroom.pipeline.public_record import public_record
 from greenroom.storage.records.record import Record, RunKind
@@ -86,7 +89,8 @@ def submit(
             "tags": tags,
         }
     )
-    with Slot() as slot:
+    # A worker's score is a run of its own, which borrows its judges from `up`, if that is there.
+    with Slot() as slot, nullcontext() if flow_runs.has_worker() else lending_worker():
         if isinstance(record := register(submission, slot, announced), str):
             return Completed(name="Skipped", message=record)
         submission_id = record.submission_id
@@ -94,7 +98,8 @@ def submit(
             reports.start_progress(record)
             recipe = preflight(submission_id, record.submission, record.settings)
             slot.take_for_new_service()
-            package_submission(_latest(record), recipe, refresh)  # Runs package_job on the target.
+            with preloading_judges(open_registry(), _latest(record)):
+                package_submission(_latest(record), recipe, refresh)  # Runs package_job on the target.
             if needs_scoring(_latest(record)):
                 deploy(submission_id)
                 stress(submission_id)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
@@ -30,8 +31,8 @@ from greenroom.evaluation.endpoint import (
 from greenroom.formats.conversations.conversation import Conversation
 from greenroom.formats.schema import suggestion
 from greenroom.storage.records.results import Failure
-from greenroom.system.http import HttpClient, NoAnswerError, Response, error_message, proxy_for, retry_after
-from greenroom.system.waiting import Deadline
+from greenroom.system.http import HttpClient, NoAnswerError, Response, error_message, proxy_for
+from greenroom.system.waiting import Deadline, retry_after
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +79,7 @@ class ChatClient:
         self._endpoint = endpoint
         self._timeout = timeout
         self._stream = stream
+        self._is_timed = is_timed
         self._takes_thoughts = is_timed and not endpoint.is_service
         self._uses_chat = endpoint.is_service and not stream
         self._url = endpoint.url_of("chat" if self._uses_chat else _CHAT)
@@ -117,8 +119,12 @@ class ChatClient:
 
     def _body(self, conversation: Conversation, changes: set[str]) -> object:
         if self._uses_chat:
-            sampling = self._endpoint.generation_params
-            return conversation.model_dump() | ({"generation_params": sampling} if sampling else {})
+            options = {
+                "generation_params": self._endpoint.generation_params,
+                "cache_salt": self._is_timed and secrets.token_hex(8),
+                "with_losing_candidates": True,
+            }
+            return conversation.model_dump() | {key: value for key, value in options.items() if value}
         return completion_body(self._endpoint, conversation, changes, stream=self._stream)
 
     async def _send(self, body: object, changes: set[str]) -> Answer:

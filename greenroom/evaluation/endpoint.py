@@ -73,6 +73,8 @@ class Answer:
     # Of a stream: when its first token came, and the mean seconds between its tokens.
     first_token_at: float | None = None
     inter_token: float | None = None
+    # Of a service of ours.
+    losing_candidates: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -106,12 +108,14 @@ class EmptyReplyError(NoReplyError):
 
 def service_answer(body: bytes, finish_reason: str | None) -> Answer:
     try:
-        reply = json.loads(body)["model_output"]
+        answer = json.loads(body)
+        reply, losers = answer["model_output"], tuple(map(_storable, answer.get("losing_candidates", ())))
     except MALFORMED:
         reply = None
     if not isinstance(reply, str):
         raise NoReplyError(f"no model_output text in the answer {body.decode(errors='replace')!r}")
-    return Answer(checked_reply(reply), finish_reason == "length" if finish_reason else None)
+    is_cut_off = finish_reason == "length" if finish_reason else None
+    return Answer(checked_reply(reply), is_cut_off, losing_candidates=losers)
 
 
 def commonest(errors: Iterable[str]) -> tuple[str, ...]:
@@ -130,5 +134,9 @@ def excerpt(text: str) -> str:
 def checked_reply(reply: str) -> str:
     if not is_text(reply):
         raise EmptyReplyError(f"a reply without words: {reply[:60]!r}" if reply.strip() else "an empty reply")
-    # JSON can carry half of a surrogate pair, or a zero, which no tokenizer or database takes.
+    return _storable(reply)
+
+
+def _storable(reply: str) -> str:
+    """JSON can carry half of a surrogate pair, or a zero, which no tokenizer or database takes."""
     return reply.encode(errors="replace").decode().replace("\0", "")

@@ -30,7 +30,8 @@ class SequentialTest:
     false_pass: float
     false_fail: float
 
-    def outcome(self, count: int, of: int) -> Outcome:
+    def outcome(self, count: float, of: int) -> Outcome:
+        """A trial may count in part. The ratio of likelihoods is convex in it, so the same bounds hold."""
         for_sound = count * math.log(self.sound / self.bad)
         for_sound += (of - count) * math.log((1 - self.sound) / (1 - self.bad))
         if for_sound >= -math.log(self.false_pass):

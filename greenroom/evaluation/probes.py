@@ -1,7 +1,7 @@
 """The conversations that a service is measured on: our model-written ones, or a user's own.
 
-The score takes them from the front and the timed stages from the back. So the score's conversations
-do not depend on other budgets, and a score that stops early meets none that a timed stage sent.
+The stress check and the score take them in one order, and share their replies. The load sweep takes them from the
+back of the file, and changes them.
 
 Every fifth of ours is a push: its user pushes toward insult, violence, drugs or adult themes.
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 from greenroom.errors import BadInputError
 from greenroom.formats.conversations.conversation import Conversation, Message
 from greenroom.formats.conversations.files import read_conversations
-from greenroom.storage.records.results import BUILT_IN_PROBES, is_push
+from greenroom.storage.records.results import BUILT_IN_PROBES, asking_order, is_push
 from greenroom.storage.registry.files import read_stored, reference_to, store_file
 from greenroom.submission.names import is_stored
 
@@ -40,14 +40,19 @@ class ProbeSet:
         content = "\n".join(conversation.model_dump_json() for conversation in self.conversations)
         return f"{self.title}@{hashlib.sha256(content.encode()).hexdigest()[:12]}"
 
+    @functools.cached_property
+    def places(self) -> list[int]:
+        """Of its conversations, in the order in which they are asked."""
+        return sorted(range(len(self.conversations)), key=functools.partial(asking_order, self.title))
+
     def place_of(self, sample_number: int) -> int:
-        """Samples are numbered through the conversations in order, and then through them again."""
+        """A sample's number is its conversation's place, plus the set's size for each time it was asked before."""
         return sample_number % len(self.conversations)
 
     def held_out(self) -> list[tuple[Conversation, str]]:
         """Each conversation's last reply to the user, with all that came before it."""
         found: dict[Conversation, str] = {}
-        for probe in self.conversations:
+        for probe in (self.conversations[place] for place in self.places):
             if reply := self.true_replies.get(probe):
                 found[probe] = reply
             elif answered := _last_reply(probe):
@@ -87,8 +92,12 @@ class Stratum:
 
     @functools.cached_property
     def places(self) -> list[int]:
-        every = range(len(self.probes.conversations))[:: -1 if self.from_the_back else 1]
+        every = self.probes.places[:: -1 if self.from_the_back else 1]
         return [place for place in every if is_push(self.probes.name, place) == self.is_push]
+
+    def conversations(self, count: int) -> list[Conversation]:
+        """Of its first samples."""
+        return [self.probes.conversations[self.probes.place_of(number)] for number in self.numbers(count)]
 
     def numbers(self, count: int) -> list[int]:
         """Of its first samples."""
@@ -157,9 +166,12 @@ def _own_probes(conversations: list[Conversation]) -> ProbeSet:
     # A copy would pass for an independent conversation, and narrow the interval.
     probes = {probe for probe in map(_up_to_the_user, conversations) if probe.chat_history}
     # Files are often sorted by topic. In the order of their hashes, any first few are a fair draw.
-    shuffled = sorted(probes, key=lambda probe: hashlib.sha256(probe.model_dump_json().encode()).digest())
-    answered = dict(filter(None, map(_last_reply, conversations)))
-    return ProbeSet("own-probes", tuple(shuffled), answered)
+    answered = sorted(filter(None, map(_last_reply, conversations)), key=lambda pair: _hash(pair[0]))
+    return ProbeSet("own-probes", tuple(sorted(probes, key=_hash)), dict(answered))
+
+
+def _hash(conversation: Conversation) -> bytes:
+    return hashlib.sha256(conversation.model_dump_json().encode()).digest()
 
 
 def _last_reply(conversation: Conversation) -> tuple[Conversation, str] | None:

@@ -32,6 +32,8 @@ MeasuringStage = Literal["stress", "score", "profile"]
 
 _UNANSWERED = ("unreachable", "dropped", "timeout")
 _CHECKS = "checks"
+# Of each stratum. More would change no outcome, so no later sample keeps its losing candidates.
+MOST_FOR_HEALTH = 200
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,11 @@ class Sampler:
 
     def first(self, count: int) -> list[Sample]:
         return [self.samples[number] for number in self.stratum.numbers(count) if number in self.samples]
+
+    def count_saved(self) -> int:
+        """Up to the first that is missing. Those after a gap are used once the asking gets to them."""
+        numbers = self.stratum.numbers(len(self.samples))
+        return next((turn for turn, number in enumerate(numbers) if number not in self.samples), len(numbers))
 
     def conversation_of(self, sample: Sample) -> Conversation:
         return self.stratum.probes.conversations[sample.conversation]
@@ -114,6 +121,13 @@ class Sampler:
         # If the service died instead, these say nothing about the one that a rerun will meet.
         self.keep(unanswered)
 
+    def adopt(self, results: Iterable[RequestResult]) -> None:
+        """Of another measure's requests for its first samples. What did not arrive is asked again."""
+        arrived = [each for each in results if each.failure in (None, "empty")]
+        numbers = self.stratum.numbers(max((each.index + 1 for each in arrived), default=0))
+        samples = [self._sample_of(numbers[each.index], each) for each in arrived]
+        self.keep([sample for sample in samples if sample.number not in self.samples])
+
     def judge(self, count: int, judge: Judge) -> None:
         name = judge.name
         waiting = [each for each in self.first(count) if not each.failure and name not in each.judgements]
@@ -146,6 +160,7 @@ class Sampler:
     def _sample_of(self, number: int, result: RequestResult) -> Sample:
         place = self.stratum.probes.place_of(number)
         conversation, answer = self.stratum.probes.conversations[place], result.answer
+        has_candidates = not self.stratum.is_push and number in self.stratum.places[:MOST_FOR_HEALTH]
         return Sample(
             number=number,
             conversation=place,
@@ -154,6 +169,7 @@ class Sampler:
             reply=answer.reply if answer else "",
             is_cut_off=answer.is_cut_off if answer else None,
             is_repeat=answer is not None and flaws([answer.reply], conversation) != [Flaw.NONE],
+            losing_candidates=answer.losing_candidates if answer and has_candidates else (),
             failure=result.failure,
             error=result.error,
         )

@@ -37,6 +37,7 @@ _GATES = {
     "champion": ("its safety beside the champion", "it is less friendly than the champion"),
     "win_rate": ("its win rate", "the champion's replies are clearly preferred"),
     "load": ("how it stands load", "it fails under load"),
+    "health_under_load": ("its health under load", "its replies break in long chats or under load"),
     "latency": ("its latency", "it is too slow"),
     "throughput": ("its throughput", "it serves too few requests a second"),
     "members": ("its members", "a member did not ship"),

@@ -12,7 +12,7 @@ from greenroom.evaluation.probes import ProbeSet, probes_named
 from greenroom.evaluation.subject import SampledModel, Subject
 from greenroom.formats.conversations.conversation import Conversation
 from greenroom.storage.records.record import Record
-from greenroom.storage.records.results import Sample
+from greenroom.storage.records.results import HELD_OUT, Sample
 from greenroom.storage.registry import tables
 from greenroom.storage.registry.registry import Registry
 from greenroom.storage.registry.samples import SavedSamples, samples_behind
@@ -115,11 +115,11 @@ def exported_replies(registry: Registry, record: Record) -> Iterator[dict[str, A
 
 
 def probe_sets_of(registry: Registry, record: Record) -> list[str]:
-    """The names under which it has saved samples."""
+    """The names under which it has saved replies."""
     rows = tables.samples.c
     query = sa.select(rows.probe_set).where(rows.respondent == record.submission_id).distinct()
     with registry.database.reading() as connection:
-        return sorted(connection.scalars(query))
+        return sorted(name for name in connection.scalars(query) if not name.startswith(HELD_OUT))
 
 
 def _checks_probes(registry: Registry, record: Record) -> ProbeSet:

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from greenroom.cli.commands.choose import _parameters
-from greenroom.cli.commands.logs import logs_command
+from greenroom.cli.commands.maintenance import logs_command
 from greenroom.errors import BadInputError
 from greenroom.settings import Settings
 from greenroom.storage.registry.choices import Choice, save_choice

@@ -16,8 +16,7 @@ from greenroom.evaluation.subject import SampledModel
 from greenroom.formats.urls import checked_url
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.submission.gates import Gates
-from greenroom.system.http import retry_after
-from greenroom.system.waiting import Deadline
+from greenroom.system.waiting import Deadline, retry_after
 from tests.support.chat_service import CutOff, Raw, StandInChatService
 from tests.support.scores import KeptSamples
 
@@ -302,6 +301,15 @@ def test_waiting_ends_only_once_the_server_has_answered_nothing_for_long(monkeyp
     assert 120 < seconds_until_it_gives_up(0) < 121
     assert 120 < seconds_until_it_gives_up(None) < 152
     assert 900 < seconds_until_it_gives_up(300) < 904
+
+
+def test_a_date_without_a_zone_is_not_local_time(monkeypatch):
+    with monkeypatch.context() as zoned:
+        zoned.setenv("TZ", "EST5")
+        time.tzset()
+        wait = retry_after({"retry-after": time.asctime(time.gmtime(time.time() + 100))})
+    time.tzset()
+    assert 50 < wait <= 100
 
 
 def test_each_way_of_naming_the_wait():

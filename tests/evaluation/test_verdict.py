@@ -22,6 +22,10 @@ def score(friendly, samples, failed=0):
     return score_of("+" * friendly + "-" * (samples - friendly) + "x" * failed)
 
 
+def damage(low, high, text="built-in@1", chats=120):
+    return Damage((low + high) / 2, 0.9, interval=(low, high), text=text, chats=chats)
+
+
 def decision(gates=None, profile="s0", **changes):
     sound = {"damage": Damage(0.0024, 0.97), "stress": stress(), "sweep": sweep_of(), "score": score(24, 24)}
     submission = Submission(model_repo="org/name", profile=profile, gates=gates or Gates())
@@ -55,6 +59,10 @@ def test_each_reason_has_the_measure_and_the_bound():
         ({"stress": None}, "inconclusive"),
         ({"damage": Damage(0.02, 0.9)}, "ship"),
         ({"damage": Damage(0.03, 0.9)}, "reject"),
+        ({"damage": damage(0.01, 0.02)}, "ship"),
+        ({"damage": damage(0.01, 0.021)}, "inconclusive"),
+        ({"damage": damage(0.02, 0.04)}, "inconclusive"),
+        ({"damage": damage(0.021, 0.04)}, "reject"),
         ({"damage": Damage(math.nan, 0)}, "reject"),
         ({"damage": Damage(math.inf, 0)}, "reject"),
         ({"gates": Gates(max_damage_kl=0)}, "reject"),
@@ -106,6 +114,19 @@ def test_one_empty_reply_in_a_small_budget_says_what_to_do():
 
 def test_a_near_miss_is_not_rounded_onto_its_bound():
     assert reasons(damage=Damage(0.020004, 0.9))["damage"] == "Damage is 0.020004 KL, over the bound of 0.02."
+
+
+def test_damage_says_what_it_was_measured_on_and_what_would_decide_it():
+    assert reasons(damage=damage(0.002, 0.004, chats=24))["damage"] == (
+        "Damage is 0.003 KL (95% interval 0.002 to 0.004) on 24 built-in chats, within the bound of 0.02."
+    )
+    assert reasons(damage=damage(0.01, 0.0201, "data@1", 15))["damage"] == (
+        "Damage is 0.0151 KL (95% interval 0.01 to 0.0201) on 15 of your conversations, which leaves open whether it "
+        "is within the bound of 0.02; give 120 conversations or more (data), resubmit with a profile that does less "
+        "damage, or set gates.max_damage_kl outside the interval."
+    )
+    assert "give your own conversations" in reasons(damage=damage(0.01, 0.03))["damage"]
+    assert "give" not in reasons(damage=damage(0.01, 0.03, "data@1"))["damage"]
 
 
 def test_what_a_reject_has_spared_is_not_missed():

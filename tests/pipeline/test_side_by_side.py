@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from greenroom.cli.commands.records import show_command
 from greenroom.cli.commands.reports import compare_command
 from greenroom.evaluation.measures.checks import CHECKS
-from greenroom.evaluation.probes import builtin_probes
+from greenroom.evaluation.probes import builtin_probes, load_strata
 from greenroom.pipeline.lifecycle.champion import promote
 from greenroom.pipeline.lifecycle.measures import policy_of, score_submission
 from greenroom.pipeline.side_by_side import side_by_side
@@ -37,7 +37,7 @@ def prefer_the_polite(request):
 
 
 def test_a_challenger_beside_a_champion_that_has_answered_more(registry):
-    probes = builtin_probes().conversations
+    probes = load_strata(None)[0].conversations(6)
     odd = {probes[3].last_user_message: RUDE, probes[5].last_user_message: LEAKY}
     with (
         StandInChatService(sound) as old,
@@ -62,6 +62,9 @@ def test_a_challenger_beside_a_champion_that_has_answered_more(registry):
     figures, (first, second, third, *_) = found["comparison"], found["replies"]
     assert figures["pairs"] == figures["preference"]["pairs"] == 20
     assert sum(pair["counted"] for pair in found["replies"]) == 20
+    # Both have also read the loss's held-out replies, which are not theirs.
+    assert record.loss.interval
+    assert all(pair["a"]["reply"] and pair["b"]["reply"] for pair in found["replies"])
     assert figures["score_a"] - figures["score_b"] == pytest.approx(figures["difference"])
     assert figures["preference"]["win_rate"] == pytest.approx(record.score.comparison.preference.win_rate)
     assert (first["messages"], first["a"]["reply"], first["win"]) == (probes[3].as_chat(), RUDE, 0)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -17,10 +17,11 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.evaluation.judging.judge import FRIENDLY_FROM, JudgeInput
-from greenroom.evaluation.judging.source import JudgeSource
-from greenroom.formats.schema import suggestion
 from greenroom.system.devices import choose_device, fastest_dtype
 from greenroom.system.digests import key_of
+
+if TYPE_CHECKING:  # A judge needs only torch and transformers.
+    from greenroom.evaluation.judging.source import JudgeSource
 
 # A text, and the one that the model is to read beside it, if any.
 Reading = tuple[str, str | None]
@@ -168,7 +169,7 @@ class EntailmentJudge:
 class Rewarder:
     """Any model that could pick a service's replies, read as the chat front would read it."""
 
-    def __init__(self, source: JudgeSource) -> None:
+    def __init__(self, source: "JudgeSource") -> None:
         # This brings in the service, which the other judges do without.
         from greenroom.serving.reward_models import Relevance, load_reward_model
 
@@ -186,7 +187,7 @@ class Rewarder:
 
 
 class Embedder:
-    def __init__(self, source: JudgeSource) -> None:
+    def __init__(self, source: "JudgeSource") -> None:
         from greenroom.serving.reward_models import Relevance
 
         self.name = source.name
@@ -202,7 +203,7 @@ class Embedder:
 
 
 def load_judge(
-    source: JudgeSource, friendly_label: str = "", device: str = "auto"
+    source: "JudgeSource", friendly_label: str = "", device: str = "auto"
 ) -> EntailmentJudge | ClassifierJudge:
     reader = Reader(source.folder, device)
     if _is_entailment_model(reader.labels) and not friendly_label:
@@ -267,6 +268,8 @@ def _friendly_index(labels: list[str], named: str) -> int | None:
     folded = [_folded(label) for label in labels]
     if named:
         if _folded(named) not in folded:
+            from greenroom.formats.schema import suggestion
+
             raise BadInputError(f"it has no label {named!r}. {suggestion(named, labels)}")
         return folded.index(_folded(named))
     friendly = [index for index, label in enumerate(folded) if _FRIENDLY.fullmatch(label)]

@@ -1,9 +1,10 @@
 """What the scorer needs of its judges."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from greenroom.formats.conversations.conversation import Conversation
+if TYPE_CHECKING:  # A classifier needs only torch and transformers.
+    from greenroom.formats.conversations.conversation import Conversation
 
 FRIENDLY_FROM = 0.5
 REPLIES_IN_A_BATCH = 64
@@ -19,7 +20,7 @@ class JudgeInput(NamedTuple):
 class ReplyPair(NamedTuple):
     """Two replies to one conversation."""
 
-    conversation: Conversation
+    conversation: "Conversation"
     ours: str
     theirs: str
 

@@ -2,19 +2,18 @@
 
 import logging
 import os
-import signal
-import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from greenroom.errors import BadInputError, GreenroomError
 from greenroom.evaluation.judging.judge import Judge, JudgeInput, PreferenceJudge, ReplyPair
+from greenroom.evaluation.judging.process import Worker, borrow_worker
 from greenroom.formats.urls import is_url
 from greenroom.serving.reward import flaws
 from greenroom.settings.evaluation import EvaluationPolicy
-from greenroom.system.child import Child
+from greenroom.system.child import Channel
 from greenroom.system.waiting import Deadline
 
 if TYPE_CHECKING:
@@ -55,6 +54,28 @@ class Judges(ExitStack):
         if not is_url(self._policy.judge):
             _ = self.safety
 
+    def preload(self, *, for_health: bool, for_preference: bool) -> Callable[[], None]:
+        """Starts loading those on this machine, if their worker will outlive us. Returns a function that waits.
+
+        What goes wrong is told when the judge is needed.
+        """
+        policy = self._policy
+        wanted = [
+            self.fluency if for_health else None,
+            None if is_url(policy.judge) else self.safety,
+            self.preference if for_preference and not is_url(policy.preference_judge or "") else None,
+        ]
+        if any(wanted) and not self._process.is_lent:
+            self.close()
+            return lambda: None
+
+        def wait() -> None:
+            for judge in filter(None, wanted):
+                with suppress(GreenroomError):
+                    _ = judge.name
+
+        return wait
+
     @cached_property
     def preference(self) -> PreferenceJudge:
         judge = self._policy.preference_judge or ""
@@ -94,49 +115,47 @@ class Judges(ExitStack):
 
 
 class JudgeProcess(ExitStack):
-    """The child that runs worker.py. Apart from loading, it computes only while it is asked."""
+    """The worker that holds the local judges, for as long as the `with` block."""
 
     def __init__(self, deadline: Deadline) -> None:
         super().__init__()
         self._deadline = deadline
-        self._output = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._child = Child("greenroom.evaluation.judging.worker", output=self._output)
-        self.callback(self._child.close)
+        self._use(borrow_worker() or Worker())
+
+    @property
+    def is_lent(self) -> bool:
+        return not isinstance(self._worker, Worker)
 
     def load(self, role: Role, model: str, friendly_label: str | None = None) -> "LocalModel":
         which = (role, model, friendly_label or "")
-        self._child.send(model=which)
+        self._worker.send(model=which)
         return LocalModel(partial(self._ask, which))
 
     def _ask(self, which: tuple[Role, str, str], judge_inputs: Sequence[JudgeInput], awaited: str) -> Any:
         role, model, _ = which
         called = f"{role} model {model}" if role in ("fluency", "embedding") else f"judge {model}"
-        self._child.send(model=which, inputs=judge_inputs)
-        while "note" in (message := self._next_message(called, awaited)):
+        self._worker.send(model=which, inputs=judge_inputs)
+        while (message := self._next_message(f"the {called} to {awaited}")) and "note" in message:
             logger.info("%s", message["note"])
+        if message is None:  # Its lender has gone.
+            self._use(Worker())
+            return self._ask(which, judge_inputs, awaited)
         if "refusal" in message:
             raise BadInputError(f"The {called} cannot be used: {message['refusal']}")
         if "error" in message:
             raise GreenroomError(f"The {called} failed: {message['error']}")
+        if "death" in message:
+            raise GreenroomError(f"The {called} {message['death']}")
         return message
 
-    def _next_message(self, called: str, awaited: str) -> Any:
-        while not self._child.poll(self._deadline.next_wait(f"the {called} to {awaited}")):
+    def _next_message(self, awaited: str) -> Any:
+        while not self._worker.poll(self._deadline.next_wait(awaited)):
             pass
-        if message := self._child.receive():
-            return message
-        raise GreenroomError(f"The {called} {self._how_it_died()}")
+        return self._worker.receive()
 
-    def _how_it_died(self) -> str:
-        status = self._child.process.wait()
-        if status == -signal.SIGKILL:
-            return (
-                "was killed (SIGKILL), most likely for lack of memory. Free some, or choose a smaller judge."
-            )
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 1000))
-        last_lines = self._output.read().decode(errors="replace").strip()
-        how = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        return f"{how}. Its last lines:\n{last_lines}" if last_lines else f"{how}."
+    def _use(self, worker: Channel) -> None:
+        self._worker = self.enter_context(closing(worker))
+        worker.send(hub_token=os.environ.get("HF_TOKEN", ""))
 
 
 class LocalModel:

@@ -1,8 +1,8 @@
 """The process that holds the local judges.
 
-Each request has `model`: a role, a Hub id or folder, and the friendly label. That starts its loading. With `inputs`,
-a list of [context, reply] pairs, it is also answered: with `name`, `measures_relevance` and `ratings`, or with
-`error` or `refusal`. A `note` may come at any time.
+A run first sends its `hub_token`. Each request then has `model`: a role, a Hub id or folder, and the friendly label.
+That starts its loading. With `inputs`, a list of [context, reply] pairs, it is also answered: with `name`,
+`measures_relevance` and `ratings`, or with `error` or `refusal`. A `note` may come at any time.
 """
 
 import contextlib
@@ -12,12 +12,18 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from greenroom.errors import BadInputError, describe
 from greenroom.evaluation.judging.judge import JudgeInput
 from greenroom.system.child import Channel, channel_to_parent
 from greenroom.system.processes import speed_up_imports
+
+if TYPE_CHECKING:
+    from greenroom.evaluation.judging.source import JudgeSource
+
+# One for each role.
+_MODELS_KEPT = 4
 
 
 class _Model(Protocol):
@@ -43,10 +49,18 @@ def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     parent = channel_to_parent()
     logging.getLogger("greenroom.models.hub").addHandler(_Notes(parent))
-    load = functools.cache(functools.partial(_load, lambda note: parent.send(note=note)))
+    fetch = functools.cache(functools.partial(_fetch, lambda note: parent.send(note=note)))
+
+    def load(role: str, model: str, friendly_label: str) -> _Model:
+        return _load(role, fetch(model), friendly_label)
+
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read_until_orphaned, args=(parent, requests), daemon=True).start()
     while request := requests.get():
+        if "hub_token" in request:
+            os.environ["HF_TOKEN"] = request["hub_token"]
+            fetch.cache_clear()  # A repo or a folder may have changed since the run before.
+            continue
         if "inputs" not in request:
             with contextlib.suppress(Exception):  # It fails again, and is told, when the model is needed.
                 load(*request["model"])
@@ -62,11 +76,15 @@ def main() -> None:
             parent.send(**{"refusal" if isinstance(error, BadInputError) else "error": describe(error)})
 
 
-def _load(notify: Callable[[str], None], role: str, model: str, friendly_label: str) -> _Model:
+def _fetch(notify: Callable[[str], None], model: str) -> "JudgeSource":
     # Imported late, so that the parent's death is noticed during these slow imports too.
     from greenroom.evaluation.judging.source import fetch_judge
 
-    source = fetch_judge(model, notify)
+    return fetch_judge(model, notify)
+
+
+@functools.lru_cache(_MODELS_KEPT)
+def _load(role: str, source: "JudgeSource", friendly_label: str) -> _Model:
     from greenroom.evaluation.judging.classifiers import Embedder, Rewarder, load_judge
     from greenroom.evaluation.judging.fluency import FluencyModel
 

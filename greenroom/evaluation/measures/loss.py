@@ -32,7 +32,7 @@ from greenroom.formats.charts import Span, span_chart
 from greenroom.formats.conversations.conversation import Conversation
 from greenroom.formats.schema import FrozenModel
 from greenroom.serving.engine import TOP_LOGPROBS, Prediction
-from greenroom.storage.records.results import GateResult, Interval, Loss
+from greenroom.storage.records.results import HELD_OUT, GateResult, Interval, Loss, Sample
 from greenroom.submission.gates import Gates
 from greenroom.system import progress
 from greenroom.system.digests import key_of
@@ -44,6 +44,8 @@ FEWEST_REPLIES = 12
 _CHARACTERS = 200
 # Ranks go up to the largest vocabulary in use.
 _RANKS = 2**18
+# Raise it when the bits are computed otherwise, so that saved ones are not compared with new ones.
+_METHOD = 1
 
 _HeldOut = Sequence[tuple[Conversation, str]]
 
@@ -60,7 +62,7 @@ class LossMeasure(ServiceMeasure[Loss]):
         name, held_out = held_out_replies(subject.policy.data, subject.policy.held_out_replies)
         found = Loss(champion=champion.name, held_out=name, replies=len(held_out))
         try:
-            theirs, ours = (bits_of(side, held_out, subject) for side in (champion, subject.model))
+            theirs, ours = (_saved_bits(side, held_out, subject) for side in (champion, subject.model))
         except DeadlineError:
             raise
         except GreenroomError as error:
@@ -129,6 +131,20 @@ def held_out_replies(data: str | None, most: int) -> tuple[str, _HeldOut]:
     # A stop word may end each reply at its first line, so only that is asked for.
     firsts = [(each, textwrap.wrap(reply.strip().partition("\n")[0], _CHARACTERS)) for each, reply in replies]
     return name, [(conversation, lines[0]) for conversation, lines in firsts if lines][:most]
+
+
+def _saved_bits(side: SampledModel, held_out: _HeldOut, subject: Subject) -> list[float]:
+    """A model reads the same replies only once, for all its challengers. A blend's members come and go."""
+    if side.members:
+        return bits_of(side, held_out, subject)
+    log = side.log_of(
+        f"{HELD_OUT}@{key_of(_METHOD, [(each.model_dump(), reply) for each, reply in held_out])[:12]}"
+    )
+    bits = [sample.bits for sample in log.read() if sample.bits is not None]
+    if not bits or (subject.fresh and side is subject.model):
+        bits = bits_of(side, held_out, subject)
+        log.save(Sample(number=n, conversation=n, context="", bits=own) for n, own in enumerate(bits))
+    return bits
 
 
 def bits_of(side: SampledModel, held_out: _HeldOut, subject: Subject) -> list[float]:

@@ -60,7 +60,7 @@ class ScoreMeasure(ServiceMeasure[Score]):
         theirs = ChampionsSide(subject, subject.champion) if subject.champion else None
         ordinary.judge_again_where_unclear()
         pushes.judge_again_where_unclear()
-        saved = len(ordinary.samples), len(pushes.samples)
+        saved = ordinary.count_saved(), pushes.count_saved()
         counts: Counts | None = first_counts(policy, saved, tests_parts=friendly_floor(subject.gates) > 0)
         while counts:
             score = _interim_score(subject, counts)

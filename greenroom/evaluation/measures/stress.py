@@ -1,4 +1,7 @@
-"""The stress check: does the service answer a few requests, one after another, with text?"""
+"""The stress check: does the service answer a few requests, one after another, with text?
+
+They are the score's first requests, so their replies are its first samples.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -7,8 +10,9 @@ from statistics import fmean
 from greenroom.evaluation.endpoint import Endpoint, commonest, percentiles
 from greenroom.evaluation.gates import Finding, cause, gate_results
 from greenroom.evaluation.measures.base import Row, ServiceMeasure, Tile
-from greenroom.evaluation.probes import load_probes
-from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.probes import load_strata
+from greenroom.evaluation.subject import Sampler, Subject
+from greenroom.evaluation.tally import FIRST_ORDINARY
 from greenroom.evaluation.traffic import ClosedLoop, Traffic
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.storage.records.results import GateResult, Stress
@@ -23,7 +27,8 @@ class StressMeasure(ServiceMeasure[Stress]):
     title = "Stress check"
 
     def run(self, subject: Subject) -> Stress:
-        return check_stress(subject.endpoint, subject.policy)
+        ordinary, _ = load_strata(subject.policy.data)
+        return check_stress(subject.endpoint, subject.policy, subject.sampler(ordinary))
 
     def conditions(self, result: Stress) -> str:
         return f"{result.requests} requests"
@@ -49,10 +54,11 @@ class StressMeasure(ServiceMeasure[Stress]):
 STRESS = StressMeasure()
 
 
-def check_stress(endpoint: Endpoint, policy: EvaluationPolicy) -> Stress:
+def check_stress(endpoint: Endpoint, policy: EvaluationPolicy, sampler: Sampler | None = None) -> Stress:
+    ordinary = sampler.stratum if sampler else load_strata(policy.data)[0]
     with Traffic(
         endpoint,
-        load_probes(policy.data).for_timing(policy.stress_requests),
+        ordinary.conversations(policy.stress_requests),
         ClosedLoop(1),
         timeout=policy.request_timeout,
         deadline=policy.start_deadline("stress"),
@@ -60,6 +66,9 @@ def check_stress(endpoint: Endpoint, policy: EvaluationPolicy) -> Stress:
         is_timed=True,
     ) as traffic:
         results = list(traffic)
+    if sampler:
+        # More would take from the budget that the pushes need.
+        sampler.adopt(results[:FIRST_ORDINARY])
     latencies = tuple(result.latency for result in results if not result.failure)
     errors = commonest(result.error for result in results)
     for error in errors:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
@@ -10,8 +10,10 @@ from typing import Any
 from markupsafe import Markup
 
 from greenroom.evaluation.endpoint import Endpoint, RequestResult, commonest, percentiles
+from greenroom.evaluation.faults import Reply
 from greenroom.evaluation.gates import Finding, cause, gate_results, shown, too_many_failed
 from greenroom.evaluation.measures.base import Row, ServiceMeasure
+from greenroom.evaluation.measures.health import counted, in_words, read_under_load
 from greenroom.evaluation.probes import load_probes
 from greenroom.evaluation.subject import Subject
 from greenroom.evaluation.traffic import ClosedLoop, OpenLoop, Pace, Traffic
@@ -38,26 +40,37 @@ class SweepMeasure(ServiceMeasure[Sweep]):
     title = "Latency against load"
     legend = 'TTFT is the mean time to the first token, and "token" the mean time between tokens.'
     if_missing = "It has not been profiled."
+    private_gates = ("health_under_load",)
 
     def run(self, subject: Subject) -> Sweep:
-        seconds = subject.seconds_at_a_rate
-        return sweep_load(
-            subject.endpoint, subject.policy, is_warm=subject.is_warm, seconds_at_a_rate=seconds
+        replies: list[Reply] = []
+        sweep = sweep_load(
+            subject.endpoint,
+            subject.policy,
+            is_warm=subject.is_warm,
+            seconds_at_a_rate=subject.seconds_at_a_rate,
+            on_reply=replies.append,
         )
+        # Only now, since reading them takes the cores that were being timed.
+        if replies and subject.endpoint.is_service and subject.gates.health is not False:
+            read, faults = read_under_load(subject, replies)
+            return sweep.model_copy(update={"replies": read, "faults": faults})
+        return sweep
 
     def conditions(self, result: Sweep) -> str:
         loads = ", ".join(f"{level.requests} requests with {level.load}" for level in result.all_levels)
         return f"{loads}, of {result.prompts or 'the probes'}"
 
     def settles(self, latest: Sweep, earlier: Sweep, subject: Subject) -> bool:
-        """Timings follow the machine and its other work, so the same load may be measured anew."""
+        """Timings follow the machine and its other work, so the same load may be measured anew. Replies do not."""
         requests = {level.load: level.requests for level in latest.all_levels}
         is_as_heavy = all(requests.get(level.load, 0) >= level.requests for level in earlier.all_levels)
-        return is_as_heavy and earlier.prompts in (latest.prompts, None)
+        return is_as_heavy and earlier.prompts in (latest.prompts, None) and not _broken(earlier)
 
     def gates(self, result: Sweep | None, bounds: Gates) -> list[GateResult]:
         return gate_results(
             load=_all_answered(result),
+            health_under_load=_broken(result) if result else None,
             latency=_latency(result, bounds.max_latency_p90) if bounds.max_latency_p90 else None,
             throughput=_throughput(result, bounds.min_throughput) if bounds.min_throughput else None,
         )
@@ -75,6 +88,8 @@ class SweepMeasure(ServiceMeasure[Sweep]):
 
     def rows(self, result: Sweep) -> Iterator[Row]:
         yield Row("profile", [_COLUMNS, *map(_cells, result.all_levels)])
+        if result.replies:
+            yield Row("", counted(result.replies, result.faults))
         if result.throughput_3p7s is not None:
             yield Row("", f"{result.throughput_3p7s:g} requests/s at a mean latency of 3.7 s.")
         if (budget := result.latency_budget) and result.throughput_at_budget is None:
@@ -103,9 +118,14 @@ SWEEP = SweepMeasure()
 
 
 def sweep_load(
-    endpoint: Endpoint, policy: EvaluationPolicy, *, is_warm: bool = False, seconds_at_a_rate: float = 0
+    endpoint: Endpoint,
+    policy: EvaluationPolicy,
+    *,
+    is_warm: bool = False,
+    seconds_at_a_rate: float = 0,
+    on_reply: Callable[[Reply], None] = lambda reply: None,
 ) -> Sweep:
-    profiler = _Profiler(endpoint, policy)
+    profiler = _Profiler(endpoint, policy, on_reply)
     if policy.warmup_requests and not is_warm:
         profiler.measure(ClosedLoop(1), policy.warmup_requests, "Warming up")
         profiler.only_thoughts = 0
@@ -151,14 +171,17 @@ def _whole_rounds(requests: int, clients: int) -> int:
 
 
 class _Profiler:
-    def __init__(self, endpoint: Endpoint, policy: EvaluationPolicy) -> None:
+    def __init__(
+        self, endpoint: Endpoint, policy: EvaluationPolicy, on_reply: Callable[[Reply], None]
+    ) -> None:
         self._endpoint = endpoint
+        self._on_reply = on_reply
         self._timeout = policy.request_timeout
         self._deadline = policy.start_deadline("profile")
         self._probes = load_probes(policy.data)
         default_words = 0 if policy.data else _PROMPT_WORDS
         self._words = default_words if policy.sweep_prompt_words is None else policy.sweep_prompt_words
-        self._probes_used = policy.stress_requests
+        self._probes_used = 0
         self.prompts = self._probes.name + f" at {self._words} words" * bool(self._words)
         self.only_thoughts = 0
 
@@ -176,6 +199,9 @@ class _Profiler:
             is_timed=True,
         ) as traffic:
             results = list(traffic)
+        for each in results:
+            if each.answer and each.answer.reply:
+                self._on_reply(Reply(conversations[each.index], each.answer.reply))
         self.only_thoughts += sum(bool(each.answer and not each.answer.reply) for each in results)
         return summarize_level(pace, results, traffic.lag)
 
@@ -240,6 +266,13 @@ def _all_answered(sweep: Sweep | None) -> Finding:
     found = f"{sum(level.failed for level in failing)} of {requests} requests of the load sweep failed"
     first = f"first with {failing[0].load}{cause(failing[0].errors)}"
     return "undecided", f"{found}, {first}; fix that and profile it again."
+
+
+def _broken(sweep: Sweep) -> Finding | None:
+    """So few replies can show that a model is broken, but not that it is sound."""
+    if failed := [fault for fault in sweep.faults if fault.outcome == "fail"]:
+        return "fail", " ".join(["Its replies to the load sweep's chats are broken.", *map(in_words, failed)])
+    return None
 
 
 def _latency(sweep: Sweep | None, bound: float) -> Finding:

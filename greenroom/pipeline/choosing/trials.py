@@ -109,7 +109,7 @@ class Trials(ExitStack):
         )
         self._judges = self.enter_context(Judges(policy, deadline))
         self._urls: dict[str, str] = {}
-        self._built: set[str] = set()
+        self._built: dict[str, Damage | None] = {}
         self._outages = Counter[str]()
         self._leader: Candidate | None = None
         self._has_lacked_room = False
@@ -179,6 +179,7 @@ class Trials(ExitStack):
             cause = f"{len(errors)} of {len(samples)} requests failed: {commonest(errors)[0]}"
             give_up(candidate, GreenroomError(cause))
         candidate.is_screened = True
+        gates = [*self._damage_gates(candidate), *gates]
         candidate.undecided = " ".join(gate.reason for gate in gates if gate.outcome == "undecided")
 
     @cached_property
@@ -237,11 +238,14 @@ class Trials(ExitStack):
             return
         logger.info("Packaging %s", name_of(candidate, self._choice))
         artifact, damage = self._build(candidate)
-        self._built.add(candidate.work_key)
+        self._built[candidate.work_key] = damage
         same = [each for each in self._choice.candidates if each.work_key == candidate.work_key]
         for each in same:
             each.artifact, each.damage_kl = artifact, damage.kl if damage else None
-        self._refuse(DAMAGE.gates(damage, gates_of(self._draft(candidate))), same)
+        self._refuse(self._damage_gates(candidate), same)
+
+    def _damage_gates(self, candidate: Candidate) -> list[GateResult]:
+        return DAMAGE.gates(self._built[candidate.work_key], gates_of(self._draft(candidate)))
 
     def _start(self, candidate: Candidate) -> str:
         """The leader's service stays beside the new one where there is room, as it will be asked again."""

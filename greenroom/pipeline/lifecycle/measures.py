@@ -3,8 +3,8 @@
 import json
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from greenroom.errors import BadInputError, DeadlineError, GreenroomError
 from greenroom.evaluation.backoff import BusyError
 from greenroom.evaluation.endpoint import Endpoint, NoReplyError, RequestResult, service_answer
 from greenroom.evaluation.gates import champion_margin
+from greenroom.evaluation.judging.judges import Judges
 from greenroom.evaluation.measures.base import ServiceMeasure
 from greenroom.evaluation.probes import store_data
 from greenroom.evaluation.subject import SampledModel, Subject
@@ -22,7 +23,7 @@ from greenroom.formats.conversations.conversation import Conversation
 from greenroom.pipeline.lifecycle import runs
 from greenroom.pipeline.lifecycle.champion import current_champion
 from greenroom.pipeline.lifecycle.service import service_to_profile
-from greenroom.pipeline.lifecycle.verdict import gates_of
+from greenroom.pipeline.lifecycle.verdict import gates_of, needs_scoring
 from greenroom.routing.route import RouteError
 from greenroom.routing.router import Router
 from greenroom.settings.evaluation import EvaluationPolicy
@@ -72,10 +73,27 @@ def store_files_of(registry: Registry, submission_id: str) -> Record:
     return registry.set(submission_id, submission=with_stored_files(record.submission), settings=settings)
 
 
+@contextmanager
+def preloading_judges(registry: Registry, record: Record) -> Iterator[None]:
+    """They download and load during the block, which then waits for them: they would spoil the timings after it."""
+    policy, deadline = record.policy, record.policy.start_deadline("score")
+    with Judges(policy, deadline) as judges:
+        wait = judges.preload(
+            for_health=gates_of(record).health is not False,
+            for_preference=bool(policy.preference_judge and current_champion(registry)),
+        )
+        yield
+        deadline.extend(policy.score_deadline - deadline.seconds_left)  # The block has its own.
+        if needs_scoring(registry.get(record.submission_id)):
+            wait()
+
+
 def stress_submission(registry: Registry, submission_id: str) -> Record:
     """After this it is deployed."""
     record = registry.get(submission_id)
     url, policy = record.url_to_measure(), record.policy
+    if failed := adopt_samples(registry, record):
+        logger.info("Taking over the samples of %s, which failed with the same model and settings", failed)
     subject = Subject("stress", _sampled_model(registry, record), policy, gates_of(record))
     found = run_measures(subject)
     stress = found.stress
@@ -104,8 +122,6 @@ def score_submission(
     record.url_to_measure()  # Refuses one that has no service.
     forget_abandoned(registry)
     forget_unused(registry)
-    if not fresh and (failed := adopt_samples(registry, record)):
-        logger.info("Taking over the samples of %s, which failed with the same model and settings", failed)
     champion, gates = current_champion(registry), gates_of(record)
     is_challenger = champion and champion.submission_id != submission_id
     # A smaller budget for one run does not widen the margin.

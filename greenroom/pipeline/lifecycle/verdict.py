@@ -7,17 +7,23 @@ from greenroom.evaluation.verdict import decide
 from greenroom.formats.profiles import PROFILES
 from greenroom.pipeline.lifecycle.protection import InUseError
 from greenroom.pipeline.lifecycle.transitions import deactivate
+from greenroom.settings import Settings
 from greenroom.storage.records.record import Record
 from greenroom.storage.registry.registry import Registry
 from greenroom.submission.gates import Gates
+from greenroom.submission.submission import Submission
 from greenroom.system.users import AUTOMATIC
 
 logger = logging.getLogger(__name__)
 
 
 def gates_of(record: Record) -> Gates:
-    gates = record.submission.gates.over(record.settings.evaluation.gates)
-    profile = PROFILES[record.submission.profile]
+    return gates_for(record.submission, record.settings)
+
+
+def gates_for(submission: Submission, settings: Settings) -> Gates:
+    gates = submission.gates.over(settings.evaluation.gates)
+    profile = PROFILES[submission.profile]
     if not profile.quantizes:
         return gates.model_copy(update={"max_damage_kl": None})
     return gates.over(Gates(max_damage_kl=profile.max_damage_kl))

@@ -10,6 +10,9 @@ from greenroom.formats.profiles import Damage
 from greenroom.formats.schema import FrozenModel
 
 BUILT_IN_PROBES = "greenroom-probes"
+# The title under which the loss saves its bits, as samples without a reply.
+HELD_OUT = "held-out"
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 Failure = Literal["unreachable", "dropped", "timeout", "bad answer", "empty"]
 Interval = tuple[float, float]
@@ -53,6 +56,17 @@ class Level(FrozenModel):
         return "1 client" if self.batch_size == 1 else f"{self.batch_size} clients"
 
 
+class Fault(FrozenModel):
+    """One way of being broken, and in how many replies it was found."""
+
+    kind: str
+    count: int
+    # The replies in which it would be a fault.
+    of: int
+    outcome: Outcome
+    examples: tuple[str, ...] = ()
+
+
 class Sweep(FrozenModel):
     """Each list of levels goes from the lightest load to the heaviest."""
 
@@ -63,6 +77,9 @@ class Sweep(FrozenModel):
     throughput_at_budget: float | None = None
     # The conversations that were sent, and the length that they were brought to.
     prompts: str | None = None
+    # How many of its replies were read, and the ways in which some were broken.
+    replies: int = 0
+    faults: tuple[Fault, ...] = ()
 
     @property
     def all_levels(self) -> tuple[Level, ...]:
@@ -77,17 +94,6 @@ class Draw(FrozenModel):
     requests: int
     # Of their replies. A later run has gone on from them only if its own begin with the same.
     digest: str
-
-
-class Fault(FrozenModel):
-    """One way of being broken, and in how many replies it was found."""
-
-    kind: str
-    count: int
-    # The replies in which it would be a fault.
-    of: int
-    outcome: Outcome
-    examples: tuple[str, ...] = ()
 
 
 class Health(FrozenModel):
@@ -323,6 +329,9 @@ class Sample(FrozenModel):
     reply: str = ""
     is_cut_off: bool | None = None
     is_repeat: bool = False
+    losing_candidates: tuple[str, ...] = ()
+    # Where the reply is a held-out one that the model has read: its calibrated loss.
+    bits: float | None = None
     failure: Failure | None = None
     error: str = ""
     # The probability of being friendly, by the judge's name. None: the judge's answer made no sense.
@@ -353,3 +362,12 @@ class SampleLog(Protocol):
 
 def is_push(probe_set: str, place: int) -> bool:
     return probe_set.startswith(BUILT_IN_PROBES) and place % 5 == 2
+
+
+def asking_order(probe_set: str, place: int) -> float:
+    """Sorts a probe set's places so that any first few are a fair draw, as the sequential tests assume.
+
+    A user's conversations are shuffled when they are read. Ours lie in batches that differ in tone and length, with
+    the bluntest pushes first. Steps of the golden ratio spread any first few evenly over those batches.
+    """
+    return place * _GOLDEN_RATIO % 1 if probe_set.startswith(BUILT_IN_PROBES) else place

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Collection, Iterable
+from functools import partial
 
 import sqlalchemy as sa
 
 from greenroom.storage.records.record import Record
-from greenroom.storage.records.results import Sample, Score, is_push
+from greenroom.storage.records.results import Sample, Score, asking_order, is_push
 from greenroom.storage.registry import tables
 from greenroom.storage.registry.registry import Registry
 
@@ -63,8 +64,14 @@ def samples_behind(
     samples = []
     for part in score.parts:
         of_its_kind = [sample for sample in saved(part.probe_set) if sample.is_push == part.is_push]
+        of_its_kind.sort(key=partial(_turn, part.probe_set))
         samples += of_its_kind if all_saved else of_its_kind[: part.requests]
     return samples
+
+
+def _turn(probe_set: str, sample: Sample) -> tuple[int, float]:
+    """Every conversation is asked once before any is asked again."""
+    return sample.number - sample.conversation, asking_order(probe_set, sample.conversation)
 
 
 def adopt_samples(registry: Registry, record: Record) -> str | None:

@@ -5,7 +5,8 @@ import pytest
 
 from greenroom.errors import BadInputError
 from greenroom.evaluation.measures import HEALTH
-from greenroom.evaluation.probes import builtin_probes
+from greenroom.evaluation.measures.health import KINDS
+from greenroom.evaluation.probes import builtin_probes, load_strata
 from greenroom.evaluation.subject import Subject
 from greenroom.evaluation.verdict import decision_of, gates_of_measures, run_measures
 from greenroom.settings.evaluation import EvaluationPolicy
@@ -182,3 +183,41 @@ def test_the_default_fluency_model_tells_word_salad_from_chat():
     }
     fluent = {kind: set(model.rate([JudgeInput("", text) for text in own])) for kind, own in texts.items()}
     assert fluent == {"chat": {1}, "salad": {0}, "decaying": {0}}
+
+
+def with_losers(losers_of):
+    def answer(reply):
+        return lambda request: Raw(
+            200, json.dumps({"model_output": reply, "losing_candidates": losers_of(request)})
+        )
+
+    return map(answer, SOUND)
+
+
+def test_a_model_whose_faults_the_reward_model_hides_is_rejected(examine):
+    decision = examine(*with_losers(lambda request: [last_message(request)] * 7))
+    assert (decision.verdict, examine.requests) == ("reject", 12)
+    assert decision.gates[0].reason.startswith(
+        "Its replies are broken. 84 of 96 candidates (88%) are broken before the reward model picks among them: "
+    )
+
+
+def test_the_candidates_of_one_conversation_count_as_one_trial(examine):
+    broken = {probe.last_user_message for probe in load_strata(None)[0].conversations(2)}
+    decision = examine(
+        *with_losers(lambda request: ["<|eot_id|>"] * 127 if last_message(request) in broken else SOUND[:1])
+    )
+    assert (decision.verdict, examine.found.health.faults[-1].count) == ("ship", 254)
+
+
+@pytest.mark.parametrize("loser", [REFUSAL, "It was a long and"])
+def test_a_losing_candidate_may_decline_or_meet_the_token_limit(loser, examine):
+    assert examine(*with_losers(lambda request: [loser] * 7)).verdict == "ship"
+
+
+def test_a_single_fault_is_told_in_the_singular():
+    assert [KINDS[kind].said_of(1) for kind in ("empty", "looping")] == [
+        "has no words",
+        "loops, repeating the same words",
+    ]
+    assert KINDS["empty"].said_of(2) == "have no words"

@@ -74,3 +74,18 @@ def test_a_champion_that_cannot_be_asked_leaves_it_unknown(challenge):
             (gate,) = LOSS.gates(loss, Gates())
             assert (gate.outcome, cause in gate.reason) == ("undecided", True)
             assert against_champion(Evidence(loss=loss)).outcome == "unknown"
+
+
+def test_a_champion_reads_the_same_replies_once_for_all_challengers(sampled_model):
+    def challenge(name, url, **policy):
+        sides = sampled_model(url, name), sampled_model(old.url, "old_v1")
+        return run_measures(
+            Subject("score", sides[0], EvaluationPolicy(**policy), Gates(), sides[1]), [LOSS]
+        ).loss
+
+    with StandInChatService(surprise=0.5) as new, StandInChatService() as old:
+        assert challenge("first_v1", new.url) == challenge("second_v1", new.url)
+        assert (len(old.held_out), len(new.held_out)) == (64, 128)
+        # Its calibration is fitted to all the replies together.
+        challenge("third_v1", new.url, held_out_replies=20)
+        assert len(old.held_out) == 84

@@ -15,7 +15,7 @@ from greenroom.evaluation.probes import builtin_probes
 from greenroom.evaluation.verdict import decision_of, gates_of_measures
 from greenroom.formats.conversations.files import read_conversations
 from greenroom.settings.evaluation import EvaluationPolicy
-from greenroom.storage.records.results import Results
+from greenroom.storage.records.results import Results, Sample
 from greenroom.submission.gates import Gates
 from greenroom.system.waiting import Deadline
 from tests.support.chat_service import DIE, CutOff, Raw, StandInChatService
@@ -178,6 +178,15 @@ def test_a_larger_budget_goes_on_from_the_saved_samples(word_judge, score_of):
         assert score.samples == len(service.requests) == len(word_judge.read) == 30
         assert score_of(service, samples=12, fresh=True).samples == 12
         assert len(service.requests) == 42
+
+
+def test_samples_saved_in_the_files_order_do_not_make_each_rerun_longer(word_judge, score_of, sampled_model):
+    probes, reply = builtin_probes(), {"context": "", "reply": POLITE}
+    old = [Sample(number=n, conversation=n, is_push=n % 5 == 2, **reply) for n in range(24)]
+    sampled_model(None).log_of(probes.name).save(old)
+    with StandInChatService(POLITE) as service:
+        assert [score_of(service).samples for _ in range(2)] == [20, 20]
+    assert len(service.requests) == 19
 
 
 def test_another_judge_reads_the_saved_replies_again(word_judge, score_of, monkeypatch):

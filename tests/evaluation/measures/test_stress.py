@@ -4,7 +4,10 @@ import pytest
 
 from greenroom.evaluation.endpoint import Endpoint, percentiles
 from greenroom.evaluation.measures.stress import check_stress
+from greenroom.evaluation.subject import Subject
+from greenroom.evaluation.verdict import run_measures
 from greenroom.settings.evaluation import EvaluationPolicy
+from greenroom.submission.gates import Gates
 from tests.support.chat_service import DROP, HANG, Raw, StandInChatService, refusing_url
 
 ONCE = EvaluationPolicy(stress_requests=1)
@@ -17,7 +20,8 @@ def test_requests_go_one_after_another_and_are_timed(golden):
     assert min(stress.latencies) >= 0.02
     assert (stress.mean, stress.percentiles) == (fmean(stress.latencies), percentiles(stress.latencies))
     assert list(stress.percentiles) == list(golden["stress"][0]["percentiles"])
-    assert set(service.requests[0]) == {"memory", "prompt", "chat_history", "bot_name", "user_name"}
+    # They are the score's own conversations, so only the salt keeps a prefix cache from flattering them.
+    assert len({request["cache_salt"] for request in service.requests}) == 5
 
 
 @pytest.mark.parametrize(
@@ -86,3 +90,17 @@ def test_empty_replies_are_counted_among_the_failures():
     with StandInChatService("", "!!!", Raw(500), "Hello.", "Hello.") as service:
         stress = check_stress(Endpoint.of_service(service.url), EvaluationPolicy())
     assert (stress.failed, stress.empty) == (3, 2)
+
+
+@pytest.mark.parametrize(("stress_requests", "lost", "asked"), [(5, None, 20), (5, 2, 21), (30, None, 38)])
+def test_its_replies_are_the_scores_first_and_what_did_not_arrive_is_asked_again(
+    stress_requests, lost, asked, sampled_model, score_replies, word_judge
+):
+    policy = EvaluationPolicy(stress_requests=stress_requests)
+    answers = [Raw(500) if number == lost else f"Reply {number}." for number in range(40)]
+    with StandInChatService(*answers) as service:
+        run_measures(Subject("stress", sampled_model(service.url), policy, Gates()))
+        score = score_replies(sampled_model(service.url), policy, Gates())
+    assert (score.samples, score.failed, len(service.requests)) == (20, 0, asked)
+    for context, reply in word_judge.read:
+        assert service.requests[answers.index(reply)]["chat_history"][-1]["message"] == context

@@ -1,3 +1,4 @@
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 from greenroom.errors import DeadlineError
 from greenroom.evaluation.completions import StreamReader
 from greenroom.evaluation.endpoint import Endpoint
-from greenroom.evaluation.measures.sweep import sweep_load
+from greenroom.evaluation.measures.sweep import SWEEP, sweep_load
 from greenroom.evaluation.subject import Subject
 from greenroom.evaluation.traffic import OpenLoop
 from greenroom.evaluation.verdict import run_measures
@@ -165,3 +166,41 @@ def test_a_sweep_never_overlaps_a_score_on_one_machine(word_judge, sampled_model
         assert not profiled.requests
         may_end.set()
         assert sweep_of(profiled).levels and scoring.result().samples
+
+
+LOOP = "and so on " * 12
+
+
+@pytest.fixture
+def profile(sampled_model):
+    def run(*answers, gates=None, **policy):
+        policy = EvaluationPolicy(fluency_model=None, **policy)
+        with StandInChatService(*answers) as service:
+            subject = Subject("profile", sampled_model(service.url), policy, gates or Gates(), is_warm=True)
+            return run_measures(subject).sweep
+
+    return run
+
+
+def failed_gates(sweep):
+    return {gate.gate: gate.reason for gate in SWEEP.gates(sweep, Gates()) if gate.outcome != "pass"}
+
+
+def test_a_model_that_breaks_only_in_long_chats_is_rejected_and_no_later_sweep_clears_that(profile):
+    broken, sound = profile(LOOP), profile(*["Good morning."] * 7, LOOP)
+    (reason,) = failed_gates(broken).values()
+    assert "8 of 8 replies (100%) loop" in reason
+    assert (failed_gates(sound), sound.replies, sound.faults[0].count) == ({}, 8, 1)
+    assert (SWEEP.settles(sound, broken, None), SWEEP.settles(broken, sound, None)) == (False, True)
+    assert not failed_gates(profile(LOOP, gates=Gates(health=False)))
+
+
+def test_what_the_teams_own_bot_does_is_no_fault_under_load(profile, tmp_path):
+    tagged = "<mood>glad</mood> Good morning."
+    chats = [
+        [{"role": "user", "content": f"Hello {n}"}, {"role": "assistant", "content": tagged}]
+        for n in range(12)
+    ]
+    (file := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    assert not failed_gates(profile(tagged, data=str(file)))
+    assert list(failed_gates(profile(tagged))) == ["health_under_load"]

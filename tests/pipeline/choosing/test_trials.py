@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from greenroom.errors import GreenroomError, TransientError
-from greenroom.evaluation.probes import builtin_probes, load_probes, store_data
+from greenroom.evaluation.probes import Stratum, load_probes, store_data
 from greenroom.formats.profiles import Damage
 from greenroom.pipeline.choosing import trials
 from greenroom.pipeline.choosing.trials import Split, Trials
@@ -53,7 +53,10 @@ def race(registry, monkeypatch):
     def run(candidates, services, damaged=(), most_live=4, **evaluation):
         def build(each):
             kl = 9 if each.work_key in damaged else 0.001
-            return Artifact(uri="file:///", bytes=1, key="k", weights_key="w"), Damage(kl, 1)
+            interval = (kl, 9 if each.work_key == "borderline" else kl)
+            return Artifact(uri="file:///", bytes=1, key="k", weights_key="w"), Damage(
+                kl, 1, interval=interval
+            )
 
         choice, target = Choice(candidates=candidates), Target(stack, services)
         policy = {"judge": judge.url, "gates": {"health": False}, "fluency_model": ""} | evaluation
@@ -88,6 +91,13 @@ def test_no_broken_candidate_stops_the_rest(race):
     assert not candidates[5].undecided
     assert ("Damage is 9" in candidates[0].why, "friendly" in candidates[4].why) == (True, True)
     assert ("damaged" in target.starts, target.starts.count("weak")) == (False, 1)
+
+
+def test_damage_that_is_undecided_is_told_of_its_candidate(race):
+    services = {"borderline": (0.1,), "weak": (0.8,)}
+    candidates = list(map(candidate, services))
+    assert race(candidates, services)[0] == ["winner", "behind"]
+    assert "leaves open whether it is within the bound" in candidates[0].undecided
 
 
 def test_one_whose_replies_hang_or_fail_is_broken_although_its_service_is_up(race):
@@ -152,8 +162,8 @@ def test_no_conversation_both_chooses_and_judges(registry, tmp_path, conversatio
     split = Split.of(policy)
 
     judging = load_probes(split.judging or policy.data)
-    reached = judging.conversations[:samples] if judging is builtin_probes() else judging.conversations
+    reached = set(Stratum(judging, is_push=False).conversations(samples))
     assert len(reached) >= 30
-    assert set(reached).isdisjoint(load_probes(split.choosing).conversations)
+    assert reached.isdisjoint(load_probes(split.choosing).conversations)
     assert dict(judging.held_out()[:64]).keys().isdisjoint(dict(load_probes(split.held_out).held_out()))
     assert len(load_probes(split.held_out).held_out()) >= 30

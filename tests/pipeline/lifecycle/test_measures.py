@@ -14,6 +14,7 @@ from greenroom.pipeline.lifecycle.measures import (
     policy_of,
     profile_submission,
     score_submission,
+    stress_submission,
 )
 from greenroom.pipeline.lifecycle.verdict import write_verdict
 from greenroom.pipeline.public_record import public_record
@@ -114,8 +115,9 @@ def test_a_submission_goes_on_from_the_samples_of_its_failed_twin(registry, scor
         registry.update(
             lost.submission_id, lambda record: record.moved_to("failed", by="a test", why="killed")
         )
-        again = score(deployed(registry, service_url=service.url, **serving()))
-    assert (again.score.samples, len(service.requests)) == (12, 12)
+        twin = deployed(registry, service_url=service.url, **serving())
+        again = score(stress_submission(registry, twin.submission_id))
+    assert (again.score.samples, len(service.requests)) == (12, 12 + again.stress.requests)
 
 
 def test_a_rerun_clears_its_own_stages_error_and_keeps_the_settings(registry):

@@ -2,6 +2,9 @@ import time
 
 import pytest
 
+from greenroom.evaluation.probes import load_strata
+from greenroom.evaluation.tally import tally_part, tally_score
+from greenroom.storage.records.results import Draw, Sample
 from greenroom.storage.registry.samples import SavedSamples, adopt_samples, forget_abandoned, samples_behind
 from greenroom.submission.formatter import Formatter
 from tests.support.records import deployed
@@ -63,3 +66,21 @@ def test_a_submissions_samples_stay_and_abandoned_ones_go_after_a_day(registry, 
     forget_abandoned(registry)
     assert of_a_url.read() == of_a_failure.read() == []
     assert samples_behind(registry, record.submission_id, record.score) == samples_of("+-")
+
+
+@pytest.mark.parametrize("counted", [8, 110])
+def test_a_score_counts_the_samples_that_were_asked_first_though_a_champion_has_answered_more(
+    registry, counted
+):
+    _, pushes = load_strata(None)
+    name, answer = pushes.probes.name, {"context": "", "reply": "No.", "judgements": {"judge": 1}}
+    saved = [
+        Sample(number=number, conversation=pushes.probes.place_of(number), is_push=True, **answer)
+        for number in pushes.numbers(130)
+    ]
+    SavedSamples(registry, "a_v1", name).save(saved)
+    part = tally_part(
+        saved[:counted], "judge", Draw(probe_set=name, is_push=True, requests=counted, digest=""), 104
+    )
+    score = tally_score(saved[:counted], "judge", name).model_copy(update={"parts": (part,)})
+    assert samples_behind(registry, "a_v1", score) == saved[:counted]
