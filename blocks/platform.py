@@ -42,6 +42,8 @@ _WEBHOOKS: dict[str, type[NotificationBlock]] = {
     "ms-teams-webhook": MicrosoftTeamsWebhook,
     "custom-webhook": CustomWebhookNotificationBlock,
 }
+# What the environment had before a block's token, for a process that outlives that token.
+_displaced: dict[str, str] = {}
 
 
 def load_settings(registry: Registry) -> Settings:
@@ -74,8 +76,17 @@ def load_hub() -> HubBlock:
     """Also puts the block's token where the Hub client, and every child process, looks for one."""
     hub = HubBlock.saved_or_default()
     if hub.token:
+        _displaced.setdefault("HF_TOKEN", os.environ.get("HF_TOKEN", ""))
         os.environ["HF_TOKEN"] = hub.token.get_secret_value()
+    else:
+        os.environ.update(_displaced)
+        _displaced.clear()
     return hub
+
+
+def own_environment() -> dict[str, str]:
+    """Without the block's token, for a child that reads the block itself, and may outlive that token."""
+    return os.environ | _displaced
 
 
 def register_block_types() -> None:

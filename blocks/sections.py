@@ -66,6 +66,9 @@ class SettingsBlock(Block):
     def save_as_default(self) -> None:
         self.save(_BLOCK_NAME, overwrite=True, _sync=True)  # type: ignore[call-arg]
 
+    def _event_method_called_resources(self) -> None:
+        """Or Prefect would store an event for each load, of which an idle `up` makes thousands a day."""
+
     def _build(self, settings: type[S]) -> S:
         values = {name: getattr(self, name) for name in settings.model_fields}
         return parse(settings, values, f"The block {self.get_block_type_slug()}")

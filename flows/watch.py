@@ -9,6 +9,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.sorting import FlowRunSort
+from prefect.context import FlowRunContext
 
 from greenroom.blocks.platform import load_settings
 from greenroom.errors import GreenroomError, describe
@@ -38,12 +39,13 @@ def watch() -> list[str]:
     if is_paused(registry):
         return []
     hub, queue, watchlist = load_settings(registry).hub, CommitQueue(registry), Watchlist.read(registry)
-    problems = []
+    # `up`'s worker calls this function without a flow run, and retries the whole of it.
+    ask, problems = poll if FlowRunContext.get() else poll.fn, []
     with logging_to_run():
         for entry in watchlist.watches:
             asked_at = now()
             try:
-                found = poll(entry, hub)
+                found = ask(entry, hub)
             except GreenroomError as error:
                 problems.append(f"{entry.name}: {describe(error)}")
                 continue
@@ -65,7 +67,8 @@ def poll(entry: Watch, hub: HubSettings) -> dict[str, str]:
 
 def _announce_unanswered(queue: CommitQueue) -> list[str]:
     announced, queued = [], queue.queued()
-    runs = _submit_runs_since(min((c.announced_at for c in queued if c.announced_at), default=now()))
+    times = [commit.announced_at for commit in queued if commit.announced_at]
+    runs = _submit_runs_since(min(times)) if times else []
     for commit in queued:
         if commit.announced_at:
             answers = [run.state for run in runs if run.state and _is_answer(run, commit)]

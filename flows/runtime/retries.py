@@ -17,6 +17,7 @@ from greenroom.system.waiting import pause
 
 logger = logging.getLogger(__name__)
 
+RETRY_SECONDS = (2.0, 8.0)
 _LONGEST_RETRY_AFTER = 600
 
 
@@ -39,7 +40,7 @@ def _is_outage(task: Task[Any, Any], run: TaskRun, state: State[Any]) -> bool:
 # Only tasks retry, so that retries do not multiply.
 ON_OUTAGE: dict[str, Any] = {
     "retry_condition_fn": _is_outage,
-    "retry_delay_seconds": [2.0, 8.0],
+    "retry_delay_seconds": list(RETRY_SECONDS),
     "retry_jitter_factor": 0.5,
 }
 UNCACHED: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}

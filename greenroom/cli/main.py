@@ -22,7 +22,7 @@ _VERBS = {
     "serve": ("serve", "Serve a model folder in the foreground."),
     "list": ("records", "List the submissions."),
     "show": ("records", "Show one submission."),
-    "logs": ("logs", "Print a submission's log."),
+    "logs": ("maintenance", "Print a submission's log."),
     "chat": ("chat", "Talk to a deployed submission."),
     "resubmit": ("submit", "Submit the same commit and settings again."),
     "deactivate": ("lifecycle", "Stop a service; keep its artifact."),

@@ -32,8 +32,6 @@ def showing_progress() -> Iterator[None]:
     )
     display = _Display(live)
     listen(display)
-    if console.is_terminal:
-        live.start()
     try:
         yield
     finally:
@@ -65,11 +63,15 @@ class _Display(logging.Handler):
                 self._print(Text(f"  {progress.label}: {count}"))
             return
         if progress.label not in self._bars:
+            # It is redrawn ten times a second, so it is on only while it has a bar.
+            self._live.start()
             self._bars[progress.label] = self._live.add_task(progress.label, count=count)
         bar = self._bars[progress.label]
         self._live.update(bar, completed=progress.done, total=progress.total, count=count)
         if progress.done >= progress.total:
             self._live.remove_task(self._bars.pop(progress.label))
+        if not self._bars:
+            self._live.stop()
 
     def _print(self, line: Text) -> None:
         self._last_line = time.monotonic()

@@ -36,6 +36,8 @@ _MOST_ROUTES = 3
 _COOLDOWN_SECONDS = 30
 _CANARY_ATTEMPTS = 3
 _GREETING = Conversation(chat_history=(Message(sender="User", message="Hello! How is your day?"),))
+# Enough to pass through the engine and the reward model. A whole reply costs a CPU seconds, every 5 minutes.
+_BRIEFLY = {"generation_params": {"best_of": 2, "max_output_tokens": 3}}
 
 
 @dataclass
@@ -273,7 +275,8 @@ async def why_champion_is_down(registry: Registry, pause_seconds: float = 2) -> 
             await asyncio.sleep(attempt * pause_seconds)
             try:
                 # By its id, or the previous champion would answer for it.
-                await router.chat(str(champion_id(registry)), _GREETING)
+                greeting = _GREETING.model_dump(mode="json") | _BRIEFLY
+                await router.ask(str(champion_id(registry)), api_formats.CHAT, greeting)
                 return None
             except RouteError as error:
                 cause = str(error)

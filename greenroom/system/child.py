@@ -34,6 +34,12 @@ class Channel:
             return json.loads(self._connection.recv_bytes())
         return None
 
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def close(self) -> None:
+        self._connection.close()
+
 
 class Child(Channel):
     """The parent's end. All that the child prints goes to `output`, which by default is our stderr."""
@@ -56,11 +62,11 @@ class Child(Channel):
                 start_new_session=True,
             )
 
-    def close(self) -> int:
-        """Kills the child if it still runs, and returns its exit status."""
+    def close(self) -> None:
+        """Kills the child if it still runs."""
         self.process.kill()
-        self._connection.close()
-        return self.process.wait()
+        super().close()
+        self.process.wait()
 
 
 def channel_to_parent() -> Channel:

@@ -6,14 +6,10 @@ time would pass for the server's latency.
 
 import asyncio
 import json
-import math
 import os
-import re
-import time
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from email.utils import parsedate_to_datetime
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -113,20 +109,3 @@ def error_message(body: bytes, most: int | None = 300) -> str:
         error = answer.get("error", answer)
         return str(error["message"] if isinstance(error, dict) else error)
     return body[:most].decode(errors="replace")
-
-
-def retry_after(headers: Mapping[str, str], body: str = "") -> float | None:
-    """The seconds that an answer asks us to wait. Azure gives milliseconds too, and Gemini only tells in its body."""
-    told = headers.get("Retry-After", "")
-    in_body = re.search(r'"retryDelay":\s*"([\d.]+)s"', body)
-    for text, unit in (
-        (headers.get("Retry-After-Ms", ""), 1e-3),
-        (told, 1),
-        (in_body[1] if in_body else "", 1),
-    ):
-        with suppress(ValueError):
-            if 0 <= float(text) < math.inf:
-                return float(text) * unit
-    with suppress(ValueError, OverflowError):
-        return max(0, parsedate_to_datetime(told).timestamp() - time.time())
-    return None

@@ -1,10 +1,15 @@
-"""Waiting with a deadline whose expiry names what was awaited."""
+"""Waiting: with a deadline whose expiry names what was awaited, or for as long as a server asks."""
 
+import calendar
 import contextvars
+import math
+import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 from greenroom.errors import DeadlineError
@@ -77,3 +82,22 @@ def within(seconds: float, awaited: str, work: Callable[[], T]) -> T:
     while not outcome.done():
         wait([outcome], deadline.next_wait(awaited))
     return outcome.result()
+
+
+def retry_after(headers: Mapping[str, str], body: str = "") -> float | None:
+    """The seconds that an answer asks us to wait. Azure gives milliseconds too, and Gemini only tells in its body."""
+    named = {name.lower(): value for name, value in headers.items()}
+    told = named.get("retry-after", "")
+    in_body = re.search(r'"retryDelay":\s*"([\d.]+)s"', body)
+    for text, unit in (
+        (named.get("retry-after-ms", ""), 1e-3),
+        (told, 1),
+        (in_body[1] if in_body else "", 1),
+    ):
+        with suppress(ValueError):
+            if 0 <= float(text) < math.inf:
+                return float(text) * unit
+    with suppress(ValueError, OverflowError):
+        # A date without a zone is in GMT too.
+        return max(0, calendar.timegm(parsedate_to_datetime(told).utctimetuple()) - time.time())
+    return None

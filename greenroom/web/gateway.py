@@ -18,7 +18,7 @@ from starlette.staticfiles import StaticFiles
 from greenroom.errors import GreenroomError
 from greenroom.pipeline.public_record import note_gateway
 from greenroom.routing.router import Router
-from greenroom.serving.server import KEEP_ALIVE_SECONDS, address_of
+from greenroom.serving.server import KEEP_ALIVE_SECONDS, address_of, web_server
 from greenroom.storage.registry.registry import Registry
 from greenroom.storage.registry.rollouts import live_rollout
 from greenroom.system.waiting import polling
@@ -112,7 +112,7 @@ def _server(listener: socket.socket, registry: Registry, tokens: Tokens) -> uvic
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
-    return uvicorn.Server(config)
+    return web_server(config)
 
 
 async def _on_disconnect(request: Request, error: Exception) -> Response:

@@ -58,6 +58,8 @@ class Monitor:
         self._recent: dict[bool, live.RecentReplies] = defaultdict(live.RecentReplies)
         self._deadline = Deadline(0)
         self._stopped = threading.Event()
+        # As `_decide` last saw it, which spares an idle gateway's other threads their queries.
+        self._has_rollout = False
 
     def note(self, exchange: Exchange) -> None:
         self.metrics.count(exchange)
@@ -119,22 +121,21 @@ class Monitor:
                 keep_texts(self._registry, exchange.reply, exchange.conversation, exchange.texts[0], days)
 
     def _decide(self) -> None:
-        if live_rollout(self._registry):
+        latest = latest_rollout(self._registry)
+        self._has_rollout = bool(latest and latest.is_live)
+        if self._has_rollout:
             with self._then_resting():
                 self._read(exchanges := self._to_detect.take(_DETECTED_AT_ONCE), live.detected)
                 for side in (True, False):
                     own = [each for each in exchanges if each.is_challengers == side]
                     self._read(own, self._recent[side].sameness)
                 review(self._for_changes())
+            latest = latest_rollout(self._registry)
         else:
             self._to_detect.clear()
             self._to_judge.clear()
             self._recent.clear()
-        if (
-            has_prefect()
-            and (latest := latest_rollout(self._registry))
-            and latest.announced != latest.milestone
-        ):
+        if has_prefect() and latest and latest.announced != latest.milestone:
             from greenroom.flows.rollout import announce_rollout
 
             announce_rollout(self._registry)
@@ -148,7 +149,7 @@ class Monitor:
 
     def _judge(self) -> None:
         """The judges load at the first reply, and stay for the rollout."""
-        if not (rollout := live_rollout(self._registry)):
+        if not (self._has_rollout and (rollout := live_rollout(self._registry))):
             return
         self._deadline = deadline = Deadline(_JUDGE_SECONDS)
         challenger = self._registry.get(rollout.challenger)
@@ -172,7 +173,7 @@ class Monitor:
 
     def _probe(self) -> None:
         """A challenger without traffic, or one whose requests all hang, gives no other sign of being dead."""
-        if not (rollout := live_rollout(self._registry)):
+        if not (self._has_rollout and (rollout := live_rollout(self._registry))):
             return
         answered = time.monotonic()
         for latest in self._while_live(rollout, _SECONDS_BETWEEN_PROBES):

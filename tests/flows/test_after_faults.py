@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.platform import Platform, eventually
+from tests.support.platform import Platform
 from tests.support.soak import plan, soak
 
 pytestmark = pytest.mark.slow
@@ -74,8 +74,9 @@ def test_sigkill_at_each_stage_and_then_the_same_command_again(platform, after_k
 def test_a_service_that_dies_during_scoring_never_ships(platform, hub, model_files, quick_flags):
     hub.push("faults/dying", model_files)
     command = platform.start("submit", "faults/dying", *quick_flags, "--json")
-    eventually(lambda: platform.processes("judging"), awaited="the judge")
+    assert any("stress: started" in line for line in command.stderr)
     [service] = platform.processes("/faults-dying_v1/")
+    assert any("score: started" in line for line in command.stderr)
     service.kill()
 
     record = json.loads(command.communicate(timeout=300)[0])

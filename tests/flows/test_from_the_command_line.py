@@ -11,11 +11,17 @@ from xml.etree import ElementTree
 
 import httpx
 import pytest
+from prefect.client.orchestration import get_client
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import Crashed
 from safetensors.torch import load, save
 
+from greenroom.errors import TransientError
+from greenroom.flows.package_job import download, package_job
+from greenroom.flows.runtime import flow_runs
 from greenroom.storage.records.stages import STAGES
 from tests.support.hub import files_of
-from tests.support.platform import SMALL_BUDGETS, Platform, eventually
+from tests.support.platform import SMALL_BUDGETS, Platform
 from tests.support.receiver import Receiver
 from tests.support.repos import as_pickles, make_adapter
 from tests.support.workflow import Job
@@ -72,6 +78,25 @@ def test_a_504_repeats_that_download_alone(platform, first):
     }
     assert {name: count for name, count in attempts.items() if count > 1} == {"download model.safetensors": 2}
     assert stage(first, "package")["attempts"] == 2
+
+
+def test_what_a_killed_run_had_lent_its_job_goes_once_prefect_knows_of_its_end(platform):
+    chats = [{"$ref": "{{ prefect.variables.x }} 你好"}]
+    with (
+        temporary_settings({PREFECT_API_URL: str(platform.prefect.base_url)}),
+        get_client(sync_client=True) as client,
+    ):
+        parent = client.create_flow_run(package_job).id
+        link = client.create_task_run(download, flow_run_id=parent, dynamic_key="job")
+        job = client.create_flow_run(package_job, parent_task_run_id=link.id).id
+        with flow_runs.lending(job, chats):
+            client.set_flow_run_state(job, Crashed(), force=True)  # Its pod was evicted.
+            flow_runs.take_back_abandoned()
+            assert flow_runs.borrowed(job) == chats
+            client.set_flow_run_state(parent, Crashed(), force=True)  # As its worker does.
+            flow_runs.take_back_abandoned()
+            with pytest.raises(TransientError, match="has ended"):
+                flow_runs.borrowed(job)
 
 
 def test_people_can_read_it_and_talk_to_it(platform, first):
@@ -181,7 +206,8 @@ def test_ctrl_c_while_scoring_takes_the_service_and_the_judge_too(
         "cli/template", model_files | {"chat_template.jinja": b"1. " + model_files["chat_template.jinja"]}
     )
     command = platform.start("submit", "cli/template", *quick_flags)
-    eventually(lambda: platform.processes("judging"), awaited="the judge")
+    assert any("score: started" in line for line in command.stderr)
+    assert platform.processes("judging")
     os.killpg(command.pid, signal.SIGINT)
     command.communicate(timeout=60)
 
@@ -211,7 +237,7 @@ def test_a_fault_in_the_job_is_the_records_error(platform, tiny_model, model_fil
 
 
 @pytest.mark.slow
-def test_an_adapter_on_pickles_is_packaged_by_a_job_and_ships(
+def test_an_adapter_on_pickles_is_packaged_by_a_job_and_ships_on_its_own_data(
     platform, hub_server, model_files, tiny_model, quick_flags, tmp_path
 ):
     commit = hub_server.push(
@@ -220,8 +246,15 @@ def test_an_adapter_on_pickles_is_packaged_by_a_job_and_ships(
     make_adapter(tmp_path, tiny_model, named="cli/base")
     hub_server.push("cli/adapter", files_of(tmp_path))
 
-    record = platform.json("submit", "cli/adapter", *quick_flags)
+    (data := tmp_path / "chats.csv").write_text(
+        "prompt\n" + "".join(f"{n} marzipans{' and more' * 5}?\n" for n in range(20))
+    )
 
+    record = platform.json("submit", "cli/adapter", *quick_flags, "--data", data)
+
+    assert (record["damage"]["text"][:5], record["damage"]["chats"]) == ("data@", 20)
+    assert "greenroom-run-" not in platform.prefect.post("/block_documents/filter", json={}).text
+    assert "marzipan" not in platform.run("logs", record["submission_id"]).stdout
     assert (record["verdict"], record["base_model"], record["base_revision"]) == ("ship", "cli/base", commit)
     assert record["artifact"]["bytes"] == pytest.approx(record["estimate"]["artifact_bytes"], rel=0.05)
     platform.run("teardown", record["submission_id"])

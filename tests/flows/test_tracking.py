@@ -31,6 +31,7 @@ def _without_prefect(registry, monkeypatch):
     monkeypatch.setattr(tracking, "logging_to_run", nullcontext)
     monkeypatch.setattr(flow_runs, "current", lambda: SimpleNamespace(id="run"))
     monkeypatch.setattr(flow_runs, "label", lambda *_: None)
+    monkeypatch.setattr(flow_runs, "take_back_abandoned", lambda: None)
 
 
 @pytest.mark.parametrize(("successor", "status"), [({}, "failed"), (IN_ANOTHER_POD, "pending")])

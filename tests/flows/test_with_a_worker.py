@@ -3,7 +3,9 @@
 The tests share one platform and its submissions, and the last two end it.
 """
 
+import asyncio
 import json
+import logging
 import os
 import signal
 import threading
@@ -12,7 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from playwright.sync_api import sync_playwright
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import Failed
 
+from greenroom.cli.hosting import schedules, worker
+from greenroom.errors import GreenroomError
 from greenroom.serving.spec import DEFAULT_REWARD_MODEL
 from greenroom.storage.records.record import now
 from greenroom.submission.generation import GenerationParams
@@ -73,9 +80,8 @@ def up(tmp_path_factory, hub_server, tiny_judge):
             assert len(platform.processes("hosting.server")) == 1
         # The tests say when the scheduled flows run.
         for flow in ("watch", "reap", "rank", "canary"):
-            deployment = platform.deployment(flow)
-            assert deployment["schedules"][0]["active"]
-            platform.api.post(f"/deployments/{deployment['id']}/pause_deployment").raise_for_status()
+            assert platform.deployment(flow)["schedules"][0]["active"]
+            platform.pause(flow)
         platform.configure_small(tiny_judge)
         yield platform
     finally:
@@ -232,10 +238,11 @@ def retried(up, watched, hub_server, model_files):
         "team/watched", {"chat_template.jinja": b"2. " + model_files["chat_template.jinja"]}
     )
     hub_server.fail("team/watched/resolve/.*config.json", 503, times=float("inf"))
-    up.complete("watch")
+    poll = up.on_schedule("watch")
+    assert (poll["name"], poll["message"]) == ("Reported", f"team/watched@{commit}")
     failed = up.settled("team-watched_v2")
     hub_server.heal()
-    up.complete("watch")
+    assert up.on_schedule("watch")["name"] == "Reported"
     eventually(lambda: up.registry().get("team-watched_v2").status != "failed")
     return commit, failed, up.settled("team-watched_v2")
 
@@ -246,6 +253,83 @@ def test_after_an_outage_a_commit_keeps_its_id_and_replaces_its_watchs_oldest(up
     assert record.findings.commit == commit
     assert eventually(lambda: up.registry().get("team-watched_v1").status == "inactive", 30)
     assert up.registry().find("team-watched_v3") is None
+
+
+def test_a_scheduled_run_with_nothing_to_do_has_no_process_and_leaves_nothing(up, retried, hub):
+    log = up.home / "logs" / "worker.log"
+    submitted = log.read_text().count("submitting flow run")
+    asked = hub.fail("models/team/watched", 503)
+    assert [up.on_schedule(flow) for flow in ("watch", "reap", "rank", "canary")] == [None] * 4
+    assert (asked.hit.is_set(), log.read_text().count("submitting flow run")) == (True, submitted)
+
+
+def test_a_scheduled_run_gets_a_process_if_its_job_has_variables(up):
+    path = f"/deployments/{up.deployment('canary')['id']}"
+    up.api.patch(path, json={"job_variables": {"env": {"NAME": "value"}}}).raise_for_status()
+    assert up.on_schedule("canary")["message"] == "There is no champion."
+    up.api.patch(path, json={"job_variables": {}}).raise_for_status()
+
+
+@pytest.fixture
+def client(up):
+    with SyncPrefectClient(up.addresses["api_url"]) as connected:
+        yield connected
+
+
+def test_a_scheduled_run_is_kept_only_if_it_has_news(up, client, monkeypatch):
+    def work():
+        if isinstance(outcome := script.pop(0), Exception):
+            raise outcome
+        if outcome == "warn":
+            logging.getLogger("greenroom.test").warning("The store is away.")
+        return [] if outcome == "warn" else outcome
+
+    def carry_out(*outcomes, due=None):
+        script.extend(outcomes)
+        run = client.read_flow_run(ids.pop())
+        runner.carry_out(run.model_copy(update={"next_scheduled_start_time": due or now()}), client)
+        assert script == []
+        state = up.final_state(run.id)
+        logs = up.search("logs", logs={"flow_run_id": {"any_": [str(run.id)]}})
+        return state.get("name"), state.get("message"), *(line["message"] for line in logs)
+
+    monkeypatch.setattr(schedules, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(schedules.progress, "listen", logging.getLogger("greenroom").addHandler)
+    script, ids, runner = [], up.plan("rank", 11), schedules.ScheduleRunner("rank", work)
+    began, away, deleted = now(), GreenroomError("The Hub is away."), (None, None)
+    assert carry_out(away, []) == deleted
+    assert carry_out(due=began) == deleted
+    assert carry_out(["Retired one"]) == carry_out(["Retired one"]) == ("Reported", "Retired one")
+    assert carry_out("warn") == ("Reported", None, "The store is away.")
+    assert carry_out(away, away, away) == ("Failed", "The Hub is away.")
+    assert carry_out(away) == deleted
+    assert carry_out(Failed(message="No reply.")) == ("Failed", "No reply.")
+    monkeypatch.setattr(schedules, "_SECONDS_BETWEEN_LIKE_REPORTS", 0)
+    assert carry_out(Failed(message="No reply.")) == ("Failed", "No reply.")
+    up.force(ids[-1], "CANCELLED")
+    assert carry_out() == ("Cancelled", None)
+    up.pause("rank")
+
+
+def test_an_event_wakes_the_idle_worker(up, monkeypatch):
+    async def wake():
+        events = worker.PoolEvents()
+        listening = asyncio.create_task(events.listen(up.api.get("/work_pools/greenroom").json()["id"]))
+        # What Prefect repeats of the last minute comes first.
+        while (await asyncio.wait([waiting := asyncio.create_task(events.wait())], timeout=0.5))[0]:
+            await asyncio.sleep(0.01)
+        later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2100-01-01T00:00:00Z"}}
+        run = up.api.post(
+            f"/deployments/{up.deployment('reap')['id']}/create_flow_run", json={"state": later}
+        )
+        await asyncio.wait_for(waiting, 60)
+        listening.cancel()
+        up.api.delete(f"/flow_runs/{run.json()['id']}")
+
+    monkeypatch.setattr(worker, "_IDLE_SECONDS", 600)
+    monkeypatch.setattr(worker, "_BUSY_SECONDS", 0)
+    with temporary_settings({PREFECT_API_URL: up.addresses["api_url"]}):
+        asyncio.run(asyncio.wait_for(wake(), 120))
 
 
 def test_a_log_holds_its_own_lines_only(up, first, from_the_form, retried):
@@ -368,21 +452,22 @@ def test_after_a_reboot_nothing_is_left_and_polling_goes_on_at_once(
     their_run = up.search("flow_runs", flow_runs={"deployment_id": {"any_": [theirs]}})[0]
     assert their_run["auto_scheduled"]
     up.api.post(f"/flow_runs/{their_run['id']}/set_state", json={"state": {"type": "RUNNING"}, "force": True})
-    # A scheduled poll is under way too, and holds its deployment's only slot.
-    poll = hub.fail("models/team/watched", hold=threading.Event())
-    watch = up.deployment("watch")["id"]
-    up.api.post(f"/deployments/{watch}/resume_deployment").raise_for_status()
-    scheduled = {"deployment_id": {"any_": [watch]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
-    lost_poll = eventually(lambda: up.search("flow_runs", flow_runs=scheduled))[0]["id"]
-    up.api.post(f"/flow_runs/{lost_poll}/set_state", json={"state": {"type": "SCHEDULED"}, "force": True})
+    # Scheduled runs are under way too: a poll in the worker, and one that had a process.
+    poll, [cut_poll] = hub.fail("models/team/watched", hold=threading.Event()), up.plan("watch")
+    up.force(cut_poll, "SCHEDULED")
     assert poll.hit.wait(180)
-    up.api.post(f"/deployments/{watch}/pause_deployment").raise_for_status()
-    [lost_poll] = up.search("flow_runs", flow_runs=scheduled | {"state": {"type": {"any_": ["RUNNING"]}}})
+    # An earlier release has left the others.
+    lost, plain, cancelled, failed = up.plan("reap", 4)
+    for run, kind in ((lost, "RUNNING"), (plain, "COMPLETED"), (cancelled, "CANCELLED"), (failed, "FAILED")):
+        up.force(run, kind)
+    up.pause("reap")
+    reap = {"deployment_id": {"any_": [up.deployment("reap")["id"]]}}
+    by_people = {run["id"] for run in up.search("flow_runs", flow_runs=reap) if not run["auto_scheduled"]}
     killed_at = now().isoformat()
     last_words = (up.home / "logs" / "worker.log").read_text()
     for process in [
         *up.processes("greenroom up"),
-        *up.processes("worker start"),
+        *up.processes("hosting.worker"),
         *up.processes("prefect.engine"),
         *up.processes("prefect.runner"),
     ]:
@@ -396,10 +481,14 @@ def test_after_a_reboot_nothing_is_left_and_polling_goes_on_at_once(
 
     up.come_up()
     their_next = up.api.post(f"/deployments/{theirs}/create_flow_run", json={}).json()
-    assert up.api.get(f"/flow_runs/{lost_poll['id']}").json()["state_type"] == "CRASHED"
-    polls = up.search("flow_runs", flow_runs={"deployment_id": {"any_": [watch]}})
-    [next_poll] = [run for run in polls if run["created"] > killed_at and not run["auto_scheduled"]]
-    assert up.final_state(next_poll["id"])["type"] == "COMPLETED"
+    assert up.final_state(cut_poll)["type"] == "DELETED"
+    up.pause("watch")
+    eventually(lambda: not up.search("flow_runs", flow_runs={"id": {"any_": [plain, cancelled]}}))
+    runs = {run["id"]: run for run in up.search("flow_runs", flow_runs=reap)}
+    assert (runs[lost]["state_type"], runs[failed]["state_type"]) == ("CRASHED", "FAILED")
+    assert by_people <= runs.keys()
+    [made_up] = [key for key, run in runs.items() if run["created"] > killed_at and not run["auto_scheduled"]]
+    assert up.final_state(made_up)["type"] == "COMPLETED"
     states = [up.api.get(f"/flow_runs/{run['id']}").json()["state_type"] for run in (their_run, their_next)]
     assert states == ["RUNNING", "SCHEDULED"]
     up.api.delete(f"/deployments/{theirs}").raise_for_status()
@@ -409,6 +498,21 @@ def test_after_a_reboot_nothing_is_left_and_polling_goes_on_at_once(
     assert up.final_state(run_id)["type"] == "CRASHED"
     # The claim on a commit has outlived the restart too.
     assert up.webhook("team/watched", hub.repos["team/watched"].branches["main"]) == "ignored"
+
+
+def test_scheduled_runs_are_deleted_after_a_week_and_no_others(up, client, monkeypatch):
+    kept, lost, waiting = up.plan("rank", 3)
+    up.force(lost, "PENDING")
+    up.force(kept, "COMPLETED", name="Reported")
+    others = {run["id"] for run in up.search("flow_runs") if not run["auto_scheduled"]}
+    with temporary_settings({PREFECT_API_URL: up.addresses["api_url"]}):
+        schedules.prune(client)
+        assert up.api.get(f"/flow_runs/{kept}").is_success
+        monkeypatch.setattr(schedules, "now", lambda: now().replace(year=2998, day=1))
+        schedules.prune(client)
+    left = {run["id"] for run in up.search("flow_runs")}
+    assert (left & {kept, lost, waiting}, others <= left) == ({waiting}, True)
+    up.pause("rank")
 
 
 def test_deployments_of_others_that_have_our_names_were_neither_changed_nor_run(up, first, watched):

@@ -98,7 +98,7 @@ def soak(up, steps, seconds=0):
             kill.champions.update(_champions(registry))
             _await_recovery(up, registry, kill)
             time.sleep(max(0, began + seconds * number / len(steps) - time.monotonic()))
-    up.complete("canary")
+    assert up.on_schedule("canary") is None
     _check(requests, kills)
     return requests, kills
 
@@ -162,7 +162,7 @@ def _kill(up, registry, kill):
         "frozen champion": f"/{champion}/service.json",
         "previous champion": f"/{previous}/service.json",
         "pinned": f"/{next(iter(_pinned(registry)), None)}/service.json",
-        "worker": "worker start",
+        "worker": "hosting.worker",
         "Prefect's server": "hosting.server",
         "up": "greenroom up",
         "machine": "",
@@ -208,7 +208,7 @@ def _change(up, registry, change, choice):
 def _await_recovery(up, registry, kill):
     def is_back():
         services = all(_serves(registry, name) for name in (*_champions(registry), *_pinned(registry)))
-        return services and _is_healthy(up.addresses["api_url"]) and up.processes("worker start")
+        return services and _is_healthy(up.addresses["api_url"]) and up.processes("hosting.worker")
 
     eventually(is_back, 300, f"all to be back after {kill}")
     kill.recovered = kill.recovered or time.monotonic()

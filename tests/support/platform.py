@@ -136,7 +136,9 @@ class Platform:
     def strays(self):
         """Whatever is there that is not a deployed submission's service, or whole in the store."""
         deployed = {record.submission_id for record in self.registry().records("deployed")}
-        commands = [" ".join(process.cmdline()) for process in self.processes()]
+        lent = {child for up in self.processes("greenroom up") for child in up.children()}
+        lent &= set(self.processes("judging.worker"))
+        commands = [" ".join(process.cmdline()) for process in self.processes() if process not in lent]
         allowed = ("hosting.server", "embedded_server", *(f"/{name}/service.json" for name in deployed))
         store = self.home / "store"
         return [

@@ -57,7 +57,7 @@ class ScriptedService:
         self._thread.start()
 
     async def generate(self, prompt, sampling):
-        self.asked += 1
+        self.asked, self.sampling = self.asked + 1, sampling
         self.running += 1
         try:
             for index in range(sampling.n):

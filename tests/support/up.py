@@ -1,5 +1,6 @@
 """A platform with `greenroom up` running, and the ways in which users reach it."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -11,11 +12,13 @@ from tests.support.hub import webhook_body
 from tests.support.platform import Platform, eventually
 from tests.support.requirements import ROOT
 
+_FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED", "DELETED")
+
 
 class Up(Platform):
     def __init__(self, *arguments, **environment):
         super().__init__(*arguments, **environment)
-        self.addresses = {}
+        self.addresses, self._years = {}, itertools.count(2100)
 
     def come_up(self):
         self.environment["GREENROOM_WEBHOOK_SECRET"] = "sesame"
@@ -50,14 +53,38 @@ class Up(Platform):
 
     def final_state(self, flow_run_id):
         def final():
-            state = self.api.get(f"/flow_runs/{flow_run_id}").json()["state"]
-            return state if state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") else None
+            state = self.api.get(f"/flow_runs/{flow_run_id}").json().get("state", {"type": "DELETED"})
+            return state if state["type"] in _FINAL else None
 
         return eventually(final, awaited=f"the end of the run {flow_run_id}")
 
     def complete(self, flow, **parameters):
         state = self.final_state(self.launch(flow, **parameters))
         assert state["type"] == "COMPLETED", state
+
+    def plan(self, flow, count=1):
+        """The ids of runs that its schedule has made for a far future. It is left unpaused."""
+        deployment, start = self.deployment(flow)["id"], f"{next(self._years)}-01-01T00:00:00Z"
+        span = {"start_time": start, "end_time": "2999-01-01T00:00:00Z", "min_runs": count, "max_runs": count}
+        self.api.post(f"/deployments/{deployment}/resume_deployment").raise_for_status()
+        self.api.post(f"/deployments/{deployment}/schedule", json=span).raise_for_status()
+        planned = {"deployment_id": {"any_": [deployment]}, "expected_start_time": {"after_": start}}
+        return [run["id"] for run in self.search("flow_runs", flow_runs=planned)]
+
+    def pause(self, flow):
+        self.api.post(f"/deployments/{self.deployment(flow)['id']}/pause_deployment").raise_for_status()
+
+    def force(self, run_id, kind, **state):
+        change = {"state": {"type": kind, **state}, "force": True}
+        self.api.post(f"/flow_runs/{run_id}/set_state", json=change).raise_for_status()
+
+    def on_schedule(self, flow):
+        """Lets a run of its schedule come due. Returns how that ended, or None if it was deleted."""
+        [run_id] = self.plan(flow)
+        self.force(run_id, "SCHEDULED")
+        state = self.final_state(run_id)
+        self.pause(flow)
+        return state if state["type"] != "DELETED" else None
 
     def runs_of(self, revision):
         runs = self.search("flow_runs", flows={"name": {"any_": ["submit"]}})

@@ -15,6 +15,7 @@ from greenroom.packaging.artifacts import assemble
 from greenroom.packaging.build import Build
 from greenroom.packaging.recipe import JobSpec
 from greenroom.pipeline.preflight.model import inspect_model
+from greenroom.quantization.chats import DamageText
 from greenroom.quantization.damage import measure_damage
 from greenroom.quantization.quantize import quantize_folder
 from greenroom.settings import Settings
@@ -27,7 +28,7 @@ _QUANTIZE, _DAMAGE = package_job.quantize, package_job.damage
 
 
 def build_weights(
-    recipe, store, target, run=lambda step, subject, work: work(), *, owner="owner", refresh=False
+    recipe, store, target, run=lambda step, subject, work: work(), *, owner="owner", refresh=False, text=None
 ):
     """What the package job does. `run` takes the place of Prefect's engine, and is given each task's work."""
     settings = Settings(target=target)
@@ -37,7 +38,15 @@ def build_weights(
         return lambda build, shard: run(task.name, shard, partial(task.fn, build, shard))
 
     with patch.multiple(package_job, quantize=as_run(_QUANTIZE), damage=as_run(_DAMAGE)):
-        package_job.make_weights(Build(spec, store, partial(run, "download"), partial(run, "upload")))
+        package_job.make_weights(
+            Build(
+                spec,
+                store,
+                partial(run, "download"),
+                partial(run, "upload"),
+                text,
+            )
+        )
 
 
 class Workshop:
@@ -47,14 +56,15 @@ class Workshop:
         self.hub, self.model, self.repo = hub, model, f"builds/model-{next(_NUMBERS)}"
         self.root, self.shared_memory = folder / "store", folder / "shm"
         self.store, self.done, self.most_held = FolderStore(self.root), [], 0
-        self.subfolder = None
+        self.subfolder, self.text, self.bound = None, DamageText.built_in(), None
         self.shared_memory.mkdir()
         hub.push(self.repo, files_of(model), **repo_settings)
 
     def recipe(self, profile):
         model = inspect_model(pin(self.repo, subfolder=self.subfolder), profile)
         model.problems.raise_any(self.repo)
-        return artifacts.with_known_digests(model.recipe, self.store)
+        recipe = model.recipe.model_copy(update={"damage_text": self.text.name, "damage_bound": self.bound})
+        return artifacts.with_known_digests(recipe, self.store)
 
     def artifact(self, profile="s0", **settings):
         """The folder that a service would load."""
@@ -78,7 +88,9 @@ class Workshop:
 
         self.done.clear()
         settings = {"shared_memory": str(self.shared_memory), "device": "cpu", **target}
-        build_weights(self.recipe(profile), self.store, settings, run, owner=owner, refresh=refresh)
+        build_weights(
+            self.recipe(profile), self.store, settings, run, owner=owner, refresh=refresh, text=self.text
+        )
         return artifacts.stored_weights(self.recipe(profile), self.store)
 
     def held(self):
@@ -96,5 +108,6 @@ class Workshop:
         assert stored.pop("greenroom.json")
         assert stored == file_bytes(expected)
         assert manifest.files.keys() == stored.keys()
-        assert manifest.damage.kl == pytest.approx(measure_damage(self.model, expected, CPU).kl, rel=1e-4)
+        damage = artifacts.stored_damage(self.recipe(profile), manifest)
+        assert damage.kl == pytest.approx(measure_damage(self.model, expected, CPU, self.text).kl, rel=1e-4)
         assert not list(self.shared_memory.iterdir())

@@ -53,13 +53,13 @@ def lose_the_champion(up, champion, challenger):
     assert f"{champion} is down" in eventually(lambda: events("down"), 60)[0]["cause"]
     eventually(lambda: up.registry().get(champion).status == "deployed")
     up.run("deactivate", champion, "--force")
-    assert up.final_state(up.launch("canary"))["type"] == "FAILED"
+    assert up.on_schedule("canary")["type"] == "FAILED"
     assert f"{champion} is inactive" in eventually(lambda: events("down")[1:], 30)[0]["cause"]
     assert httpx.post(f"{gateway}/submissions/{champion}/activate", timeout=180).status_code == 303
 
     httpx.post(f"{gateway}/battles", json=[{"winner": challenger, "loser": champion}] * 40).raise_for_status()
     up.configure(arena={"auto_promote": True})
-    up.complete("rank")
+    assert up.on_schedule("rank")["name"] == "Reported"
     assert (
         httpx.post(f"{gateway}/models/champion/chat", json={"chat_history": []}).json()["model_name"]
         == challenger

@@ -1,8 +1,10 @@
 """`submit`, `resubmit` and `check`: the pipeline, here or on a worker, and its preflight alone."""
 
+import importlib
 import logging
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import click
@@ -12,8 +14,10 @@ from greenroom.cli.console import STATUS_OF_VERDICT, error_in, json_option, prin
 from greenroom.cli.hosting.connection import prefect_api, standing_url, use_hub_token
 from greenroom.cli.progress import showing_progress
 from greenroom.cli.summary import print_summary
-from greenroom.errors import BadInputError, GreenroomError, TransientError
+from greenroom.errors import BadInputError, DeadlineError, GreenroomError, TransientError
 from greenroom.formats.units import format_bytes
+from greenroom.models.hub.repo import pin
+from greenroom.models.hub.session import without_waiting
 from greenroom.pipeline.lifecycle.measures import with_stored_files
 from greenroom.pipeline.public_record import public_record
 from greenroom.settings import Settings
@@ -24,8 +28,11 @@ from greenroom.submission.names import split_location
 from greenroom.submission.submission import Submission
 from greenroom.system.processes import interrupt_once
 from greenroom.system.users import current_user
+from greenroom.system.waiting import within
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_TO_FIND_THE_MODEL = 2
 
 
 @dataclass(frozen=True)
@@ -114,12 +121,19 @@ def _run_pipeline(submission: Submission, flags: _RunOptions) -> int:
         if not flags.verbose:
             stack.enter_context(showing_progress())
         submission = with_stored_files(submission)
-        # Bad input is refused before Prefect starts, unless only Prefect knows the current blocks or token.
+        # Bad input is refused while Prefect starts, unless only Prefect knows the current blocks or token.
         seen = last_seen(Registry.open(create=False))
         is_checked_early = not standing_url() and not seen.has_hub_token
+
         if is_checked_early:
-            _refuse_bad_input(submission, seen.settings)
-        stack.enter_context(prefect_api(verbose=flags.verbose))
+            _refuse_a_wrong_name(submission)
+
+        def prepare() -> None:
+            if is_checked_early:
+                _refuse_bad_input(submission, seen.settings)
+                importlib.import_module("greenroom.flows.submit")
+
+        stack.enter_context(prefect_api(verbose=flags.verbose, meanwhile=prepare))
         if not is_checked_early:
             _refuse_bad_input(submission, _current_settings())
         parameters = submission.model_dump(mode="json", exclude_none=True) | {"refresh": flags.refresh}
@@ -131,6 +145,13 @@ def _run_pipeline(submission: Submission, flags: _RunOptions) -> int:
     if error:
         raise error
     return STATUS_OF_VERDICT[record.decision.verdict] if record.decision else 0
+
+
+def _refuse_a_wrong_name(submission: Submission) -> None:
+    """The commonest mistake starts nothing. A Hub that is slow or down is left to the whole check."""
+    with suppress(TransientError, DeadlineError), without_waiting():
+        find = partial(pin, submission.model_repo, submission.revision, submission.subfolder)
+        within(_SECONDS_TO_FIND_THE_MODEL, "the model's files", find)
 
 
 def _refuse_bad_input(submission: Submission, settings: Settings) -> None:

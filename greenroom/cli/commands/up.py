@@ -10,10 +10,10 @@ import click
 from greenroom.cli.console import json_option, print_json, print_text
 from greenroom.cli.hosting.connection import UP_ADDRESS, prefect_api, standing_url
 from greenroom.cli.hosting.embedded import SERVER_ADDRESS, Address, locked
-from greenroom.cli.hosting.worker import Worker, worker_log
 from greenroom.cli.options import verbose_option
 from greenroom.cli.progress import showing_progress
 from greenroom.errors import BadInputError
+from greenroom.evaluation.judging.process import LENDER_VARIABLE, lending_worker
 from greenroom.pipeline.lifecycle.reaper import RunMonitor
 from greenroom.pipeline.lifecycle.supervisor import Outage, Supervisor
 from greenroom.serving.server import address_of, bind
@@ -58,7 +58,7 @@ def up_command(port: int, gateway_port: int, verbose: bool, as_json: bool) -> No
 def _run(stack: ExitStack, api_url: str, gateway_url: str, verbose: bool, as_json: bool) -> None:
     from greenroom.blocks.platform import settings_or_last_seen
     from greenroom.cli.hosting.deployments import apply_deployments
-    from greenroom.cli.hosting.upkeep import keep_up, start_worker
+    from greenroom.cli.hosting.upkeep import Worker, keep_up, start_worker
     from greenroom.flows.runtime.events import emit_outage, open_registry
     from greenroom.flows.runtime.lost_runs import WorkerStopMonitor, closing_unstarted_runs
 
@@ -72,6 +72,8 @@ def _run(stack: ExitStack, api_url: str, gateway_url: str, verbose: bool, as_jso
             f"The work pool {pool} is of type {pool_type}, and `up` runs a process worker. The deployments are "
             "applied: start that pool's own worker, or change the Prefect variable greenroom_work_pool."
         )
+    idle_seconds = last_seen(registry).settings.target.idle_seconds
+    os.environ[LENDER_VARIABLE] = stack.enter_context(lending_worker(idle_seconds or None))
     stack.callback(_clean_up, registry, monitor := WorkerStopMonitor())
     worker = stack.enter_context(Worker(pool, verbose=verbose))
     stack.callback(monitor.note_live_runs)
@@ -100,6 +102,7 @@ def _clean_up(registry: Registry, monitor: RunMonitor) -> None:
 def _print_addresses(api_url: str, gateway_url: str, as_json: bool) -> None:
     import prefect.settings
 
+    from greenroom.cli.hosting.upkeep import worker_log
     from greenroom.web.api.hooks import SECRET_VARIABLE
 
     ui_url = prefect.settings.Settings().ui_url

@@ -4,11 +4,12 @@ Prefect reads its settings when it is imported, so a process imports it only ins
 """
 
 import functools
+import importlib
 import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -43,8 +44,19 @@ def standing_url() -> str | None:
 
 
 @contextmanager
-def prefect_api(*, verbose: bool = False, ui_port: int | None = None) -> Iterator[str]:
-    """Points this process and its children at the right server, and yields its API's URL."""
+def prefect_api(
+    *, verbose: bool = False, ui_port: int | None = None, meanwhile: Callable[[], None] = lambda: None
+) -> Iterator[str]:
+    """Points this process and its children at the right server, and yields its API's URL.
+
+    `meanwhile` is work that needs no server, and so is done while ours starts.
+    """
+
+    def point_at(api_url: str) -> None:
+        os.environ["PREFECT_API_URL"] = api_url
+        meanwhile()
+        importlib.import_module("prefect.flows")
+
     url, own = standing_url(), Address.read(SERVER_ADDRESS)
     if not verbose:
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
@@ -57,8 +69,7 @@ def prefect_api(*, verbose: bool = False, ui_port: int | None = None) -> Iterato
             DO_NOT_TRACK="1",
             PREFECT_SERVER_ANALYTICS_ENABLED="false",
         )
-    with embedded_server(ui_port) if is_ours else _reachable(str(url)) as api_url:
-        os.environ["PREFECT_API_URL"] = api_url
+    with embedded_server(ui_port, point_at) if is_ours else _reachable(str(url), point_at) as api_url:
         try:
             yield api_url
         finally:
@@ -101,8 +112,8 @@ def use_hub_token(seen: LastSeen) -> None:
 
 
 @contextmanager
-def _reachable(url: str) -> Iterator[str]:
-    os.environ["PREFECT_API_URL"] = url
+def _reachable(url: str, point_at: Callable[[str], None]) -> Iterator[str]:
+    point_at(url)
     from prefect.client.orchestration import get_client
 
     with get_client(sync_client=True) as client:

@@ -13,17 +13,17 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from greenroom.errors import GreenroomError
+from greenroom.errors import DeadlineError, GreenroomError
 from greenroom.formats.schema import FrozenModel
 from greenroom.serving.server import bind
 from greenroom.system.home import home, make_folder
 from greenroom.system.processes import Process
 from greenroom.system.waiting import polling
-from greenroom.targets.logs import end_of, text_since
+from greenroom.targets.logs import read_log, rotate_if_large
 
 logger = logging.getLogger(__name__)
 
@@ -82,21 +82,40 @@ def is_unused() -> bool:
 
 
 @contextmanager
-def embedded_server(ui_port: int | None = None) -> Iterator[str]:
-    """Yields the API's URL. With `ui_port`, the server has its UI there, and runs the schedules."""
+def embedded_server(
+    ui_port: int | None = None, meanwhile: Callable[[str], None] = lambda api_url: None
+) -> Iterator[str]:
+    """Yields the API's URL. With `ui_port`, the server has its UI there, and runs the schedules.
+
+    `meanwhile` is called while it starts. If that raises, nothing waits for the server, which ends by itself.
+    """
+    is_ready = False
     try:
         with ExitStack() as use:
             with locked(START_STOP_LOCK, fcntl.LOCK_EX):
                 use.enter_context(locked("users", fcntl.LOCK_SH))
-                server = Address.read(SERVER_ADDRESS)
-                if server is None:
-                    server = _start((ui_port or 0,), has_ui=ui_port is not None)
-                elif ui_port is not None and not (server.has_ui and ui_port in (0, server.ports[0])):
-                    server = _replace(server, ui_port)
+                server = _server_with(ui_port)
+            meanwhile(server.api_url)
+            if not server.has_ui:
+                _await_health(server)
+            is_ready = True
             yield server.api_url
     finally:
-        if (last := Address.read(SERVER_ADDRESS)) and is_unused():
+        if is_ready and (last := Address.read(SERVER_ADDRESS)) and is_unused():
             last.process.wait(_STOP_SECONDS)
+
+
+def _server_with(ui_port: int | None) -> Address:
+    """One without UI may still be starting."""
+    server = Address.read(SERVER_ADDRESS)
+    if ui_port is None:
+        if server is None:
+            server = _launch((0,), has_ui=False)
+            server.write(SERVER_ADDRESS)
+        return server
+    if server is None:
+        return _start((ui_port,), has_ui=True)
+    return server if server.has_ui and ui_port in (0, server.ports[0]) else _replace(server, ui_port)
 
 
 def restart(server: Address) -> Address:
@@ -111,6 +130,8 @@ def restart(server: Address) -> Address:
 
 def _replace(earlier: Address, *ports: int) -> Address:
     """The two overlap, so that the earlier one's users are never refused."""
+    if not earlier.has_ui:
+        _await_health(earlier)  # Or both would migrate the database.
     server = _start(tuple(dict.fromkeys((*ports, *earlier.ports))), has_ui=True, shared=earlier.ports)
     earlier.process.stop_group(_STOP_SECONDS)
     return server
@@ -133,12 +154,20 @@ def _listener(port: int, *, is_shared: bool) -> socket.socket:
 
 
 def _start(ports: tuple[int, ...], *, has_ui: bool, shared: tuple[int, ...] = ()) -> Address:
-    import httpx
+    server = _launch(ports, has_ui=has_ui, shared=shared)
+    try:
+        _await_health(server)
+    except BaseException:
+        server.process.stop_group(_STOP_SECONDS)
+        raise
+    server.write(SERVER_ADDRESS)
+    return server
 
+
+def _launch(ports: tuple[int, ...], *, has_ui: bool, shared: tuple[int, ...] = ()) -> Address:
     logger.info("Starting Prefect")
-    log = server_log()
-    earlier = end_of(log)
-    with ExitStack() as stack, log.open("ab") as output:
+    rotate_if_large(server_log())
+    with ExitStack() as stack, server_log().open("ab") as output:
         listeners = [stack.enter_context(_listener(port, is_shared=port in shared)) for port in ports]
         ports = tuple(listener.getsockname()[1] for listener in listeners)
         descriptors = [listener.fileno() for listener in listeners]
@@ -152,22 +181,25 @@ def _start(ports: tuple[int, ...], *, has_ui: bool, shared: tuple[int, ...] = ()
             start_new_session=True,
             env=_server_environment(api_url, is_full=has_ui),
         )
+    return Address(api_url=api_url, process=Process.of(child.pid), ports=ports, has_ui=has_ui)
+
+
+def _await_health(server: Address) -> None:
+    import httpx
+
+    log = server_log()
     try:
-        with httpx.Client(trust_env=False, timeout=2) as client:
+        with httpx.Client(trust_env=False, verify=False, timeout=2) as client:
             for _ in polling(_START_SECONDS, f"Prefect's server to start (see {log})"):
-                if child.poll() is not None:
-                    last_line = (text_since(log, earlier).splitlines() or [""])[-1]
-                    raise GreenroomError(f"Prefect's server did not start: {last_line} (see {log}).")
                 with suppress(httpx.TransportError):
-                    if client.get(f"{api_url}/health").is_success:
-                        break
-        address = Address(api_url=api_url, process=Process.of(child.pid), ports=ports, has_ui=has_ui)
-        address.write(SERVER_ADDRESS)
-    except BaseException:
-        child.kill()
-        child.wait()
+                    if client.get(f"{server.api_url}/health").is_success:
+                        return
+                if not server.process.is_alive():
+                    last_line = (read_log(log).splitlines() or [""])[-1]
+                    raise GreenroomError(f"Prefect's server did not start: {last_line} (see {log}).")
+    except DeadlineError:
+        server.process.stop_group(_STOP_SECONDS)  # Or every later command would wait for it too.
         raise
-    return address
 
 
 def _server_environment(api_url: str, *, is_full: bool) -> dict[str, str]:
@@ -179,11 +211,23 @@ def _server_environment(api_url: str, *, is_full: bool) -> dict[str, str]:
         "PREFECT_SERVER_UI_API_URL": api_url,
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(prefect_home() / "ui"),
+        # They are for the UI's catalog, and take seconds. A block that is saved registers its own type.
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(is_full),
+        "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": str(is_full),
         # With no worker, scheduled runs would only pile up.
         "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": str(is_full),
         # Leases in memory would be forgotten at a restart, and a killed run's slot taken for ever.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         "PREFECT_SERVER_CONCURRENCY_MAXIMUM_CONCURRENCY_SLOT_WAIT_SECONDS": "2",
         "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "10",
+        # Each turn of a loop takes 8 ms. These would turn every 5 to 15 s, and start no commit's or person's run.
+        "PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT30S",
+        "PREFECT_SERVER_SERVICES_CLEANUP_RECONCILER_LOOP_SECONDS": "60",
+        "PREFECT_SERVER_SERVICES_FOREMAN_LOOP_SECONDS": "60",
+        "PREFECT_SERVER_SERVICES_LATE_RUNS_LOOP_SECONDS": "60",
+        "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_LOOP_SECONDS": "60",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "30",
+        # The UI lists the next 3 runs of each schedule, and not the 60 of the next hour.
+        "PREFECT_SERVER_SERVICES_SCHEDULER_MIN_SCHEDULED_TIME": "PT3M",
     }
     return defaults | dict(os.environ) | {"PREFECT_API_URL": api_url}

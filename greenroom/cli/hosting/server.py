@@ -7,11 +7,19 @@ import logging
 import os
 import random
 import socket
+import sqlite3
 import struct
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from datetime import timedelta
+from functools import partial
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import httpx
 import uvicorn
@@ -19,13 +27,17 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from greenroom.cli.hosting.embedded import START_STOP_LOCK, is_unused, locked
+from greenroom.cli.hosting.embedded import START_STOP_LOCK, is_unused, locked, prefect_home
+from greenroom.serving.server import web_server
 
 _STOP_SECONDS = 15
 _EVENT_SECONDS, _ACTION_SECONDS = 5, 15
 _ACTION_RETRIES = 3
 _ATTEMPTS = 12
 _BUSY = 503
+# Another version's server runs as it comes.
+_KNOWN_PREFECT = "3.9."
+_DOCKET_TICK, _SWEEP_OF_TRIGGERS = timedelta(seconds=2), timedelta(seconds=30)
 
 # From Linux's sock_diag(7). Asking for one socket takes 0.2 ms, and reading /proc/net/tcp takes 14.
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _IS_REQUEST, _ESTABLISHED, _ANY = 4, 20, 1, 1, 0xFFFFFFFF
@@ -39,6 +51,8 @@ _REFUSAL = (
 
 
 def main(descriptors: list[int]) -> None:
+    if _is_for_up():
+        compact(prefect_home() / "prefect.db")
     # The import makes very many objects and little garbage.
     gc.disable()
     from prefect.server.api.server import create_app
@@ -47,14 +61,55 @@ def main(descriptors: list[int]) -> None:
     # A page can also give its own host name a loopback address, and is then of the same origin.
     app = TrustedHostMiddleware(RetryWhenBusy(create_app(final=True)), ["127.0.0.1", "localhost"])
     logging.getLogger("prefect.server.utilities.messaging.memory").addFilter(_hide_webhook_url)
+    if _is_for_up():
+        _slow_down_polls()
     gc.freeze()
     gc.enable()
     is_owners_only = not get_current_settings().server.api.auth_string and can_tell_users()
     protocol = OwnerOnlyProtocol if is_owners_only else AutoHTTPProtocol
     config = uvicorn.Config(app, http=protocol, log_level="warning", timeout_graceful_shutdown=3)
-    server = uvicorn.Server(config)
+    server = web_server(config)
     threading.Thread(target=_stop_when_unused, args=(server,), daemon=True).start()
     server.run([socket.socket(fileno=descriptor) for descriptor in descriptors])
+
+
+def _is_for_up() -> bool:
+    """A command waits for its server to start and to end. That of `up` must cost little over months."""
+    return os.environ.get("PREFECT_SERVER_UI_ENABLED") == "True"
+
+
+def _slow_down_polls() -> None:
+    """Those for which Prefect has no setting. They take 1% of a core, and no request or event waits for them."""
+    if not (version("prefect").startswith(_KNOWN_PREFECT) and find_spec("burner_redis")):
+        return
+    workers = import_module("prefect.server.api.background_workers")
+    triggers = import_module("prefect.server.events.triggers")
+    subscriber = import_module("burner_redis.pubsub").PubSub
+
+    async def get_message(
+        self: Any, ignore_subscribe_messages: bool = False, timeout: float | None = 0
+    ) -> Any:
+        """Docket awaits cancellations of background tasks here, which wakes a thread ten times a second."""
+        if (message := await get_at_once(self, ignore_subscribe_messages, 0)) is None and timeout != 0:
+            await asyncio.sleep(_DOCKET_TICK.total_seconds())
+        return message
+
+    get_at_once, subscriber.get_message = subscriber.get_message, get_message
+    vars(workers)["Worker"] = partial(
+        workers.Worker, minimum_check_interval=_DOCKET_TICK, scheduling_resolution=_DOCKET_TICK
+    )
+    vars(triggers)["consumer"] = partial(triggers.consumer, periodic_granularity=_SWEEP_OF_TRIGGERS)
+
+
+def compact(database: Path) -> None:
+    """SQLite keeps the room of deleted rows, such as the runs that an earlier release piled up."""
+    with (
+        suppress(sqlite3.Error),  # There is none yet, or no room for its copy.
+        closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=rw", uri=True)) as connection,
+    ):
+        [(free, whole)] = connection.execute("SELECT * FROM pragma_freelist_count, pragma_page_count")
+        if free > whole / 2:
+            connection.execute("VACUUM")
 
 
 class RetryWhenBusy:
@@ -163,17 +218,19 @@ def _await_queues() -> None:
     from prefect.server.utilities.messaging.memory import METRICS
 
     events, actions = METRICS["events"], METRICS["actions"]
-    for second in range(_ACTION_SECONDS):
-        time.sleep(1)
-        has_events = second < _EVENT_SECONDS and events["consumed"] < events["published"]
+    began = time.monotonic()
+    while (seconds := time.monotonic() - began) < _ACTION_SECONDS:
+        time.sleep(0.25)
+        has_events = seconds < _EVENT_SECONDS and events["consumed"] < events["published"]
         given_up = actions["retried"] // _ACTION_RETRIES
         if not has_events and actions["consumed"] + given_up >= actions["published"]:
             return
 
 
 def _stop_when_unused(server: uvicorn.Server) -> None:
+    seconds = 1 if _is_for_up() else 0.2
     while True:
-        time.sleep(0.2)
+        time.sleep(seconds)
         with locked(START_STOP_LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB) as has_lock:
             if has_lock and is_unused():
                 _await_queues()

@@ -6,17 +6,15 @@ process, so the calls that transformers makes are covered too.
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx2
 from huggingface_hub.utils import _http
 
 from greenroom.formats.units import format_seconds
-from greenroom.system.waiting import pause
+from greenroom.system.waiting import pause, retry_after
 
 logger = logging.getLogger(__name__)
 
@@ -49,12 +47,7 @@ def asked_wait(response: httpx2.Response) -> float | None:
     limit = _http.parse_ratelimit_headers(response.headers)
     if limit and limit.remaining == 0 and response.status_code == 429:
         return limit.reset_in_seconds + 1  # The header has whole seconds.
-    retry_after = response.headers.get("Retry-After", "")
-    if retry_after.isdecimal():
-        return float(retry_after)
-    with suppress(ValueError, TypeError):
-        return max(0.0, (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds())
-    return None
+    return retry_after(response.headers)
 
 
 class _Client(httpx2.Client):

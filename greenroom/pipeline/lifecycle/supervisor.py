@@ -12,19 +12,25 @@ from dataclasses import dataclass
 from functools import partial
 
 from greenroom.errors import GreenroomError, describe
-from greenroom.pipeline.lifecycle import health, restarts, runs
+from greenroom.pipeline.lifecycle import health, runs
 from greenroom.pipeline.lifecycle.capacity import ensure_active
 from greenroom.pipeline.lifecycle.protection import needed_live
 from greenroom.pipeline.lifecycle.transitions import note_lost_service
+from greenroom.settings import Settings
 from greenroom.storage.records.record import Record
 from greenroom.storage.registry.champion_history import champion_id, read_champions
 from greenroom.storage.registry.registry import Registry
 from greenroom.system.processes import Process
 from greenroom.system.users import AUTOMATIC
+from greenroom.targets.factory import open_target
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_ROUNDS = 1
+# A round takes 5 ms for each service. While all is well, most give way to a look at the local processes.
+_IDLE_ROUNDS = 5
+# The record may change a moment after the process.
+_ROUNDS_AFTER_A_CHANGE = 3
 # The cluster restarts containers itself, and each look is a request to its API server.
 _SECONDS_BETWEEN_LOOKS_AT_A_CLUSTER = 10
 
@@ -48,7 +54,7 @@ class Supervisor:
         self._starts: dict[str, threading.Thread] = {}
         self._silent: set[str] = set()
         self._complaints: dict[str, str] = {}
-        self._has_searched = False
+        self._has_searched = self._has_lost = False
 
     def restore(self) -> list[str]:
         """One round, to its end. Returns the ids of those that serve again."""
@@ -63,13 +69,19 @@ class Supervisor:
     @contextmanager
     def running(self) -> Iterator[None]:
         def supervise() -> None:
+            processes, idle_rounds = None, 0
             while True:
                 with self._going_on("the services"):
-                    self._round()
+                    self._looks, self._starts = _unfinished(self._looks), _unfinished(self._starts)
+                    if processes != (processes := local.list_resources()) or self._is_mending():
+                        idle_rounds = -_ROUNDS_AFTER_A_CHANGE
+                    if idle_rounds < 0 or idle_rounds % _IDLE_ROUNDS == 0:
+                        self._round()
+                idle_rounds += 1
                 if stopped.wait(_SECONDS_BETWEEN_ROUNDS):
                     return
 
-        stopped = threading.Event()
+        local, stopped = open_target(Settings()), threading.Event()
         (thread := threading.Thread(target=supervise, daemon=True)).start()
         try:
             yield
@@ -78,11 +90,14 @@ class Supervisor:
             thread.join()
             self._abandon_starts()
 
+    def _is_mending(self) -> bool:
+        return bool(self._looks or self._starts or self._has_lost)
+
     def _round(self) -> None:
         """Looks and starts can take long, so each has a thread."""
-        self._looks, self._starts = _unfinished(self._looks), _unfinished(self._starts)
-        champion = champion_id(self._registry)
-        for record in self._wanted():
+        champion, wanted = champion_id(self._registry), self._wanted()
+        self._has_lost = any(map(health.is_lost, wanted))
+        for record in wanted:
             name = record.submission_id
             if name in self._looks or name in self._starts:
                 continue
@@ -97,17 +112,17 @@ class Supervisor:
         registry = self._registry
         if not self._has_searched:
             for record in filter(health.is_lost, registry.pinned("inactive")):
-                restarts.note(registry, record.submission_id)
+                health.note_lost(registry, record.submission_id)
             self._has_searched = True
         line = [promotion.submission_id for promotion in read_champions(registry)[:2]]
         pinned = [record.submission_id for record in registry.pinned("deployed")]
         names = dict.fromkeys([*line, *needed_live(registry), *pinned])
         records = [registry.get(name) for name in names]
-        for record in [registry.get(name) for name in restarts.noted(registry) if name not in names]:
+        for record in [registry.get(name) for name in health.noted_lost(registry) if name not in names]:
             if record.pinned and (health.is_lost(record) or record.status == "deployed"):
                 records.append(record)
             else:
-                restarts.forget(registry, record.submission_id)
+                health.forget_lost(registry, record.submission_id)
         return [record for record in records if health.restarts_itself(record) or not self._cluster_only]
 
     def _watch(self, record: Record) -> None:
@@ -128,7 +143,7 @@ class Supervisor:
     def _due(self, record: Record) -> Outage | None:
         if not self._needs_a_service(record) or runs.is_under_way(record, "activate"):
             return None
-        if not (attempt := restarts.take_turn(self._registry, record)):
+        if not (attempt := health.take_turn(self._registry, record)):
             return None
         cause = f"{record.submission_id} is down: {record.history[-1].why}."
         cause = f"{cause} {record.error}" if attempt > 1 and record.error else cause
@@ -150,7 +165,7 @@ class Supervisor:
         try:
             record = ensure_active(self._registry, name, by=AUTOMATIC, why="it must stay live")
         except Exception as error:
-            restarts.note_failure(self._registry, name)
+            health.note_failed_start(self._registry, name)
             logger.warning(
                 "%s could not be started again (try %d): %s", name, outage.attempt, describe(error)
             )

@@ -8,7 +8,7 @@ import time
 from typing import Literal
 
 from greenroom.errors import BadInputError, GreenroomError, describe
-from greenroom.pipeline.lifecycle import health, restarts, runs
+from greenroom.pipeline.lifecycle import health, runs
 from greenroom.pipeline.lifecycle.cache import release_artifact
 from greenroom.pipeline.lifecycle.protection import InUseError, needed_live, needed_stored
 from greenroom.pipeline.lifecycle.service import start_service
@@ -59,7 +59,7 @@ def retire_if_unused(registry: Registry, seen: Record, status: Retired, why: str
 def set_pinned(registry: Registry, submission_id: str, pinned: bool) -> Record:
     record = registry.set(submission_id, pinned=pinned)
     if pinned and health.is_lost(record):
-        restarts.note(registry, submission_id)
+        health.note_lost(registry, submission_id)
     return record
 
 
@@ -75,7 +75,7 @@ def note_lost_service(
         return record.moved_to("inactive", by=AUTOMATIC, why=why) if is_current else record
 
     if seen.pinned:
-        restarts.note(registry, submission_id)
+        health.note_lost(registry, submission_id)
     record = registry.update(submission_id, change)
     if is_current:
         _remove_resources(registry, record, "inactive")

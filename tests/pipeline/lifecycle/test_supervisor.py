@@ -9,7 +9,7 @@ import pytest
 
 from greenroom.arena.blends import make_blend
 from greenroom.errors import GreenroomError
-from greenroom.pipeline.lifecycle import health, restarts, runs, supervisor
+from greenroom.pipeline.lifecycle import health, runs, supervisor
 from greenroom.pipeline.lifecycle.capacity import ensure_active, keep_within_limits
 from greenroom.pipeline.lifecycle.champion import promote, rollback
 from greenroom.pipeline.lifecycle.reaper import reap
@@ -96,6 +96,23 @@ def test_after_a_reboot_all_that_is_needed_comes_back_and_nothing_else(services,
     assert registry.get(earliest).status == "inactive"
 
 
+def test_rounds_rest_while_all_is_well_and_a_death_ends_the_rest(services, monkeypatch):
+    def counted():
+        rounds.append(now())
+        return wanted()
+
+    def has_rested():
+        return rounds and now() - rounds[-1] > timedelta(seconds=0.3)
+
+    champion, rounds, wanted = services.champion(), [], services.supervisor._wanted
+    monkeypatch.setattr(services.supervisor, "_wanted", counted)
+    monkeypatch.setattr(supervisor, "_IDLE_ROUNDS", 10**6)
+    with services.supervisor.running():
+        eventually(has_rested, 30)
+        services.kill(champion)
+        eventually(lambda: services.is_serving(champion), 30)
+
+
 @pytest.mark.parametrize("mender", ["the supervisor", "activate"])
 @pytest.mark.parametrize("fault", ["stopped", "hung"])
 def test_a_frozen_service_is_replaced(services, registry, home, monkeypatch, fault, mender):
@@ -129,7 +146,7 @@ def test_a_crash_loop_backs_off_and_says_why_and_a_steady_service_starts_afresh(
         return len(services.outages) > before
 
     clock, champion = now(), services.champion()
-    monkeypatch.setattr(restarts, "now", lambda: clock)
+    monkeypatch.setattr(health, "now", lambda: clock)
     (home / "crash").touch()
     services.kill(champion)
     assert restore_after(0)
@@ -146,8 +163,8 @@ def test_a_crash_loop_backs_off_and_says_why_and_a_steady_service_starts_afresh(
 
     # This time it lasts.
     clock = now()
-    restarts.note_failure(services.registry, champion)
-    monkeypatch.setattr(restarts, "_STEADY", timedelta(0))
+    health.note_failed_start(services.registry, champion)
+    monkeypatch.setattr(health, "_STEADY", timedelta(0))
     services.kill(champion)
     assert (restore_after(0), services.outages[-1].attempt) == (True, 1)
 
@@ -200,7 +217,7 @@ def test_a_start_is_given_up_with_its_supervisor_and_taken_up_after_a_killed_one
 
     eventually(lambda: not services.supervisor._starts[champion].is_alive(), 30)
     (home / "slow").unlink()
-    restarts.forget(registry, champion)
+    health.forget_lost(registry, champion)
     registry.set(champion, runs={"activate": Run(process=dead_process())})
     assert services.supervisor.restore() == [champion]
 

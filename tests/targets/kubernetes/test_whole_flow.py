@@ -25,6 +25,7 @@ pytestmark = pytest.mark.real_model
 
 ID, NAME = "huggingfacetb-smollm2-1_47351_v1", "huggingfacetb-smollm2-1-47351-v1"
 SECOND_PART = r"PUT .*partNumber=2\b"
+PRIVATE = "marzipan"
 SUBMISSION = {
     "model_repo": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "generation_params": {"best_of": 2, "max_input_tokens": 96, "max_output_tokens": 6},
@@ -59,10 +60,17 @@ def platform(running_cluster, postgres, seaweed, tiny_judge, tmp_path_factory):
 def record(platform):
     platform.s3.spoil(SECOND_PART, s3_error(503, "SlowDown"), times=2)
     registry = platform.registry()
-    run = platform.post(f"{platform.deployment_path('submit')}/create_flow_run", parameters=SUBMISSION)
+    data = platform.folder / "chats.csv"
+    data.write_text(
+        "prompt\n"
+        + "".join(f"How do I bake {n} {PRIVATE} cakes before the guests come?\n" for n in range(20))
+    )
+    parameters = SUBMISSION | {"data": str(data)}
+    run = platform.post(f"{platform.deployment_path('submit')}/create_flow_run", parameters=parameters)
 
     (job,) = platform.await_(lambda: platform.containers("package"), "the package Job")
     job.signal(signal.SIGSTOP)
+    assert PRIVATE not in json.dumps([job.pod.manifest, platform.cluster.plane.list(f"{CORE}/configmaps")])
     (lost,) = [c for c in platform.containers("prefect-job") if run["id"] in json.dumps(c.manifest)]
     lost.signal(signal.SIGKILL)
     platform.await_(
@@ -85,6 +93,7 @@ def test_it_ships_from_s3_on_one_gpu(platform, record):
     assert record["artifact"]["uri"].startswith(f"s3://{platform.bucket.name}/")
     assert record["artifact"]["bytes"] < 0.65 * record["source_bytes"]
     assert 0 < record["damage"]["kl"] < 0.01
+    assert (record["damage"]["text"][:5], record["damage"]["chats"]) == ("data@", 20)
     assert record["gpu_counts"] == {GPU_NAME: 1}
 
 

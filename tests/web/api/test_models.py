@@ -269,6 +269,7 @@ def test_the_canary_says_why_the_champion_is_down(service, registry):
     one = service("one", "Fine.")
     promote(registry, one.id, **WHO)
     assert asyncio.run(why_champion_is_down(registry, 0)) is None
+    assert (one.sampling.n, one.sampling.max_tokens) == (2, 3)
     one.script = [GreenroomError("No memory.")]
     assert (asyncio.run(why_champion_is_down(registry, 0)), one.asked) == (
         "org-one_v1 answered 500: No memory.",
