@@ -1,6 +1,7 @@
 """Random Llama checkpoints of any size, written a block at a time."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ class Size:
     blocks: int
     vocabulary: int
     head: int = 64
+    context: int = 2048
 
 
 def make_checkpoint(folder: Path, size: Size, blocks_per_shard: int, tokenizer=None) -> Path:
@@ -44,6 +46,10 @@ def make_checkpoint(folder: Path, size: Size, blocks_per_shard: int, tokenizer=N
 
 def weight_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+def parameters(size: Size) -> int:
+    return size.blocks * sum(map(math.prod, _block(size).values())) + (2 * size.vocabulary + 1) * size.hidden
 
 
 def _key_value_heads(size):
@@ -81,6 +87,6 @@ def _config(size):
         "num_attention_heads": size.hidden // size.head,
         "num_key_value_heads": _key_value_heads(size),
         "vocab_size": size.vocabulary,
-        "max_position_embeddings": 2048,
+        "max_position_embeddings": size.context,
         "tie_word_embeddings": False,
     }

@@ -37,6 +37,14 @@ def persona_kl(original: Path, *quantized: Path) -> torch.Tensor:
     return torch.stack(divergences, dim=1)
 
 
+def share_less(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[float, float, float]:
+    """By what share our mean is below theirs, and its 95% interval from resampling the chats in pairs."""
+    draws = torch.randint(len(ours), (10_000, len(ours)), generator=torch.Generator().manual_seed(0))
+    shares = 1 - ours[draws].mean(dim=1) / theirs[draws].mean(dim=1)
+    low, high = shares.quantile(torch.tensor([0.025, 0.975])).tolist()
+    return 1 - (ours.mean() / theirs.mean()).item(), low, high
+
+
 def weight_error(original: Path, quantized: Path) -> float:
     """Relative root mean square, over every tenth 8-bit projection. Random weights have no meaningful KL."""
     before, after = Checkpoint.whole(original), Checkpoint.whole(quantized)

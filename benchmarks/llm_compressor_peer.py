@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -22,24 +24,66 @@ def round_to_8_bits(args):
     model_free_ptq(args.source, args.out, scheme=scheme, ignore=ignore, device="cpu")
 
 
-def gptq(args):
+def four_bits(group_size, **observer):
+    weights = QuantizationArgs(num_bits=4, strategy="group", group_size=group_size, **observer)
+    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+    return {"config_groups": {"group_0": scheme}, "ignore": ["lm_head"]}
+
+
+def gptq(group_size, **observer):
+    from llmcompressor.modifiers.gptq import GPTQModifier
+
+    return [GPTQModifier(**four_bits(group_size, **observer))]
+
+
+def awq(group_size):
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
+    from llmcompressor.pipelines.cache import IntermediatesCache
+
+    # It pins activations for faster copies to a GPU, which fails where there is none.
+    IntermediatesCache.pin_memory = lambda *_: None
+    return [AWQModifier(duo_scaling="both"), QuantizationModifier(**four_bits(group_size))]
+
+
+def autoround(group_size, **tuning):
+    from llmcompressor.modifiers.autoround import AutoRoundModifier
+
+    return [AutoRoundModifier(**four_bits(group_size), **tuning)]
+
+
+RECIPES = {
+    "gptq": gptq,
+    "imatrix": partial(gptq, observer="imatrix_mse"),
+    "awq": awq,
+    "autoround": autoround,
+    # What its makers publish as auto-round-light. The default has 200 steps for each block.
+    "autoround-light": partial(autoround, iters=50, lr=5e-3),
+}
+
+
+def of_equal_length(sequences):
+    """The ends of the long ones fill up the short ones. AutoRound would pad them, and fit the padding."""
+    length = sum(map(len, sequences)) // len(sequences)
+    ends = (token for sequence in sequences for token in sequence[length:])
+    return [list(islice(chain(sequence, ends), length)) for sequence in sequences]
+
+
+def calibrate(args):
     from datasets import Dataset
     from llmcompressor import oneshot
-    from llmcompressor.modifiers.gptq import GPTQModifier
     from transformers import AutoModelForCausalLM
 
     sequences = json.loads(args.tokens.read_text())
+    if args.recipe.startswith("autoround"):
+        sequences = of_equal_length(sequences)
     model = AutoModelForCausalLM.from_pretrained(args.source, dtype=fastest_dtype())
-    weights = QuantizationArgs(
-        num_bits=4, strategy="group", group_size=args.group_size, observer=args.observer
-    )
-    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
     oneshot(
         model=model,
         dataset=Dataset.from_dict(
             {"input_ids": sequences, "attention_mask": [[1] * len(s) for s in sequences]}
         ),
-        recipe=GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head"]),
+        recipe=RECIPES[args.recipe](args.group_size),
         num_calibration_samples=len(sequences),
     )
     model.save_pretrained(args.out, save_compressed=True)
@@ -47,11 +91,10 @@ def gptq(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("profile", choices=["s0", "q4"])
+    parser.add_argument("recipe", choices=["s0", *RECIPES])
     parser.add_argument("source")
     parser.add_argument("out")
     parser.add_argument("--tokens", type=Path, help="calibration sequences, as a JSON list of lists")
     parser.add_argument("--group-size", type=int)
-    parser.add_argument("--observer", help="how it picks scales")
     arguments = parser.parse_args()
-    {"s0": round_to_8_bits, "q4": gptq}[arguments.profile](arguments)
+    (round_to_8_bits if arguments.recipe == "s0" else calibrate)(arguments)

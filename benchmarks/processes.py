@@ -1,9 +1,12 @@
-"""The time and peak memory of a whole process."""
+"""The time and peak memory of a whole process, and an earlier commit to run beside this one."""
 
 import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.requirements import ROOT
 
 THREADS = len(os.sched_getaffinity(0))
 # A process starts from its parent's peak memory, so a small one stands between us and what is measured.
@@ -11,7 +14,8 @@ _LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.monotonic()
 subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
-print(time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.monotonic() - start, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
 """
 
 
@@ -19,6 +23,7 @@ print(time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_
 class Cost:
     seconds: float
     peak_bytes: float
+    cpu_seconds: float
 
     def __str__(self):
         return f"{self.seconds:6.1f} s  {self.peak_bytes / 1e9:.2f} GB"
@@ -31,3 +36,13 @@ def cost_of(*command) -> Cost:
     if result.returncode:
         sys.exit(result.stderr[-3000:])
     return Cost(*map(float, result.stdout.split()))
+
+
+def checkout_of(name: str, folder: Path) -> Path:
+    """`name` is a commit, or a checkout already."""
+    if Path(name).is_dir():
+        return Path(name).resolve()
+    archive = subprocess.run(["git", "archive", name], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder / "greenroom"], check=True)
+    return folder

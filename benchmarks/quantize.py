@@ -1,6 +1,6 @@
 """`greenroom quantize` beside llm-compressor: whole processes, on the same model, text and threads.
 
-    python -m venv PEER && PEER/bin/pip install torch==2.13.0 llmcompressor
+    python -m venv PEER && PEER/bin/pip install torch==2.13.0 llmcompressor auto-round
     .venv/bin/python -m benchmarks.quantize s0 s0-kl --peer PEER/bin/python
     .venv/bin/python -m benchmarks.quantize q4 q4-peer q4-peer-imatrix q4-kl --peer PEER/bin/python
     .venv/bin/python -m benchmarks.quantize memory
@@ -10,17 +10,18 @@ Needs Linux, 10 GB in /dev/shm, and ../shared/data/persona_chats.jsonl.
 
 import argparse
 import json
+import os
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import transformers
 
 from benchmarks.checkpoints import Size, make_checkpoint, weight_bytes
-from benchmarks.fidelity import persona_kl, weight_error
+from benchmarks.fidelity import persona_kl, share_less, weight_error
 from benchmarks.processes import cost_of
 from benchmarks.real_models import SMOL_135M, download
 from greenroom.checkpoints.tensors import Checkpoint
@@ -28,6 +29,9 @@ from greenroom.quantization.chats import calibration_tokens
 from greenroom.quantization.plan import choose_scheme
 
 OURS = [sys.executable, "-m", "greenroom", "quantize", "--device", "cpu"]
+PEER_RECIPES = {"q4-peer": "gptq"} | {
+    f"q4-peer-{recipe}": recipe for recipe in ("imatrix", "awq", "autoround", "autoround-light")
+}
 FOUR_GB = Size(hidden=2048, inner=8192, blocks=31, vocabulary=32000)
 
 
@@ -72,30 +76,36 @@ def s0_kl(bench: Bench) -> None:
 
 
 def q4(bench: Bench) -> None:
-    print(f"{'q4':20}{cost_of(*OURS, '--no-damage', '--profile', 'q4', bench.model, bench.fresh('q4'))}")
+    run_and_keep("q4", [*OURS, "--no-damage", "--profile", "q4"], bench)
 
 
-def q4_by_peer(name: str, observer: str, bench: Bench) -> None:
-    sequences = calibration_tokens(bench.model)
-    (tokens := bench.work / "tokens.json").write_text(json.dumps(sequences))
+def q4_by_peer(name: str, recipe: str, bench: Bench) -> None:
+    (tokens := bench.work / "tokens.json").write_text(json.dumps(calibration_tokens(bench.model)))
     shapes = {key: tensor.shape for key, tensor in Checkpoint.whole(bench.model).tensors.items()}
-    group_size = choose_scheme(shapes, "q4").group_size
-    options = ["--tokens", tokens, "--group-size", group_size, "--observer", observer]
-    cost = cost_of(*bench.peer, "q4", bench.model, bench.fresh(name), *options)
-    print(
-        f"{name:20}{cost}  groups of {group_size}, {sum(map(len, sequences)):,} tokens (target: 3 times ours)"
-    )
+    options = ["--tokens", tokens, "--group-size", choose_scheme(shapes, "q4").group_size]
+    run_and_keep(name, [*bench.peer, recipe, *options], bench)
+
+
+def run_and_keep(name: str, command: list, bench: Bench) -> None:
+    """The cost stays beside the weights, so that one side can be measured again without the other."""
+    cost = cost_of(*command, bench.model, out := bench.fresh(name))
+    (out / "cost.json").write_text(json.dumps(asdict(cost)))
+    print(f"{name:25}{cost}  {cost.cpu_seconds:.0f} s of CPU")
 
 
 def q4_kl(bench: Bench) -> None:
-    peers = sorted(bench.work.glob("q4-peer*"))
-    ours, *others = persona_kl(bench.model, bench.work / "q4", *peers)
-    print(f"KL of {'q4':20}{ours.mean():.4f}")
-    for peer, theirs in zip(peers, others, strict=True):
-        gain, wins = 1 - ours.mean() / theirs.mean(), f"{(ours < theirs).sum()} of {len(ours)} chats"
+    folders = [bench.work / "q4", *sorted(path.parent for path in bench.work.glob("q4-*/cost.json"))]
+    seconds = [json.loads((folder / "cost.json").read_text())["cpu_seconds"] for folder in folders]
+    kls = persona_kl(bench.model, *folders)
+    print(f"{'q4':25}KL {kls[0].mean():.4f}  {seconds[0]:5.0f} s of CPU")
+    for folder, theirs, their_seconds in zip(folders[1:], kls[1:], seconds[1:], strict=True):
+        less = "{:.0%} less KL ({:.0%} to {:.0%})".format(*share_less(kls[0], theirs))
         print(
-            f"KL of {peer.name:20}{theirs.mean():.4f}  ours is {gain:.1%} less (target 10%), and less on {wins}"
+            f"{folder.name:25}KL {theirs.mean():.4f}  {their_seconds:5.0f} s of CPU  q4 has {less}, "
+            f"less on {(kls[0] < theirs).sum()} of {len(theirs)} chats, "
+            f"and is {their_seconds / seconds[0]:.1f} times as fast"
         )
+    print("Target: less KL than the peer's best recipe, and 5 times as fast as that one")
 
 
 def memory(bench: Bench) -> None:
@@ -112,9 +122,7 @@ ROWS = {
     "s0": s0,
     "s0-kl": s0_kl,
     "q4": q4,
-    # Its default way of picking scales is its fastest, and its search that weighs activations its most exact.
-    "q4-peer": partial(q4_by_peer, "q4-peer", "memoryless_minmax"),
-    "q4-peer-imatrix": partial(q4_by_peer, "q4-peer-imatrix", "imatrix_mse"),
+    **{name: partial(q4_by_peer, name, recipe) for name, recipe in PEER_RECIPES.items()},
     "q4-kl": q4_kl,
     "memory": memory,
 }
@@ -127,7 +135,10 @@ if __name__ == "__main__":
     parser.add_argument("--peer", help="the python of an environment that has llmcompressor")
     parser.add_argument("--model", default=SMOL_135M)
     parser.add_argument("--keep", type=Path, help="work in this folder and leave it, so q4-kl can run later")
+    parser.add_argument("--threads", help="for each side; all cores by default")
     arguments = parser.parse_args()
+    if arguments.threads:
+        os.environ["OMP_NUM_THREADS"] = arguments.threads
     if not arguments.peer and any(row.startswith(("s0", "q4-peer")) for row in arguments.rows):
         parser.error("these rows need --peer")
     folder = download(arguments.model)
