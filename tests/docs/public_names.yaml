@@ -6,7 +6,7 @@ commands:
   greenroom choose: [-f, --file, --subfolder, --vary, --dry-run, --revision, --profile, --checks, --data, --tag,
     --set, --refresh, --no-wait, --verbose, -v, --json]
   greenroom check: [-f, --file, --revision, --profile, --checks, --data, --tag, --set, --json]
-  greenroom quantize: [--profile, --revision, --subfolder, --device, --calibration, --no-damage, --json]
+  greenroom quantize: [--profile, --revision, --subfolder, --device, --calibration, --data, --no-damage, --json]
   greenroom serve: [--port, --host, --device, --reward-model, --engine-url, --exact, --idle-seconds]
   greenroom list: [--tag, --json]
   greenroom show: [--flagged, --samples, --json]
@@ -101,7 +101,7 @@ python:
     formatter, reward_model, gates, refresh, announced, checks, data, tags]
   greenroom.flows.choose.choose: [models, vary, revision, subfolder, profile, display_name, developer_uid, generation_params,
     formatter, reward_model, gates, checks, data, tags, refresh]
-  greenroom.flows.package.package: [model_repo, revision, subfolder, profile, refresh]
+  greenroom.flows.package.package: [model_repo, revision, subfolder, profile, refresh, data]
   greenroom.flows.profile.profile: [submission_id, evaluation, stop_at_reject]
   greenroom.flows.score.score: [submission_id, evaluation, fresh, stop_at_reject]
   greenroom.flows.reward.reward: [out, data, base, against, epochs, device]

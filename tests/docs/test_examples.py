@@ -31,7 +31,8 @@ CHAMPION_URL = "http://127.0.0.1:8080/models/champion"
 
 @pytest.fixture(scope="module")
 def platform(tmp_path_factory, from_wheel, hub_server, tiny_model, tiny_reward_model, tiny_judge):
-    short_replies = {"generation_config.json": json.dumps({"eos_token_id": list(range(300, 384))}).encode()}
+    # With many more end tokens, all candidates for a reply would now and then be empty.
+    short_replies = {"generation_config.json": json.dumps({"eos_token_id": list(range(344, 384))}).encode()}
     for repo, files in {
         "HuggingFaceTB/SmolLM2-135M-Instruct": files_of(tiny_model) | short_replies,
         "our-org/chat-model": files_of(tiny_model),
