@@ -32,6 +32,8 @@ _S3_ADVICE = (
 )
 # KServe warns of these at reconciles that go on all the same: no Istio, and a write that lost a race.
 _HARMLESS = re.compile("VirtualService CRD not present|the object has been modified")
+# A Job can end between the reading of its status and that of its events. The next check tells the cause.
+_ENDS_OF_A_JOB = ("BackoffLimitExceeded", "DeadlineExceeded")
 
 
 def container_statuses(pod: Object) -> list[Object]:
@@ -154,9 +156,11 @@ def _latest_warning(api: Api, owner: Object, pods: Sequence[Object]) -> Object |
         )
 
     warnings = filter(is_ours, api.list(EVENT, fields="type=Warning"))
-    return max(
-        (e for e in warnings if not _HARMLESS.search(e.get("message", ""))), key=_time_of, default=None
-    )
+    return max(filter(_holds_up, warnings), key=_time_of, default=None)
+
+
+def _holds_up(warning: Object) -> bool:
+    return warning.get("reason") not in _ENDS_OF_A_JOB and not _HARMLESS.search(warning.get("message", ""))
 
 
 def _time_of(event: Object) -> str:

@@ -86,6 +86,20 @@ def test_a_warning_is_told_only_if_it_holds_this_service_up_now(its_pods, name, 
     )
 
 
+@pytest.mark.parametrize(
+    ("reason", "told"),
+    [
+        ("BackoffLimitExceeded", ""),
+        ("DeadlineExceeded", ""),
+        ("FailedCreate", "j is held up: FailedCreate: Why"),
+    ],
+)
+def test_a_job_that_ends_while_it_is_read_is_not_held_up(reason, told):
+    job = {"metadata": {"name": "j", "uid": "job", "creationTimestamp": CREATED}}
+    event = {"involvedObject": job["metadata"], "reason": reason, "message": "Why", "lastTimestamp": AFTER}
+    assert pods.pending_reason(SimpleNamespace(list=lambda *_, **__: [event]), job, []) == told
+
+
 def test_the_log_of_a_container_that_was_started_again_has_the_run_that_failed():
     status = {"name": "engine", "state": {"running": {}}, "lastState": {"terminated": {"exitCode": 1}}}
     api = SimpleNamespace(
