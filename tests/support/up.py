@@ -12,7 +12,7 @@ from tests.support.hub import webhook_body
 from tests.support.platform import Platform, eventually
 from tests.support.requirements import ROOT
 
-_FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED", "DELETED")
+_FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 
 class Up(Platform):
@@ -53,8 +53,12 @@ class Up(Platform):
 
     def final_state(self, flow_run_id):
         def final():
-            state = self.api.get(f"/flow_runs/{flow_run_id}").json().get("state", {"type": "DELETED"})
-            return state if state["type"] in _FINAL else None
+            answer = self.api.get(f"/flow_runs/{flow_run_id}")
+            if answer.status_code == 404:
+                return {"type": "DELETED"}
+            # Prefect reads a run and then its state, so one that is deleted in between has none.
+            state = answer.raise_for_status().json()["state"]
+            return state if state and state["type"] in _FINAL else None
 
         return eventually(final, awaited=f"the end of the run {flow_run_id}")
 
