@@ -106,7 +106,7 @@ class Worker:
 
 
 def _identity_file() -> Path:
-    return make_folder(home() / "prefect") / "worker.json"
+    return make_folder(embedded.prefect_home()) / "worker.json"
 
 
 @dataclass
