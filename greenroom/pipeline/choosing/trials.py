@@ -236,6 +236,9 @@ class Trials(ExitStack):
         """Once in each run, since the cache may have been freed after a kill."""
         if candidate.work_key in self._built:
             return
+        if self._settings.target.type != "local":
+            # A Job takes a GPU of its own, and would wait until its deadline for one that our services hold.
+            self._make_room(self._leader or candidate)
         logger.info("Packaging %s", name_of(candidate, self._choice))
         artifact, damage = self._build(candidate)
         self._built[candidate.work_key] = damage
@@ -247,15 +250,18 @@ class Trials(ExitStack):
     def _damage_gates(self, candidate: Candidate) -> list[GateResult]:
         return DAMAGE.gates(self._built[candidate.work_key], gates_of(self._draft(candidate)))
 
-    def _start(self, candidate: Candidate) -> str:
-        """The leader's service stays beside the new one where there is room, as it will be asked again."""
-        record = self._service_record(candidate)
+    def _make_room(self, like: Candidate) -> None:
+        """For a service of that size. The leader's stays beside it if it can, as it will be asked again."""
         kept = self._leader.service_key if self._leader else None
         for key in self._urls.keys() - {kept}:
             self._stop(key)
-        if self._urls and not self._has_room_beside(record):
+        if self._urls and not self._has_room_beside(self._service_record(like)):
             self._has_lacked_room = True
             self._stop_all()
+
+    def _start(self, candidate: Candidate) -> str:
+        record = self._service_record(candidate)
+        self._make_room(candidate)
         if not self._urls:
             keep_within_limits(self._registry, self._settings.target.max_live_services, arriving=1)
         logger.info("Starting %s", name_of(candidate, self._choice))

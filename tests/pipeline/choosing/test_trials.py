@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.errors import GreenroomError, TransientError
+from greenroom.errors import DeadlineError, GreenroomError, TransientError
 from greenroom.evaluation.probes import Stratum, load_probes, store_data
 from greenroom.formats.profiles import Damage
 from greenroom.pipeline.choosing import trials
@@ -50,8 +50,15 @@ class Target:
 
 @pytest.fixture
 def race(registry, monkeypatch):
-    def run(candidates, services, damaged=(), most_live=4, **evaluation):
+    def run(candidates, services, damaged=(), most_live=4, gpus=None, **evaluation):
+        """With `gpus`, on a cluster, where each job and each service takes one."""
+
+        def has_spare_gpu(record=None):
+            return gpus is None or len(target.live) < gpus
+
         def build(each):
+            if not has_spare_gpu():
+                raise DeadlineError("Gave up waiting for the package job.")
             kl = 9 if each.work_key in damaged else 0.001
             interval = (kl, 9 if each.work_key == "borderline" else kl)
             return Artifact(uri="file:///", bytes=1, key="k", weights_key="w"), Damage(
@@ -60,9 +67,12 @@ def race(registry, monkeypatch):
 
         choice, target = Choice(candidates=candidates), Target(stack, services)
         policy = {"judge": judge.url, "gates": {"health": False}, "fluency_model": ""} | evaluation
-        settings = Settings(evaluation=policy, target={"max_live_services": most_live})
+        where = {"type": "kubernetes" if gpus else "local", "max_live_services": most_live}
+        settings = Settings(evaluation=policy, target=where)
         monkeypatch.setattr(trials, "open_target", lambda _: target)
-        monkeypatch.setattr(trials, "service", SimpleNamespace(deploy=target.deploy))
+        monkeypatch.setattr(
+            trials, "service", SimpleNamespace(deploy=target.deploy, has_room_for_another=has_spare_gpu)
+        )
         with Trials(registry, settings, choice, build) as under_way:
             while step := under_way.next_step():
                 under_way.take(step)
@@ -126,6 +136,13 @@ def test_the_leaders_service_stays_only_where_there_is_room(race, most_live, sta
     services = {"best": (0.1,), "weak": (0.8,)}
     outcomes, target = race(list(map(candidate, services)), services, most_live=most_live)
     assert (outcomes, target.starts, target.most_live) == (["winner", "behind"], starts, min(2, most_live))
+
+
+@pytest.mark.parametrize(("gpus", "starts_of_the_best"), [(1, 2), (2, 1)])
+def test_on_a_cluster_the_services_leave_a_gpu_for_the_next_package_job(race, gpus, starts_of_the_best):
+    services = {"best": (0.1,), "weak": (0.8,), "weaker": (0.9,)}
+    outcomes, target = race(list(map(candidate, services)), services, gpus=gpus)
+    assert (outcomes, target.starts.count("best")) == (["winner", "behind", "behind"], starts_of_the_best)
 
 
 def test_a_judge_of_quality_ranks_settings_that_share_one_service(race):
