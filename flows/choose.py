@@ -10,6 +10,7 @@ from prefect import flow, task
 
 from greenroom.blocks.platform import load_settings
 from greenroom.errors import BadInputError, TransientError
+from greenroom.evaluation.judging.process import sharing_worker
 from greenroom.flows import tasks
 from greenroom.flows.package import package_recipe
 from greenroom.flows.runtime import flow_runs, reports
@@ -100,7 +101,7 @@ def choose(
         recipes = check_candidates(candidates, settings, partial(preflight, settings=settings))
         choice = resumed(registry, candidates, settings)
         _take_over(choice)
-        with runs.choosing(registry, choice.id, str(flow_runs.current().id)):
+        with runs.choosing(registry, choice.id, str(flow_runs.current().id)), sharing_worker():
             try:
                 data = _race(choice, settings, recipes, refresh)
                 winner = _submit(choice, choice.winner, data) if choice.winner else None

@@ -11,7 +11,7 @@ from prefect.client.schemas.objects import State
 from prefect.deployments import run_deployment
 from prefect.states import Completed
 
-from greenroom.evaluation.judging.process import lending_worker
+from greenroom.evaluation.judging.process import sharing_worker
 from greenroom.flows.package import package_submission
 from greenroom.flows.profile import profile as profile_flow
 from greenroom.flows.runtime import flow_runs, reports
@@ -90,7 +90,7 @@ def submit(
         }
     )
     # A worker's score is a run of its own, which borrows its judges from `up`, if that is there.
-    with Slot() as slot, nullcontext() if flow_runs.has_worker() else lending_worker():
+    with Slot() as slot, nullcontext() if flow_runs.has_worker() else sharing_worker():
         if isinstance(record := register(submission, slot, announced), str):
             return Completed(name="Skipped", message=record)
         submission_id = record.submission_id

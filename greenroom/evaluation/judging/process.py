@@ -10,7 +10,7 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from multiprocessing.connection import Client, Connection, Pipe, wait
 from typing import Any
 
@@ -52,13 +52,22 @@ class Worker(Child):
 
 def borrow_worker() -> Channel | None:
     """It is ours until the channel is closed."""
-    if address := _lender.get() or os.environ.get(LENDER_VARIABLE):
+    if address := _address_of_lender():
         with suppress(OSError):
             channel = Channel(Client(address))
             if channel.poll(_SECONDS_TO_ANSWER) and channel.receive():
                 return channel
             channel.close()
     return None
+
+
+def sharing_worker() -> AbstractContextManager[object]:
+    """The code in this block has one to borrow: the one that is lent to it already, or else a new one."""
+    return nullcontext() if _address_of_lender() else lending_worker()
+
+
+def _address_of_lender() -> str | None:
+    return _lender.get() or os.environ.get(LENDER_VARIABLE)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import pytest
 from greenroom.errors import BadInputError, DeadlineError, GreenroomError
 from greenroom.evaluation.judging.judge import JudgeInput
 from greenroom.evaluation.judging.judges import JudgeProcess, Judges
-from greenroom.evaluation.judging.process import lending_worker
+from greenroom.evaluation.judging.process import lending_worker, sharing_worker
 from greenroom.settings.evaluation import EvaluationPolicy
 from greenroom.system.waiting import Deadline, polling
 
@@ -111,6 +111,20 @@ def test_a_lent_judge_stays_loaded_for_the_next_run_until_its_files_change(tiny_
             config.write("\n")
         name, *rest = run()
         assert (name == first[0], rest) == (False, list(first[1:]))
+    assert children() == others
+
+
+def test_a_submission_within_a_choice_shares_its_worker():
+    def worker_of_a_run():
+        with JudgeProcess(Deadline(60)):
+            return children() - others
+
+    others = children()
+    with sharing_worker():
+        first = worker_of_a_run()
+        with sharing_worker():
+            assert (worker_of_a_run(), len(first)) == (first, 1)
+        assert children() - others == first
     assert children() == others
 
 
