@@ -1,5 +1,6 @@
 """`choose`: race checkpoints and settings, and submit the winner."""
 
+import importlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -76,7 +77,7 @@ def choose_command(
             stack.enter_context(showing_progress())
         if dry_run:
             return _dry_run(parameters, as_json)
-        stack.enter_context(prefect_api(verbose=verbose))
+        stack.enter_context(prefect_api(verbose=verbose, meanwhile=_import_preflight))
         if no_wait:
             return _schedule(parameters | {"refresh": refresh}, as_json)
         choice, error = _run(parameters | {"refresh": refresh})
@@ -93,6 +94,12 @@ def choose_command(
     if error:
         raise error
     return STATUS_OF_VERDICT[winner.verdict or "inconclusive"] if winner else STATUS_OF_VERDICT["reject"]
+
+
+def _import_preflight() -> None:
+    """It takes seconds, which are free while the embedded server starts."""
+    if not standing_url():
+        importlib.import_module("greenroom.pipeline.preflight.check")
 
 
 def _parameters(models: Sequence[str], vary: Sequence[str], file: Any, **described: Any) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -42,6 +44,7 @@ from greenroom.storage.registry.samples import SavedSamples
 from greenroom.system.users import AUTOMATIC
 from greenroom.system.waiting import Deadline
 from greenroom.targets.factory import open_target
+from greenroom.targets.vllm import find_vllm
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,7 @@ _FEWEST_TO_SPLIT = 48
 _MOST_HELD_OUT = 512
 # As for a submission's deploy.
 _RETRIES = 2
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,7 @@ class Trials(ExitStack):
         self._urls: dict[str, str] = {}
         self._built: dict[str, Damage | None] = {}
         self._outages = Counter[str]()
-        self._leader: Candidate | None = None
+        self._next = Next()
         self._has_lacked_room = False
         self.callback(self._stop_all)
         for owner in self._target.list_resources():
@@ -120,9 +124,10 @@ class Trials(ExitStack):
 
     def next_step(self) -> Step | None:
         """One whose service is running comes first. None once the choice is made."""
-        found: Next = Ranking(self._choice, len(self._held_out), self._conversations_to_compare).update()
-        self._leader = found.leader
-        return min(found.steps, key=lambda step: step.candidate.service_key not in self._urls, default=None)
+        self._next = Ranking(self._choice, len(self._held_out), self._conversations_to_compare).update()
+        return min(
+            self._next.steps, key=lambda step: step.candidate.service_key not in self._urls, default=None
+        )
 
     def take(self, step: Step) -> None:
         """A candidate that fails is given up. A judge that fails ends the choice."""
@@ -238,7 +243,7 @@ class Trials(ExitStack):
             return
         if self._settings.target.type != "local":
             # A Job takes a GPU of its own, and would wait until its deadline for one that our services hold.
-            self._make_room(self._leader or candidate)
+            self._make_room(self._next.leader or candidate)
         logger.info("Packaging %s", name_of(candidate, self._choice))
         artifact, damage = self._build(candidate)
         self._built[candidate.work_key] = damage
@@ -252,7 +257,7 @@ class Trials(ExitStack):
 
     def _make_room(self, like: Candidate) -> None:
         """For a service of that size. The leader's stays beside it if it can, as it will be asked again."""
-        kept = self._leader.service_key if self._leader else None
+        kept = self._next.leader.service_key if self._next.leader else None
         for key in self._urls.keys() - {kept}:
             self._stop(key)
         if self._urls and not self._has_room_beside(self._service_record(like)):
@@ -267,7 +272,7 @@ class Trials(ExitStack):
         logger.info("Starting %s", name_of(candidate, self._choice))
         self._urls[candidate.service_key] = ""  # So that it is removed, however the start ends.
         try:
-            self._urls[candidate.service_key] = service.deploy(self._registry, record).url
+            self._urls[candidate.service_key] = self._deploy(record)
         except GreenroomError:
             if len(self._urls) == 1:
                 raise
@@ -275,6 +280,31 @@ class Trials(ExitStack):
             self._start(candidate)
             self._has_lacked_room = True  # Only now is it known that the fault was not its own.
         return self._urls[candidate.service_key]
+
+    def _deploy(self, record: Record) -> str:
+        """A start keeps only one core busy, so the next candidate is packaged meanwhile."""
+        if not (following := self._to_package_beside(record)):
+            return service.deploy(self._registry, record).url
+        with ThreadPoolExecutor(1) as pool:
+            starting = pool.submit(copy_context().run, service.deploy, self._registry, record)
+            try:
+                with suppress(_GivenUpError), self._blaming(following):
+                    self._package(following)
+                while wait([starting], _SECONDS_BETWEEN_LOOKS).not_done:
+                    pass
+            finally:
+                # After Ctrl-C. The start ends when it loses its process, which it may not have made yet.
+                while wait([starting], _SECONDS_BETWEEN_LOOKS).not_done:
+                    self._target.remove(record.submission_id)
+        return starting.result().url
+
+    def _to_package_beside(self, record: Record) -> Candidate | None:
+        """Not beside vLLM, which sizes its cache by the GPU's free memory while it starts."""
+        target = self._settings.target
+        if target.type != "local" or find_vllm(target) or not self._has_room_beside(record):
+            return None
+        waiting = (step.candidate for step in self._next.steps if not step.candidate.is_faulty)
+        return next((each for each in waiting if each.work_key not in self._built), None)
 
     def _has_room_beside(self, record: Record) -> bool:
         target = self._settings.target

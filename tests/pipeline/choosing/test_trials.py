@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+import time
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -21,15 +23,21 @@ from tests.support.races import candidate
 
 
 class Target:
-    """Each folder's service is `StandInChatService(*answers, surprise=...)`, or an error at its start."""
+    """Each folder's service is `StandInChatService(*answers, surprise=...)`, or an error at its start.
+
+    A function is called during the start, and gives either.
+    """
 
     def __init__(self, stack, services):
         self.stack, self.services, self.live, self.starts, self.most_live = stack, services, {}, [], 0
+        self.has_removed = threading.Event()
 
     def deploy(self, registry, record):
         self.starts.append(folder := record.submission.subfolder)
         if isinstance(described := self.services[folder], list):  # One for each start.
             described = described.pop(0)
+        if callable(described):
+            described = described(self)
         if isinstance(described, Exception):
             raise described
         surprise, *answers = described
@@ -40,6 +48,7 @@ class Target:
 
     def remove(self, owner):
         self.live.pop(owner, None)
+        self.has_removed.set()
 
     def is_answering(self, owner, url):
         return self.live[owner].socket.fileno() >= 0
@@ -50,8 +59,8 @@ class Target:
 
 @pytest.fixture
 def race(registry, monkeypatch):
-    def run(candidates, services, damaged=(), most_live=4, gpus=None, **evaluation):
-        """With `gpus`, on a cluster, where each job and each service takes one."""
+    def run(candidates, services, damaged=(), most_live=4, gpus=None, building=None, **evaluation):
+        """With `gpus`, on a cluster, where each job and each service takes one. A job calls `building`."""
 
         def has_spare_gpu(record=None):
             return gpus is None or len(target.live) < gpus
@@ -59,6 +68,8 @@ def race(registry, monkeypatch):
         def build(each):
             if not has_spare_gpu():
                 raise DeadlineError("Gave up waiting for the package job.")
+            if building:
+                building(each.work_key, target)
             kl = 9 if each.work_key in damaged else 0.001
             interval = (kl, 9 if each.work_key == "borderline" else kl)
             return Artifact(uri="file:///", bytes=1, key="k", weights_key="w"), Damage(
@@ -143,6 +154,48 @@ def test_on_a_cluster_the_services_leave_a_gpu_for_the_next_package_job(race, gp
     services = {"best": (0.1,), "weak": (0.8,), "weaker": (0.9,)}
     outcomes, target = race(list(map(candidate, services)), services, gpus=gpus)
     assert (outcomes, target.starts.count("best")) == (["winner", "behind", "behind"], starts_of_the_best)
+
+
+def test_the_next_candidate_is_packaged_while_a_service_starts_and_fails_alone(race):
+    def start(target):
+        assert is_building.wait(60)
+        return (0.1,)
+
+    def build(name, target):
+        if name == "unreadable":
+            is_building.set()
+            raise GreenroomError("A shard is cut short.")
+
+    is_building, services = threading.Event(), {"best": start, "unreadable": (0.1,), "weak": (0.8,)}
+    outcomes, target = race(list(map(candidate, services)), services, building=build)
+    assert (outcomes, target.starts) == (["winner", "broken", "behind"], ["best", "weak"])
+
+
+def test_nothing_is_packaged_while_vllm_starts(race, monkeypatch):
+    def start(target):
+        time.sleep(0.5)
+        events.append("started")
+        return (0.1,)
+
+    monkeypatch.setattr(trials, "find_vllm", lambda _: ("vllm", []))
+    events, services = [], {"best": start, "weak": (0.8,)}
+    race(list(map(candidate, services)), services, building=lambda name, _: events.append(name))
+    assert events == ["best", "started", "weak"]
+
+
+def test_ctrl_c_during_packaging_ends_the_start_beside_it(race):
+    def start(target):
+        ended.append(target.has_removed.wait(60))
+        return GreenroomError("The service was ended by signal 15.")
+
+    def build(name, target):
+        if name == "second":
+            raise KeyboardInterrupt
+
+    ended, candidates = [], [candidate("first"), candidate("second")]
+    with pytest.raises(KeyboardInterrupt):
+        race(candidates, {"first": start}, building=build)
+    assert (ended, [each.outcome for each in candidates]) == ([True], ["pending"] * 2)
 
 
 def test_a_judge_of_quality_ranks_settings_that_share_one_service(race):
