@@ -6,9 +6,11 @@ import threading
 from contextlib import closing
 
 import pytest
+from prefect.settings import Settings as PrefectSettings
 
 from greenroom.blocks import HubBlock
 from greenroom.blocks.platform import load_hub, own_environment
+from greenroom.cli.hosting.embedded import _server_environment
 from greenroom.cli.hosting.server import compact
 from greenroom.cli.progress import showing_progress
 from greenroom.system import progress
@@ -30,6 +32,13 @@ def test_a_database_that_is_mostly_deleted_rows_shrinks(tmp_path, kept, shrinks)
     assert (file.stat().st_size < before / 2) == shrinks
     with closing(sqlite3.connect(file)) as database:
         assert database.execute("SELECT count(*) FROM runs").fetchone() == (kept,)
+
+
+@pytest.mark.parametrize("is_for_up", [True, False])
+def test_only_the_server_of_up_schedules_runs(monkeypatch, is_for_up):
+    for name, value in _server_environment("http://127.0.0.1:4200/api", is_full=is_for_up).items():
+        monkeypatch.setenv(name, value)
+    assert PrefectSettings().server.services.scheduler.enabled == is_for_up
 
 
 def test_a_terminal_is_redrawn_only_while_there_is_a_bar(monkeypatch, capsys):

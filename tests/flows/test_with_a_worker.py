@@ -67,7 +67,8 @@ def deploy_theirs(api_url, flow, pool, **fields):
 def up(tmp_path_factory, hub_server, tiny_judge):
     folder = tmp_path_factory.mktemp("up")
     hub = {"HF_ENDPOINT": hub_server.url, "HF_HOME": str(folder / "huggingface")}
-    platform = Up(folder, **hub)
+    # The tests say when the scheduled flows run. A run that came due by the clock would do their work first.
+    platform = Up(folder, **hub, PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED="false")
     try:
         # A command is at work, with the embedded server. `up` does not wait for it, and does not disturb it.
         with platform.one_server() as earlier:
@@ -75,10 +76,9 @@ def up(tmp_path_factory, hub_server, tiny_judge):
             httpx.post(f"{earlier}/work_pools/", json={"name": "theirs", "type": "process"}, timeout=60)
             platform.theirs = [deploy_theirs(earlier, flow, "theirs") for flow in CLASHING]
             platform.come_up()
-            assert httpx.get(platform.addresses["ui_url"], follow_redirects=True).is_success
-            assert httpx.get(f"{earlier}/deployments/name/submit/default").is_success
+            assert httpx.get(platform.addresses["ui_url"], follow_redirects=True, timeout=60).is_success
+            assert httpx.get(f"{earlier}/deployments/name/submit/default", timeout=60).is_success
             assert len(platform.processes("hosting.server")) == 1
-        # The tests say when the scheduled flows run.
         for flow in ("watch", "reap", "rank", "canary"):
             assert platform.deployment(flow)["schedules"][0]["active"]
             platform.pause(flow)
@@ -252,6 +252,7 @@ def test_after_an_outage_a_commit_keeps_its_id_and_replaces_its_watchs_oldest(up
     assert (failed.status, failed.stage("preflight").attempts, "503" in failed.error) == ("failed", 3, True)
     assert record.findings.commit == commit
     assert eventually(lambda: up.registry().get("team-watched_v1").status == "inactive", 30)
+    eventually(lambda: not up.leftovers("team-watched_v1"), awaited="its service to end")
     assert up.registry().find("team-watched_v3") is None
 
 

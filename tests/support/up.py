@@ -104,7 +104,7 @@ class Up(Platform):
     def webhook(self, repo, commit):
         url, secret = f"{self.addresses['gateway_url']}/hooks/huggingface", {"X-Webhook-Secret": "sesame"}
         return (
-            httpx.post(url, json=webhook_body(repo, commit), headers=secret)
+            httpx.post(url, json=webhook_body(repo, commit), headers=secret, timeout=60)
             .raise_for_status()
             .json()["outcome"]
         )

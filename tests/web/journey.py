@@ -47,6 +47,10 @@ def lose_the_champion(up, champion, challenger):
         query = {"filter": {"event": {"name": [f"greenroom.{subject}.{name}"]}, "order": "ASC"}}
         return [event["payload"] for event in up.api.post("/events/filter", json=query).json()["events"]]
 
+    def who_answers():
+        answer = httpx.post(f"{gateway}/models/champion/chat", json={"chat_history": []}, timeout=60)
+        return answer.json()["model_name"]
+
     gateway = up.addresses["gateway_url"]
     [service] = up.processes(f"/{champion}/")
     service.kill()
@@ -57,18 +61,15 @@ def lose_the_champion(up, champion, challenger):
     assert f"{champion} is inactive" in eventually(lambda: events("down")[1:], 30)[0]["cause"]
     assert httpx.post(f"{gateway}/submissions/{champion}/activate", timeout=180).status_code == 303
 
-    httpx.post(f"{gateway}/battles", json=[{"winner": challenger, "loser": champion}] * 40).raise_for_status()
+    votes = [{"winner": challenger, "loser": champion}] * 40
+    httpx.post(f"{gateway}/battles", json=votes, timeout=60).raise_for_status()
     up.configure(arena={"auto_promote": True})
     assert up.on_schedule("rank")["name"] == "Reported"
-    assert (
-        httpx.post(f"{gateway}/models/champion/chat", json={"chat_history": []}).json()["model_name"]
-        == challenger
-    )
+    assert who_answers() == challenger
     assert eventually(lambda: events("changed")[1:], 30)[0]["replaced"] == champion
 
     up.complete("rollout", submission_id=champion, steps=[99.9999], force=True)
-    answer = httpx.post(f"{gateway}/models/champion/chat", json={"chat_history": []}, timeout=60).json()
-    assert (answer["model_name"], up.json("rollout", "abort")["state"]) == (champion, "aborted")
+    assert (who_answers(), up.json("rollout", "abort")["state"]) == (champion, "aborted")
     assert eventually(lambda: events("aborted", "rollout"), 30)[0]["challenger"] == champion
 
 
