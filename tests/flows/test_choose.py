@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import httpx
@@ -55,7 +56,13 @@ def chosen(platform, command):
     os.killpg(killed.pid, signal.SIGKILL)
     killed.communicate()
     (platform.before,) = list_choices(platform.registry())
-    ended = platform.run(*command, "--json")
+    eventually(lambda: not platform.processes("judging.worker"), awaited="the killed run's judges to end")
+    platform.judges = set()
+    with ThreadPoolExecutor(1) as pool:
+        again = pool.submit(platform.run, *command, "--json")
+        while wait([again], 1).not_done:
+            platform.judges.update(platform.processes("judging.worker"))
+    ended = again.result()
     return json.loads(ended.stdout) | {"told": ended.stderr}
 
 
@@ -74,6 +81,10 @@ def test_the_winner_is_the_first_setting_that_passes_and_the_only_submission(pla
     (row,) = platform.run("list").stdout.splitlines()[1:]
     assert winner["subfolder"] in row
     assert platform.strays() == []
+
+
+def test_the_race_and_the_winners_submission_load_the_judges_once(platform, chosen):
+    assert len(platform.judges) == 1
 
 
 def test_it_goes_on_from_what_the_killed_run_had_measured(platform, chosen):

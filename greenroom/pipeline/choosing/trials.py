@@ -36,15 +36,15 @@ from greenroom.pipeline.lifecycle.verdict import gates_of
 from greenroom.settings import Settings
 from greenroom.settings.evaluation import DEFAULT_PREFERENCE_JUDGE, EvaluationPolicy
 from greenroom.storage.artifacts.artifact import Artifact
-from greenroom.storage.records.record import Record
+from greenroom.storage.records.record import Findings, Record
 from greenroom.storage.records.results import GateResult
 from greenroom.storage.registry.choices import Candidate, Choice
 from greenroom.storage.registry.registry import Registry
 from greenroom.storage.registry.samples import SavedSamples
+from greenroom.system.nvidia import usable_gpus
 from greenroom.system.users import AUTOMATIC
 from greenroom.system.waiting import Deadline
 from greenroom.targets.factory import open_target
-from greenroom.targets.vllm import find_vllm
 
 logger = logging.getLogger(__name__)
 
@@ -114,6 +114,7 @@ class Trials(ExitStack):
         self._judges = self.enter_context(Judges(policy, deadline))
         self._urls: dict[str, str] = {}
         self._built: dict[str, Damage | None] = {}
+        self._packaged_ahead: set[str] = set()
         self._outages = Counter[str]()
         self._next = Next()
         self._has_lacked_room = False
@@ -282,13 +283,21 @@ class Trials(ExitStack):
         return self._urls[candidate.service_key]
 
     def _deploy(self, record: Record) -> str:
-        """A start keeps only one core busy, so the next candidate is packaged meanwhile."""
-        if not (following := self._to_package_beside(record)):
-            return service.deploy(self._registry, record).url
+        """A start keeps only one core busy, so the next candidate is packaged meanwhile.
+
+        Either may take the other's memory, so what fails here is tried again alone before it is blamed.
+        """
+        if following := self._to_package_beside(record):
+            self._packaged_ahead.add(following.work_key)
+            with suppress(GreenroomError):
+                return self._deploy_while_packaging(record, following)
+        return service.deploy(self._registry, record).url
+
+    def _deploy_while_packaging(self, record: Record, following: Candidate) -> str:
         with ThreadPoolExecutor(1) as pool:
             starting = pool.submit(copy_context().run, service.deploy, self._registry, record)
             try:
-                with suppress(_GivenUpError), self._blaming(following):
+                with suppress(GreenroomError, _GivenUpError):
                     self._package(following)
                 while wait([starting], _SECONDS_BETWEEN_LOOKS).not_done:
                     pass
@@ -299,21 +308,19 @@ class Trials(ExitStack):
         return starting.result().url
 
     def _to_package_beside(self, record: Record) -> Candidate | None:
-        """Not beside vLLM, which sizes its cache by the GPU's free memory while it starts."""
-        target = self._settings.target
-        if target.type != "local" or find_vllm(target) or not self._has_room_beside(record):
-            return None
+        """Not on a GPU, where an engine plans by the memory that is free while it starts."""
+        target, tried = self._settings.target, {*self._built, *self._packaged_ahead}
         waiting = (step.candidate for step in self._next.steps if not step.candidate.is_faulty)
-        return next((each for each in waiting if each.work_key not in self._built), None)
+        following = next((each for each in waiting if each.work_key not in tried), None)
+        if not following or target.type != "local" or usable_gpus(target.device):
+            return None
+        return following if _fit_in_memory(record.findings, following.findings) else None
 
     def _has_room_beside(self, record: Record) -> bool:
         target = self._settings.target
         if self._has_lacked_room or spare_places(self._registry, target.max_live_services) < 2:
             return False
-        if target.type != "local":
-            return service.has_room_for_another(record)
-        assert record.findings and record.findings.estimate
-        return psutil.virtual_memory().available > 4 * record.findings.estimate.serving_bytes
+        return _fit_in_memory(record.findings) if target.type == "local" else service.has_spare_gpus(record)
 
     def _stop(self, key: str) -> None:
         if self._urls.pop(key, None) is not None:
@@ -365,6 +372,11 @@ class Trials(ExitStack):
             shared_judges=self._judges,
             pushes_from_the_back=True,
         )
+
+
+def _fit_in_memory(*models: Findings | None) -> bool:
+    needed = sum(each.estimate.serving_bytes for each in models if each and each.estimate)
+    return psutil.virtual_memory().available > 4 * needed
 
 
 class _GivenUpError(Exception):

@@ -37,7 +37,7 @@ def service_to_profile(record: Record) -> Iterator[str]:
     """The URL of a service of the profiler's own, or with no GPU to spare that of the main one."""
     url = record.url_to_measure()
     with ExitStack() as stack:
-        if has_room_for_another(record):
+        if _has_room_for_profiler(record):
             target = _target(Registry.open(), record)
             own = target.profiler(record.submission_id, _spec(record), _footprint(record))
             try:
@@ -56,7 +56,15 @@ def _target(registry: Registry, record: Record) -> Target:
     return open_target(settings)
 
 
-def has_room_for_another(record: Record) -> bool:
+def has_spare_gpus(record: Record) -> bool:
+    """For another such service on the cluster, whatever `target.profiler` has the profiler assume."""
+    target = record.settings.target.model_copy(update={"profiler": "auto"})
+    return _has_room_for_profiler(
+        record.changed(settings=record.settings.model_copy(update={"target": target}))
+    )
+
+
+def _has_room_for_profiler(record: Record) -> bool:
     is_local = record.settings.target.type == "local"
     return not is_local and open_target(record.settings).has_room_for_profiler(_footprint(record))
 

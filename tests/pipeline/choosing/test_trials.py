@@ -82,7 +82,7 @@ def race(registry, monkeypatch):
         settings = Settings(evaluation=policy, target=where)
         monkeypatch.setattr(trials, "open_target", lambda _: target)
         monkeypatch.setattr(
-            trials, "service", SimpleNamespace(deploy=target.deploy, has_room_for_another=has_spare_gpu)
+            trials, "service", SimpleNamespace(deploy=target.deploy, has_spare_gpus=has_spare_gpu)
         )
         with Trials(registry, settings, choice, build) as under_way:
             while step := under_way.next_step():
@@ -156,31 +156,38 @@ def test_on_a_cluster_the_services_leave_a_gpu_for_the_next_package_job(race, gp
     assert (outcomes, target.starts.count("best")) == (["winner", "behind", "behind"], starts_of_the_best)
 
 
-def test_the_next_candidate_is_packaged_while_a_service_starts_and_fails_alone(race):
+def test_the_next_candidate_is_packaged_while_a_service_starts_and_neither_is_blamed_for_that(race):
     def start(target):
         assert is_building.wait(60)
-        return (0.1,)
+        return GreenroomError("The service was killed by SIGKILL, as happens when memory runs out.")
 
     def build(name, target):
-        if name == "unreadable":
+        built.append(name)
+        if name == "unreadable" or built == ["best", "weak"]:
             is_building.set()
-            raise GreenroomError("A shard is cut short.")
+            raise GreenroomError("The package job was killed by SIGKILL, as happens when memory runs out.")
 
-    is_building, services = threading.Event(), {"best": start, "unreadable": (0.1,), "weak": (0.8,)}
+    is_building, built = threading.Event(), []
+    services = {"best": [start, (0.1,)], "weak": (0.8,), "unreadable": (0.1,)}
     outcomes, target = race(list(map(candidate, services)), services, building=build)
-    assert (outcomes, target.starts) == (["winner", "broken", "behind"], ["best", "weak"])
+    assert (outcomes, target.starts) == (["winner", "behind", "broken"], ["best", "best", "weak"])
+    assert built == ["best", "weak", "weak", "unreadable", "unreadable"]
 
 
-def test_nothing_is_packaged_while_vllm_starts(race, monkeypatch):
+@pytest.mark.parametrize(("gpus", "size"), [(["a GPU"], 1), ([], 2**60)])
+def test_nothing_is_packaged_during_a_start_on_a_gpu_or_short_of_memory(race, monkeypatch, gpus, size):
     def start(target):
         time.sleep(0.5)
         events.append("started")
         return (0.1,)
 
-    monkeypatch.setattr(trials, "find_vllm", lambda _: ("vllm", []))
+    monkeypatch.setattr(trials, "usable_gpus", lambda _: gpus)
     events, services = [], {"best": start, "weak": (0.8,)}
-    race(list(map(candidate, services)), services, building=lambda name, _: events.append(name))
-    assert events == ["best", "started", "weak"]
+    best, weak = map(candidate, services)
+    estimate = weak.findings.estimate.model_copy(update={"serving_bytes": size})
+    weak.findings = weak.findings.model_copy(update={"estimate": estimate})
+    race([best, weak], services, building=lambda name, _: events.append(name))
+    assert events[:3] == ["best", "started", "weak"]
 
 
 def test_ctrl_c_during_packaging_ends_the_start_beside_it(race):

@@ -196,11 +196,14 @@ def _expired(deadline, awaited):
         raise DeadlineError("Gave up.")
 
 
-def test_the_profiler_takes_a_spare_gpu_and_gives_it_back_whatever_happens(cluster):
+def test_the_profiler_takes_a_spare_gpu_and_gives_it_back_whatever_happens(cluster, registry, monkeypatch):
     cluster.without_models()
+    monkeypatch.setattr(lifecycle, "_footprint", lambda _: SMALL)
+    settings = Settings(target={"type": "kubernetes", "profiler": "own"})
+    record = deployed(registry, settings=settings, artifact=stored_artifact())
     owner, target = "9-lives_v1", kubernetes()
     main = deploy(owner)
-    assert target.has_room_for_profiler(SMALL)
+    assert target.has_room_for_profiler(SMALL) and lifecycle.has_spare_gpus(record)
     with (
         pytest.raises(KeyboardInterrupt),
         kubernetes(replicas=3).profiler(owner, service_spec(), SMALL) as own,
@@ -219,6 +222,7 @@ def test_the_profiler_takes_a_spare_gpu_and_gives_it_back_whatever_happens(clust
     cluster.plane.create(quota | {"spec": {"hard": {"requests.nvidia.com/gpu": "0"}}})
     assert not target.has_room_for_profiler(SMALL)
     assert kubernetes(profiler="own").has_room_for_profiler(SMALL)
+    assert not lifecycle.has_spare_gpus(record)
 
 
 def test_an_old_record_starts_on_todays_image_and_is_profiled_there_if_others_have_the_gpus(
