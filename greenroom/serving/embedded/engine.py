@@ -6,22 +6,17 @@ so nothing needs a lock.
 
 import asyncio
 import logging
-import math
-import os
-import sys
-import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 
 from greenroom.errors import BadInputError, GreenroomError, describe
-from greenroom.serving.embedded import sampler
+from greenroom.serving.embedded import kernels, sampler
 from greenroom.serving.embedded.model import Vocabulary
 from greenroom.serving.embedded.request import Request
 from greenroom.serving.embedded.runner import BatchInput, Runner
@@ -41,13 +36,6 @@ _Outcome = list[Delta] | Exception
 
 # Each new prompt is compared with all that are kept.
 _MOST_PROMPTS = 256
-# Read once, since an engine that is loaded again would inherit what the last one had come down to.
-_MOST_THREADS = torch.get_num_threads()
-# The system counts in hundredths of a second.
-_SECONDS_BETWEEN_READINGS = 0.25
-_SECONDS_BETWEEN_CLAIMS = 10
-# Others may use this much of a core that we use too, before we would be faster without it.
-_SHARED_PART_OF_A_CORE = 0.4
 
 
 @dataclass(frozen=True)
@@ -70,7 +58,6 @@ class EmbeddedEngine:
         self._limits = limits
         self._compute = compute
         self._prefixes = _PrefixCache(runner, limits.prefix_bytes)
-        self._cores = CoreShare(_MOST_THREADS)
         # In order of arrival.
         self._outcomes: dict[Request, asyncio.Queue[_Outcome]] = {}
         self._loop: asyncio.Task[None] | None = None
@@ -120,8 +107,7 @@ class EmbeddedEngine:
         ]
 
     def _run(self, batch: Sequence[tuple[BatchInput, Any]]) -> Sequence[torch.Tensor]:
-        if (threads := self._cores.threads()) != torch.get_num_threads():
-            torch.set_num_threads(threads)
+        kernels.use_free_cores()
         return self._runner.run(batch)
 
     def _fit(self, prompt: Sequence[int], sampling: Sampling) -> Sampling:
@@ -237,43 +223,3 @@ def _common_length(one: NDArray[np.int64], other: NDArray[np.int64]) -> int:
     length = min(len(one), len(other))
     differences = np.flatnonzero(one[:length] != other[:length])
     return int(differences[0]) if len(differences) else length
-
-
-class CoreShare:
-    """How many threads to compute on: one for each core that other processes leave free.
-
-    OpenMP's threads spin until all have ended each operation. So one thread that waits for a core holds up the
-    rest, and one too many is several times as slow as one too few.
-    """
-
-    def __init__(self, most: int) -> None:
-        self._most = self._threads = most
-        self._reading, self._claimed_at = _read_cores(), -math.inf
-
-    def threads(self) -> int:
-        if self._most == 1 or time.monotonic() - self._reading.time < _SECONDS_BETWEEN_READINGS:
-            return self._threads
-        before, now = self._reading, _read_cores()
-        used_by_others = (now.busy_with_others - before.busy_with_others) / (now.time - before.time)
-        free = math.floor(now.cores - used_by_others + _SHARED_PART_OF_A_CORE)
-        # Another service that had every core gives some up only when it finds them taken.
-        if free < self._most // 2 and now.time - self._claimed_at >= _SECONDS_BETWEEN_CLAIMS:
-            free, self._claimed_at = self._most // 2, now.time
-        self._reading, self._threads = now, min(max(free, 1), self._most)
-        return self._threads
-
-
-class _CoreReading(NamedTuple):
-    time: float
-    # Those that this process may run on, and the seconds that they have spent on other processes.
-    cores: int
-    busy_with_others: float
-
-
-def _read_cores() -> _CoreReading:
-    every = dict(enumerate(psutil.cpu_times(percpu=True)))
-    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set(every)
-    # A container may be shown only its own cores, numbered from 0.
-    ours = [every[core] for core in allowed] if allowed <= every.keys() else list(every.values())
-    busy = sum(core.user + core.nice + core.system for core in ours)
-    return _CoreReading(time.monotonic(), len(ours), busy - time.process_time())

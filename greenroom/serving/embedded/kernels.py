@@ -18,6 +18,7 @@ from torch.nn.functional import linear
 
 from greenroom.quantization.plan import Scheme
 from greenroom.quantization.rounding import decode
+from greenroom.system.processes import CoreShare
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,14 @@ _LARGEST_OF_TWO_BYTES = 127 * 256
 _SIGN_BIT = torch.tensor(128, dtype=torch.uint8)
 _HALF_A_BYTE, _BITS_IN_A_BYTE = torch.tensor([128, 8], dtype=torch.int16)
 _TINY = torch.tensor(1e-30)
+# Made once, since a model that is loaded again would inherit the threads that the last one had come down to.
+_CORES = CoreShare(torch.get_num_threads())
+
+
+def use_free_cores() -> None:
+    """Sets the calling thread's number of threads, for the next fraction of a second of work."""
+    if (threads := _CORES.threads()) != torch.get_num_threads():
+        torch.set_num_threads(threads)
 
 
 class Stack:

@@ -94,6 +94,7 @@ def _dtype(folder: Path, device: torch.device, config: PreTrainedConfig) -> torc
 def _put_on_kernels(model: PreTrainedModel, *, exact: bool) -> None:
     has_room = _has_room_to_decompress(model)
     for (*_, scheme), names in _siblings(model).items():
+        kernels.use_free_cores()
         layers: list[Any] = [model.get_submodule(name) for name in names]
         if product := _product(layers, scheme, exact=exact, has_room=has_room):
             stack = kernels.Stack(product, [layer.out_features for layer in layers])

@@ -1,5 +1,7 @@
 import json
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from greenroom.quantization.plan import Scheme
 from greenroom.quantization.rounding import pack_nibbles
+from greenroom.serving.embedded import kernels
 from greenroom.serving.embedded.kernels import Stack, StackedLinear, integer_product
 from greenroom.serving.embedded.model import load_model
 from tests.serving.running import make_artifact
@@ -25,6 +28,20 @@ def test_a_large_model_in_pytorchs_own_format_is_not_widened(tmp_path):
     torch.save(load_file(stored), tmp_path / "pytorch_model.bin")
     stored.unlink()
     assert load_model(tmp_path, torch.device("cpu")).dtype == torch.bfloat16
+
+
+def test_weights_are_put_on_kernels_with_only_the_cores_that_are_free(artifact, monkeypatch, request):
+    def packing(*arguments):
+        threads.add(torch.get_num_threads())
+        return integer_product(*arguments)
+
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    threads = set()
+    monkeypatch.setattr(kernels, "_CORES", SimpleNamespace(threads=lambda: 1))
+    monkeypatch.setattr(kernels, "integer_product", packing)
+    load_model(artifact, CPU)
+    assert threads == {1}
 
 
 def divergence(exact, found):
