@@ -1,8 +1,7 @@
-"""Processes: naming one so that no later one is taken for it, and how this one starts, stops and shares its cores."""
+"""Processes: naming one so that a later one with its id is not taken for it, and starting and stopping this one."""
 
 import functools
 import gc
-import math
 import os
 import signal
 import socket
@@ -11,18 +10,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
 
 import psutil
 
 from greenroom.formats.schema import FrozenModel
 
 _SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
-# The system counts in hundredths of a second.
-_SECONDS_BETWEEN_READINGS = 0.25
-_SECONDS_BETWEEN_CLAIMS = 10
-# Others may use this much of a core that we use too, before we would be faster without it.
-_SHARED_PART_OF_A_CORE = 0.4
 
 
 class Process(FrozenModel):
@@ -83,46 +76,6 @@ class Process(FrozenModel):
             with suppress(psutil.Error, OSError):
                 if os.getpgid(other.pid) == self.pid and folder.samefile(other.cwd()):
                     other.kill()
-
-
-class CoreShare:
-    """How many threads to compute on: one for each core that other processes leave free.
-
-    OpenMP's threads spin until all have ended each operation. So one thread that waits for a core holds up the
-    rest, and one too many is several times as slow as one too few.
-    """
-
-    def __init__(self, most: int) -> None:
-        self._most = self._threads = most
-        self._reading, self._claimed_at = _read_cores(), -math.inf
-
-    def threads(self) -> int:
-        if self._most == 1 or time.monotonic() - self._reading.time < _SECONDS_BETWEEN_READINGS:
-            return self._threads
-        before, now = self._reading, _read_cores()
-        used_by_others = (now.busy_with_others - before.busy_with_others) / (now.time - before.time)
-        free = math.floor(now.cores - used_by_others + _SHARED_PART_OF_A_CORE)
-        # Another service that had every core gives some up only when it finds them taken.
-        if free < self._most // 2 and now.time - self._claimed_at >= _SECONDS_BETWEEN_CLAIMS:
-            free, self._claimed_at = self._most // 2, now.time
-        self._reading, self._threads = now, min(max(free, 1), self._most)
-        return self._threads
-
-
-class _CoreReading(NamedTuple):
-    time: float
-    # Those that this process may run on, and the seconds that they have spent on other processes.
-    cores: int
-    busy_with_others: float
-
-
-def _read_cores() -> _CoreReading:
-    every = dict(enumerate(psutil.cpu_times(percpu=True)))
-    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set(every)
-    # A container may be shown only its own cores, numbered from 0.
-    ours = [every[core] for core in allowed] if allowed <= every.keys() else list(every.values())
-    busy = sum(core.user + core.nice + core.system for core in ours)
-    return _CoreReading(time.monotonic(), len(ours), busy - time.process_time())
 
 
 def speed_up_imports() -> None:

@@ -1,4 +1,4 @@
-"""Matrix products on weights of 4, 8 and 16 bits, and the choice among them.
+"""Matrix products on weights of 4, 8 and 16 bits, the choice among them, and the cores that they run on.
 
 A matrix gets the fastest kernel that this machine has, and that passes a trial on it.
 
@@ -8,17 +8,22 @@ second digit is nearly free.
 """
 
 import logging
+import math
+import os
+import sys
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from greenroom.quantization.plan import Scheme
 from greenroom.quantization.rounding import decode
-from greenroom.system.processes import CoreShare
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +41,11 @@ _LARGEST_OF_TWO_BYTES = 127 * 256
 _SIGN_BIT = torch.tensor(128, dtype=torch.uint8)
 _HALF_A_BYTE, _BITS_IN_A_BYTE = torch.tensor([128, 8], dtype=torch.int16)
 _TINY = torch.tensor(1e-30)
-# Made once, since a model that is loaded again would inherit the threads that the last one had come down to.
-_CORES = CoreShare(torch.get_num_threads())
-
-
-def use_free_cores() -> None:
-    """Sets the calling thread's number of threads, for the next fraction of a second of work."""
-    if (threads := _CORES.threads()) != torch.get_num_threads():
-        torch.set_num_threads(threads)
+# The system counts in hundredths of a second.
+_SECONDS_BETWEEN_READINGS = 0.25
+_SECONDS_BETWEEN_CLAIMS = 10
+# Others may use this much of a core that we use too, before we would be faster without it.
+_SHARED_PART_OF_A_CORE = 0.4
 
 
 class Stack:
@@ -243,3 +245,53 @@ def lay_out_for_inference(model: torch.nn.Module) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32:
             module.weight.data = module.weight.data.T.contiguous().T
+
+
+class CoreShare:
+    """How many threads to compute on: one for each core that other processes leave free.
+
+    OpenMP's threads spin until all have ended each operation. So one thread that waits for a core holds up the
+    rest, and one too many is several times as slow as one too few.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = self._threads = most
+        self._reading, self._claimed_at = _read_cores(), -math.inf
+
+    def threads(self) -> int:
+        if self._most == 1 or time.monotonic() - self._reading.time < _SECONDS_BETWEEN_READINGS:
+            return self._threads
+        before, now = self._reading, _read_cores()
+        used_by_others = (now.busy_with_others - before.busy_with_others) / (now.time - before.time)
+        free = math.floor(now.cores - used_by_others + _SHARED_PART_OF_A_CORE)
+        # Another service that had every core gives some up only when it finds them taken.
+        if free < self._most // 2 and now.time - self._claimed_at >= _SECONDS_BETWEEN_CLAIMS:
+            free, self._claimed_at = self._most // 2, now.time
+        self._reading, self._threads = now, min(max(free, 1), self._most)
+        return self._threads
+
+
+class _CoreReading(NamedTuple):
+    time: float
+    # Those that this process may run on, and the seconds that they have spent on other processes.
+    cores: int
+    busy_with_others: float
+
+
+def _read_cores() -> _CoreReading:
+    every = dict(enumerate(psutil.cpu_times(percpu=True)))
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set(every)
+    # A container may be shown only its own cores, numbered from 0.
+    ours = [every[core] for core in allowed] if allowed <= every.keys() else list(every.values())
+    busy = sum(core.user + core.nice + core.system for core in ours)
+    return _CoreReading(time.monotonic(), len(ours), busy - time.process_time())
+
+
+# Made once, since a model that is loaded again would inherit the threads that the last one had come down to.
+_CORES = CoreShare(torch.get_num_threads())
+
+
+def use_free_cores() -> None:
+    """Sets the calling thread's number of threads, for the next fraction of a second of work."""
+    if (threads := _CORES.threads()) != torch.get_num_threads():
+        torch.set_num_threads(threads)

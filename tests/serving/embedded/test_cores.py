@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.system import processes
-from greenroom.system.processes import CoreShare
+from greenroom.serving.embedded import kernels
+from greenroom.serving.embedded.kernels import CoreShare
 
 
 class Machine:
@@ -14,11 +14,11 @@ class Machine:
 
     def __init__(self, monkeypatch, cores):
         self.cores, self.now, self.used, self.asking = cores, 0.0, Counter(), None
-        monkeypatch.setattr(processes, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(processes, "_read_cores", self._read)
+        monkeypatch.setattr(kernels, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(kernels, "_read_cores", self._read)
 
     def _read(self):
-        return processes._CoreReading(self.now, self.cores, self.used.total() - self.used[self.asking])
+        return kernels._CoreReading(self.now, self.cores, self.used.total() - self.used[self.asking])
 
     def run(self, seconds, shares, busy=0.0):
         """The threads of each share at the end."""
@@ -56,6 +56,6 @@ def test_a_second_service_gets_its_share_from_one_that_had_every_core(cores, mon
 
 
 def test_the_cores_count_as_busy_with_another_process():
-    before = processes._read_cores()
+    before = kernels._read_cores()
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.3: pass"], check=True)
-    assert processes._read_cores().busy_with_others - before.busy_with_others > 0.15
+    assert kernels._read_cores().busy_with_others - before.busy_with_others > 0.15
