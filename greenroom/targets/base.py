@@ -58,6 +58,9 @@ class Target(Protocol):
         `spec.model_path` is the artifact's URI: the target brings it to where the service can read it.
         """
 
+    def has_spare_gpus(self, footprint: Footprint) -> bool:
+        """Whether another such service could have GPUs of its own now."""
+
     def has_room_for_profiler(self, footprint: Footprint) -> bool:
         """Whether one more such service could run now, on hardware of its own."""
 

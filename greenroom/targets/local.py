@@ -94,6 +94,10 @@ class LocalTarget:
             raise
         return ReadyService(url, launch.gpu_counts if launch else health.json()["gpu_counts"])
 
+    def has_spare_gpus(self, footprint: Footprint) -> bool:
+        """Its services share their GPUs."""
+        return False
+
     def has_room_for_profiler(self, footprint: Footprint) -> bool:
         """Its services share one machine, so load on a second one would slow the first."""
         return False

@@ -57,11 +57,7 @@ def _target(registry: Registry, record: Record) -> Target:
 
 
 def has_spare_gpus(record: Record) -> bool:
-    """For another such service on the cluster, whatever `target.profiler` has the profiler assume."""
-    target = record.settings.target.model_copy(update={"profiler": "auto"})
-    return _has_room_for_profiler(
-        record.changed(settings=record.settings.model_copy(update={"target": target}))
-    )
+    return open_target(record.settings).has_spare_gpus(_footprint(record))
 
 
 def _has_room_for_profiler(record: Record) -> bool:

@@ -64,6 +64,9 @@ class KubernetesTarget:
     def has_room_for_profiler(self, footprint: Footprint) -> bool:
         if self._settings.profiler != "auto":
             return self._settings.profiler == "own"
+        return self.has_spare_gpus(footprint)
+
+    def has_spare_gpus(self, footprint: Footprint) -> bool:
         with connect(self._settings) as api:
             return gpus.has_spare(api, gpus.allot(api, footprint)[1] + self._settings.reward_gpu)
 
